@@ -1,0 +1,1 @@
+"""One rank's share of a model: its scheduler, weights, cache, kernels and collectives."""

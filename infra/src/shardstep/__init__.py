@@ -1,0 +1,47 @@
+"""Shardstep: a tensor-parallel LLM serving pool. The names in `__all__` are public; the rest is internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shardstep.cluster.api.errors import InvalidRequest, Overloaded, ShardstepError, Unavailable
+    from shardstep.cluster.api.handle import Handle
+    from shardstep.cluster.api.results import Chunk, Result, Status
+    from shardstep.cluster.api.sampling import Sampling
+    from shardstep.cluster.pool import Pool
+    from shardstep.cluster.rpc.client import Client
+
+__all__ = [
+    "Chunk",
+    "Client",
+    "Handle",
+    "InvalidRequest",
+    "Overloaded",
+    "Pool",
+    "Result",
+    "Sampling",
+    "ShardstepError",
+    "Status",
+    "Unavailable",
+]
+
+# Imported on first use, so that a client or a rank never loads what only the driver needs.
+_MODULES = {
+    "api.errors": ("InvalidRequest", "Overloaded", "ShardstepError", "Unavailable"),
+    "api.handle": ("Handle",),
+    "api.results": ("Chunk", "Result", "Status"),
+    "api.sampling": ("Sampling",),
+    "pool": ("Pool",),
+    "rpc.client": ("Client",),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"shardstep.cluster.{module}"), name)
+    raise AttributeError(f"module 'shardstep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
