@@ -1,0 +1,1 @@
+"""How the ranks of a group exchange activations and control words."""

@@ -1,0 +1,64 @@
+"""The collectives of a group. Every rank must make the same calls in the same order."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from shardstep.engine.kernels.interface import Op
+from shardstep.engine.model.sharding import Split
+
+MAX_WORDS = 8
+
+
+class Collectives(Protocol):
+    rank: int
+    size: int
+
+    def allocate(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A buffer of 32-bit values that can be gathered.
+
+        Ranks may share its memory. So a rank writes only its own part, and only when another collective has come
+        between that write and the last read of the buffer.
+        """
+
+    def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
+        """Each rank has written its run of columns; afterwards each can read all."""
+
+    def gather_rows(self, buffer: Tensor, keys: Tensor, mine: range) -> list[Op]:
+        """Each rank has written the rows whose key is in its own range; afterwards each can read all."""
+
+    def all_reduce_words(self, words: Sequence[int]) -> list[list[int]]:
+        """Reduce a table in which each rank fills its own row, so that all learn who said what. Words are int64."""
+
+    def broadcast(self, payload: bytes, size: int) -> bytes:
+        """Rank 0's payload, whose size all ranks know."""
+
+    def abandon(self) -> None:
+        """Release the ranks that wait for this one, where that is possible. It is no collective and never waits."""
+
+
+class Solo:
+    """The collectives of a group of one."""
+
+    rank = 0
+    size = 1
+
+    def allocate(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(rows, width, dtype=dtype)
+
+    def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
+        return []
+
+    def gather_rows(self, buffer: Tensor, keys: Tensor, mine: range) -> list[Op]:
+        return []
+
+    def all_reduce_words(self, words: Sequence[int]) -> list[list[int]]:
+        return [list(words)]
+
+    def broadcast(self, payload: bytes, size: int) -> bytes:
+        return payload
+
+    def abandon(self) -> None:
+        pass

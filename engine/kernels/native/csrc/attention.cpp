@@ -1,0 +1,175 @@
+// Paged attention, for prefill and decode alike.
+//
+// A task takes up to TILE_ROWS queries of one sequence that share a KV head: the heads of one token, or of neighbouring
+// tokens. For each query it finds all scores, then their softmax, then the weighted values in order of position. No
+// step of that depends on the other queries, on the page size or on how the prompt was cut into chunks.
+#include <algorithm>
+#include <vector>
+
+#include "runtime.h"
+#include "tile.h"
+
+namespace {
+
+// One sequence's keys and values for one KV head.
+struct History {
+    const Attention &op;
+    const int32_t *pages;
+    long kv_head;
+
+    uint32_t *keys(long page) const {
+        return op.cache + ((long)pages[page] * op.num_kv_heads + kv_head) * (op.key_words + op.value_words);
+    }
+    uint32_t *values(long page) const { return keys(page) + op.key_words; }
+};
+
+// Queries are numbered token by token, and by head of the group within a token.
+struct Task {
+    int kv_head, first_query, num_queries;
+};
+
+void rotate(float *__restrict head, const float *__restrict rotation, int half) {
+    for (int i = 0; i < half; i++) {
+        const float a = head[i], b = head[half + i], cos = rotation[i], sin = rotation[half + i];
+        head[i] = a * cos - b * sin;
+        head[half + i] = b * cos + a * sin;
+    }
+}
+
+// Set [outer][inner] of a block whose inner axis has `width` entries.
+template <class Format>
+INLINE void put(uint32_t *block, long width, unsigned outer, unsigned inner, float value) {
+    if constexpr (Format::PER_WORD == 1) ((float *)block)[outer * width + inner] = value;
+    else ((uint16_t *)block)[(outer / 2 * width + inner) * 2 + outer % 2] = to_bf16(value);
+}
+
+template <class Format>
+void write_token(const Attention &op, int row) {
+    const int size = op.head_size, page = op.positions[row] / op.page_size, slot = op.positions[row] % op.page_size;
+    float *heads = row_of(op.qkv, row);
+    if (op.rotation.data)
+        for (int head = 0; head < op.num_heads + op.num_kv_heads; head++)
+            rotate(heads + head * size, row_of(op.rotation, row), size / 2);
+    for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++) {
+        const History history = {op, op.page_tables + op.table_starts[row], kv_head};
+        const float *key = heads + (op.num_heads + kv_head) * size, *value = key + op.num_kv_heads * size;
+        uint32_t *keys = history.keys(page), *values = history.values(page);
+        for (int d = 0; d < size; d++) put<Format>(keys, op.page_size, d, slot, key[d]);
+        for (int d = 0; d < size; d++) put<Format>(values, size, slot, d, value[d]);
+    }
+}
+
+// Lanes past the end of a page hold rubbish: the next page's scores overwrite it, or it lies past the last key.
+template <class Format, int Count>
+__attribute__((noinline)) void score_keys(const History &history, Rows queries, long num_keys, Rows scores) {
+    constexpr int VECTORS = tile_vectors(Count);
+    const Attention &op = history.op;
+    const long page_size = op.page_size, last_page = (num_keys - 1) / page_size;
+    for (long page = 0, slot = 0; page * page_size + slot < num_keys;) {
+        const uint32_t *columns[VECTORS];
+        long starts[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            starts[v] = page * page_size + slot;
+            columns[v] = starts[v] < num_keys ? history.keys(page) + slot : history.keys(0);
+            if ((slot += LANES) >= page_size) page++, slot = 0;
+        }
+        Tile<Format, Count, VECTORS> tile;
+        const Lookahead ahead = {(const char *)history.keys(std::min(page, last_page)), 64};
+        tile.accumulate(queries.data, queries.stride, columns, page_size, op.head_size, ahead);
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            UNROLL for (int i = 0; i < Count; i++)
+                if (starts[v] < num_keys) store(row_of(scores, i) + starts[v], tile.sums[i][v]);
+    }
+}
+
+// The weighted values of dimensions `first` onwards, as many as a tile holds. Query i sees lengths[i] keys.
+template <class Format, int Count>
+__attribute__((noinline)) void sum_values(const History &history, Rows weights, const long *lengths, long first,
+                                          Vec (*sums)[tile_vectors(Count)]) {
+    constexpr int VECTORS = tile_vectors(Count);
+    const long page_size = history.op.page_size, size = history.op.head_size, last_page = (lengths[0] - 1) / page_size;
+    long offsets[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) offsets[v] = first + v * LANES < size ? first + v * LANES : 0;
+    Tile<Format, Count, VECTORS> tile;
+    for (long page = 0; page <= last_page; page++) {
+        const uint32_t *columns[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = history.values(page) + offsets[v];
+        const Lookahead ahead = {(const char *)history.values(std::min(page + 1, last_page)), 64};
+        const long start = page * page_size, count = std::min(page_size, lengths[0] - start);
+        tile.accumulate(weights.data + start, weights.stride, columns, size, count, ahead);
+    }
+    UNROLL for (int i = 0; i < Count; i++)
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = tile.sums[i][v];
+    // Keys that only later queries see. Giving them a weight of zero would not do: zero times NaN is NaN.
+    for (int i = 1; i < Count; i++)
+        for (long key = lengths[0]; key < lengths[i]; key++) {
+            const long slot = key % page_size;
+            const uint32_t *words = history.values(key / page_size) + slot / Format::PER_WORD * size;
+            for (int v = 0; v < VECTORS; v++) {
+                const Vec value = Format::unpack(load(words + offsets[v]), slot % Format::PER_WORD);
+                sums[i][v] = multiply_add(splat(row_of(weights, i)[key]), value, sums[i][v]);
+            }
+        }
+}
+
+template <class Format, int Count>
+void attend(const Attention &op, Task task) {
+    constexpr int VECTORS = tile_vectors(Count);
+    static thread_local Scratch query_scratch, score_scratch;
+    const int group = op.num_heads / op.num_kv_heads, size = op.head_size;
+    const History history = {op, op.page_tables + op.table_starts[task.first_query / group], task.kv_head};
+    const Rows queries = {query_scratch.floats(Count * size), size};
+    long lengths[Count];
+    float *outs[Count], totals[Count];
+    for (int i = 0; i < Count; i++) {
+        const int row = (task.first_query + i) / group, head = task.kv_head * group + (task.first_query + i) % group;
+        memcpy(row_of(queries, i), row_of(op.qkv, row) + head * size, size * 4l);
+        lengths[i] = op.positions[row] + 1;
+        outs[i] = row_of(op.out, row) + head * size;
+    }
+    const long num_keys = lengths[Count - 1], stride = (ceil_div(num_keys + LANES, 16) | 1) * 16;
+    const Rows scores = {score_scratch.floats(Count * stride), stride};
+    score_keys<Format, Count>(history, queries, num_keys, scores);
+    for (int i = 0; i < Count; i++) {
+        float *row = row_of(scores, i);
+        totals[i] = exponentiate(row, lengths[i], max_of(row, lengths[i]), op.scale, row);
+    }
+    for (long first = 0; first < size; first += VECTORS * LANES) {
+        Vec sums[Count][VECTORS];
+        sum_values<Format, Count>(history, scores, lengths, first, sums);
+        for (int i = 0; i < Count; i++)
+            for (long v = 0, d = first; v < VECTORS && d < size; v++, d += LANES)
+                store_some(outs[i] + d, sums[i][v] / totals[i], size - d);
+    }
+}
+
+// Head by head, so that a thread's next task reads the same pages: its own sequence's, or a shared prefix.
+void list_tasks(const Attention &op, int rows, std::vector<Task> &tasks) {
+    const int group = op.num_heads / op.num_kv_heads;
+    tasks.clear();
+    for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++)
+        for (int start = 0, end = 0; start < rows; start = end) {
+            while (end < rows && op.table_starts[end] == op.table_starts[start]) end++;
+            for (int query = start * group; query < end * group; query += TILE_ROWS)
+                tasks.push_back({kv_head, query, std::min(TILE_ROWS, end * group - query)});
+        }
+}
+
+template <class Format>
+void write_and_attend(const Attention &op, int rows) {
+    static thread_local std::vector<Task> task_list;
+    list_tasks(op, rows, task_list);
+    const Task *tasks = task_list.data();
+    parallel_rows(rows, [&](int row) { write_token<Format>(op, row); });
+    parallel_for(task_list.size(), [&](int index) {
+        with_rows(tasks[index].num_queries, [&](auto constant) { attend<Format, constant>(op, tasks[index]); });
+    });
+}
+
+}  // namespace
+
+int attention(const void *args, int rows) {
+    const Attention &op = *(const Attention *)args;
+    op.is_bf16 ? write_and_attend<Bf16>(op, rows) : write_and_attend<Fp32>(op, rows);
+    return STATUS_OK;
+}

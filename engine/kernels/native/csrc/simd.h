@@ -1,0 +1,131 @@
+// Vectors of LANES floats. The build sets LANES, REGISTERS and BF16_DOT for the CPU.
+//
+// Every function here treats all lanes alike, and the build forbids the compiler to fuse or reorder float operations.
+// So a value's bits never depend on which lane, tile, thread or rank computed it.
+#pragma once
+#include <cstdint>
+#include <cstring>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
+
+constexpr float MINUS_INFINITY = -__builtin_inff();
+
+constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
+constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
+
+INLINE Vec splat(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return (Vec)(Words{} + bits);
+}
+
+INLINE Vec load(const void *from) {
+    Vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(void *to, Vec v) { memcpy(to, &v, sizeof v); }
+
+// The first `count` lanes from memory, and `fill` in the rest.
+INLINE Vec load_some(const float *from, long count, float fill = 0) {
+    if (count >= LANES) return load(from);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : fill;
+    return load(lanes);
+}
+
+INLINE void store_some(float *to, Vec v, long count) {
+    if (count >= LANES) return store(to, v);
+    float lanes[LANES];
+    store(lanes, v);
+    for (int i = 0; i < count; i++) to[i] = lanes[i];
+}
+
+INLINE Vec select(Mask mask, Vec yes, Vec no) { return mask ? yes : no; }
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#if LANES == 16 && defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, sum);
+#elif LANES == 8 && defined(__AVX2__)
+    return _mm256_fmadd_ps(a, b, sum);
+#elif LANES == 4 && defined(__aarch64__)
+    return (Vec)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);
+#else
+    return a * b + sum;
+#endif
+}
+
+INLINE Vec low_halves(Vec pairs) { return (Vec)((Words)pairs << 16); }
+INLINE Vec high_halves(Vec pairs) { return (Vec)((Words)pairs & 0xffff0000u); }
+
+// sum + the dot product of the two bf16 values in each lane of a and b.
+INLINE Vec dot_pairs(Vec a, Vec b, Vec sum) {
+#if LANES == 16 && defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    return multiply_add(low_halves(a), low_halves(b), multiply_add(high_halves(a), high_halves(b), sum));
+#endif
+}
+
+// To nearest, ties to even.
+INLINE uint16_t to_bf16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE float sum_lanes(Vec v) {
+    float lanes[LANES];
+    store(lanes, v);
+    UNROLL for (int half = LANES / 2; half > 0; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    return lanes[0];
+}
+
+INLINE float max_lanes(Vec v) {
+    float most = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) most = v[i] > most ? v[i] : most;
+    return most;
+}
+
+INLINE float max_of(const float *values, long count) {
+    Vec most = splat(MINUS_INFINITY);
+    for (long i = 0; i < count; i += LANES) most = larger(load_some(values + i, count - i, MINUS_INFINITY), most);
+    return max_lanes(most);
+}
+
+// e^x to about one ulp. Below 1e-30 it is zero, which keeps slow denormals out of later products.
+INLINE Vec exponential(Vec x) {
+    const Vec clamped = select(x > 88.0f, splat(88.0f), x);
+    // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+    const Vec shifted = multiply_add(clamped, splat(1.44269504f), splat(12582912.0f));
+    const Vec n = shifted - 12582912.0f;
+    const Vec r = multiply_add(n, splat(-3.19461849e-5f), multiply_add(n, splat(-0.693115234375f), clamped));
+    Vec series = splat(1.0f / 5040);
+    constexpr float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
+    return select(x < -69.0f, Vec{}, series * (Vec)(((Words)shifted + 127) << 23));
+}
+
+// out = e^((values - most) * scale), padded with zeros to whole vectors. Returns the sum.
+INLINE float exponentiate(const float *values, long count, float most, float scale, float *out) {
+    Vec total = {};
+    for (long i = 0; i < count; i += LANES) {
+        const Vec weights = exponential((load_some(values + i, count - i, MINUS_INFINITY) - most) * scale);
+        store(out + i, weights);
+        total += weights;
+    }
+    return sum_lanes(total);
+}

@@ -1,0 +1,84 @@
+// The one inner loop: a few rows of inputs times a few vectors of stored columns, summed in registers.
+// Matmuls, attention scores and attention values all use it. Each sum runs over the depth in order, whatever the shape
+// of the tile, which is what makes results independent of the batch and of the sharding.
+#pragma once
+#include <type_traits>
+
+#include "simd.h"
+
+constexpr int TILE_ROWS = 6;
+
+// How many vectors of columns fit in the registers beside `rows` rows of sums.
+constexpr int tile_vectors(int rows) { return REGISTERS >= 32 || rows <= 3 ? 4 : 2; }
+
+// A format says how many depths a stored 32-bit word holds, and how one of them meets an input.
+struct Fp32 {
+    static constexpr int PER_WORD = 1;
+    static INLINE Vec unpack(Vec words, int) { return words; }
+    static INLINE Vec add_product(Vec x, Vec w, Vec sum) { return multiply_add(x, w, sum); }
+};
+
+struct Bf16 : Fp32 {
+    static constexpr int PER_WORD = 2;
+    static INLINE Vec unpack(Vec words, int half) { return half ? high_halves(words) : low_halves(words); }
+};
+
+// The inputs are bf16 pairs as well, so one step of depth is a whole pair.
+struct Bf16Dot : Fp32 {
+    static INLINE Vec add_product(Vec x, Vec w, Vec sum) { return dot_pairs(x, w, sum); }
+};
+
+// Memory to fetch while a tile computes: from `next` on, `pace` bytes for each cache line that the tile reads.
+struct Lookahead {
+    const char *next;
+    long pace;
+};
+
+template <class Format, int Rows, int Vectors>
+struct Tile {
+    Vec sums[Rows][Vectors] = {};
+
+    // sums[row][v] += x[row * x_stride + d] * columns[v][d], for d below depth. Words of a column lie `stride` apart.
+    INLINE void accumulate(const float *x, long x_stride, const uint32_t *const (&columns)[Vectors], long stride,
+                           long depth, Lookahead ahead) {
+        constexpr int LINES = ceil_div(Vectors * LANES, 16);
+        long offset = 0;
+        for (const float *last = x + depth - Format::PER_WORD; x <= last; offset += stride) {
+            UNROLL for (int line = 0; line < LINES; line++) {
+                __builtin_prefetch(ahead.next, 0, 2);
+                ahead.next += ahead.pace;
+            }
+            UNROLL for (int half = 0; half < Format::PER_WORD; half++) add(x++, x_stride, columns, offset, half);
+        }
+        if (depth % Format::PER_WORD) add(x, x_stride, columns, offset, 0);
+    }
+
+  private:
+    INLINE void add(const float *x, long x_stride, const uint32_t *const (&columns)[Vectors], long offset, int half) {
+        // Hide that both halves read the same words: keeping them would push sums out of 16 registers.
+        if (REGISTERS < 32 && half) asm("" : "+r"(offset));
+        if constexpr (Rows >= Vectors) {
+            Vec w[Vectors];
+            UNROLL for (int v = 0; v < Vectors; v++) w[v] = Format::unpack(load(columns[v] + offset), half);
+            UNROLL for (int row = 0; row < Rows; row++) {
+                const Vec input = splat(x[row * x_stride]);
+                UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] = Format::add_product(input, w[v], sums[row][v]);
+            }
+        } else {  // The same products, holding the fewer inputs in registers instead of the columns.
+            Vec inputs[Rows];
+            UNROLL for (int row = 0; row < Rows; row++) inputs[row] = splat(x[row * x_stride]);
+            UNROLL for (int v = 0; v < Vectors; v++) {
+                const Vec w = Format::unpack(load(columns[v] + offset), half);
+                UNROLL for (int row = 0; row < Rows; row++)
+                    sums[row][v] = Format::add_product(inputs[row], w, sums[row][v]);
+            }
+        }
+    }
+};
+
+// Call `body` with a row count of 1 to TILE_ROWS as a compile-time constant.
+template <int Rows = TILE_ROWS, class Body>
+INLINE void with_rows(int rows, const Body &body) {
+    if (rows == Rows) body(std::integral_constant<int, Rows>{});
+    else if constexpr (Rows > 1) with_rows<Rows - 1>(rows, body);
+}

@@ -1,0 +1,70 @@
+"""Calling the compiled library. `csrc/abi.h` is the one description of its interface."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any, cast
+
+from cffi import FFI
+from torch import Tensor
+
+from shardstep.engine.errors import GroupBroken
+from shardstep.engine.kernels.interface import Op
+from shardstep.engine.kernels.native.build import SOURCES
+
+Library = Any
+"""The functions and constants of abi.h."""
+
+ffi = FFI()
+ffi.cdef((SOURCES / "abi.h").read_text())
+
+
+@cache
+def load_library(path: Path) -> Library:
+    # Never unloaded, since its threads run for as long as the process does.
+    return ffi.dlopen(str(path), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
+
+
+class NativeOp:
+    """One function of the library, bound to its arguments. A tensor among them stands for its address."""
+
+    def __init__(self, library: Library, function: str, **fields: object) -> None:
+        self.library = library
+        self._fields = fields  # Keeps the tensors alive.
+        self.args = ffi.new(f"{function.title().replace('_', '')} *", _with_addresses(fields))
+        self.call = (getattr(library, function), self.args)
+
+    def __call__(self, rows: int) -> None:
+        _check(self.library, self.call[0](self.args, rows))
+
+
+class Program:
+    """Ops to run in order. Neighbouring native ones run in one call, without Python between them."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        self._ops: list[Op] = []
+        for is_native, run in groupby(ops, lambda op: isinstance(op, NativeOp)):
+            self._ops += [_fuse(cast(list[NativeOp], list(run)))] if is_native else run
+
+    def __call__(self, rows: int) -> None:
+        for op in self._ops:
+            op(rows)
+
+
+def _fuse(ops: Sequence[NativeOp]) -> Op:
+    calls = ffi.new("Call[]", [op.call for op in ops])
+    return lambda rows: _check(ops[0].library, ops[0].library.run_calls(calls, len(ops), rows))
+
+
+def _check(library: Library, status: int) -> None:
+    if status == library.STATUS_TIMED_OUT:
+        raise GroupBroken("Timed out waiting for another rank.")
+    if status == library.STATUS_ABANDONED:
+        raise GroupBroken("Another rank has failed.")
+
+
+def _with_addresses(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _with_addresses(field) for name, field in value.items() if field is not None}
+    return ffi.cast("void *", value.data_ptr()) if isinstance(value, Tensor) else value

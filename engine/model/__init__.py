@@ -1,0 +1,1 @@
+"""The decoder, and what it takes to load one rank's share of it."""

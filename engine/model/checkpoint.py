@@ -1,0 +1,40 @@
+"""Slices of the tensors in safetensors files."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from shardstep.engine.errors import EngineError
+
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+
+
+class Checkpoint:
+    """What `read` returns is a view of the mapped file: only its own bytes are read, and it must be copied to be kept."""
+
+    def __init__(self, paths: Sequence[str], optional_prefix: str) -> None:
+        self._slices: dict[str, Any] = {}
+        for path in paths:
+            try:
+                file: Any = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise EngineError(f"Cannot read the weights in {path}: {error}") from error
+            for name in file.keys():  # noqa: SIM118 (it is not a dict)
+                self._slices[name.removeprefix(optional_prefix)] = file.get_slice(name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._slices
+
+    def read(self, name: str, shape: tuple[int, ...], run: range | None = None, axis: int = 0) -> Tensor:
+        """A run along one axis of a tensor whose whole shape must be `shape`."""
+        if name not in self._slices:
+            raise EngineError(f"The checkpoint has no tensor {name}, which its config calls for.")
+        stored = self._slices[name]
+        if stored.get_dtype() not in _FLOAT_TYPES:
+            raise EngineError(f"The tensor {name} is {stored.get_dtype()}; quantised checkpoints are not supported.")
+        if tuple(stored.get_shape()) != shape:
+            raise EngineError(f"The tensor {name} has shape {stored.get_shape()}; the config calls for {list(shape)}.")
+        whole: Tensor = stored[:]
+        return whole if run is None else whole.narrow(axis, run.start, len(run))

@@ -1,0 +1,60 @@
+"""What the driver and a rank tell each other before the first step."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardstep.engine.budget import CacheBudget
+from shardstep.engine.core.scheduler import Limits
+from shardstep.engine.model.spec import DType, ModelSpec
+
+Attention = Literal["auto", "native", "sdpa", "eager"]
+
+
+@dataclass(frozen=True)
+class GroupConfig:
+    """The same for every rank of a group."""
+
+    spec: ModelSpec
+    weight_paths: tuple[str, ...]
+    dtype: DType
+    tp: int
+    attention: Attention
+    limits: Limits
+    cache: CacheBudget
+    collective_timeout: float = 600.0
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one rank runs."""
+
+    rank: int
+    host: str
+    """The address at which the driver and the other ranks reach it. It listens on no other."""
+    neighbours: tuple[int, ...]
+    """The ranks on its node, itself included."""
+    max_cores: int | None = None
+    """How many of the node's cores they may use between them."""
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where rank 0 waits for the driver and for the other ranks."""
+
+    host: str
+    driver_port: int
+    secret: bytes
+    store_port: int
+    segment: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    pid: int
+    weight_bytes: int
+    cache_bytes: int
+    num_pages: int
+    collectives: str
+    kernels: str
+    is_exact: bool
+    warning: str | None

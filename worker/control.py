@@ -1,0 +1,72 @@
+"""The control all-reduce, which keeps the ranks in lockstep."""
+
+from typing import NamedTuple, cast
+
+from shardstep.engine.collectives.interface import Collectives
+from shardstep.engine.core.messages import Command
+from shardstep.engine.errors import EngineError
+from shardstep.worker.link import DriverLink
+from shardstep.worker.wire import Reader, Stop, pack_command
+
+IDLE_TICK_SECONDS = 1.0
+"""How long rank 0 sleeps on its socket at a time, while the others wait for it. Far inside the collective timeout."""
+
+
+class Diverged(EngineError):
+    pass
+
+
+class _Words(NamedTuple):
+    stop: int
+    payload_size: int
+    step: int
+    digest: int
+
+
+class Control:
+    def __init__(self, group: Collectives, link: DriverLink | None) -> None:
+        self.step = 0
+        self.stop = Stop.RUN
+        """The stop state that all ranks have agreed on."""
+        self._wanted_stop = Stop.RUN
+        self._group = group
+        self._link = link
+        self._reader = Reader()
+
+    def request_stop(self, stop: Stop) -> None:
+        """Any rank may ask, and all of them learn of it in the same exchange."""
+        self._wanted_stop = max(self._wanted_stop, stop)
+
+    def exchange(self, digest: int, is_idle: bool) -> list[Command]:
+        """Begin a step: agree on the stop state, and return the new commands, the same on every rank."""
+        self.step += 1
+        payload = self._read_driver(is_idle)
+        table = self._all_reduce(len(payload), digest)
+        self.stop = Stop(max(words.stop for words in table))
+        size = table[0].payload_size
+        if not size:
+            return []
+        return cast(list[Command], list(self._reader.commands(self._group.broadcast(payload, size))))
+
+    def confirm(self, digest: int) -> None:
+        """Compare plans before running them: collectives of different batches can pair up and give wrong numbers."""
+        self._all_reduce(0, digest)
+
+    def _read_driver(self, is_idle: bool) -> bytes:
+        if self._link is None:
+            return b""
+        parts = []
+        for message in self._link.receive(IDLE_TICK_SECONDS if is_idle else 0):
+            if isinstance(message, Stop):
+                self.request_stop(message)
+            else:
+                parts.append(pack_command(message))
+        return b"".join(parts)
+
+    def _all_reduce(self, payload_size: int, digest: int) -> list[_Words]:
+        rows = self._group.all_reduce_words(_Words(self._wanted_stop, payload_size, self.step, digest))
+        table = [_Words._make(row) for row in rows]
+        if any((words.step, words.digest) != (self.step, digest) for words in table):
+            states = "; ".join(f"rank {rank}: step {w.step}, digest {w.digest:016x}" for rank, w in enumerate(table))
+            raise Diverged(f"The ranks' schedules differ ({states}).")
+        return table

@@ -1,0 +1,83 @@
+"""Rank 0's end of the socket to the driver. It is polled from the step loop: a reader thread would fight for the GIL."""
+
+import hmac
+import select
+import socket
+import time
+from contextlib import suppress
+
+from shardstep.engine.core.messages import Command, Report
+from shardstep.engine.errors import GroupBroken
+from shardstep.worker.wire import Reader, Stop, pack_report
+
+_HANDSHAKE_SECONDS = 5.0
+_FLUSH_SECONDS = 30.0
+_READ_BYTES = 1 << 16
+
+
+def listen(host: str) -> socket.socket:
+    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+def accept_driver(listener: socket.socket, secret: bytes, timeout: float) -> socket.socket:
+    """The first connection that opens with the secret. The port is closed afterwards."""
+    deadline = time.monotonic() + timeout
+    with listener:
+        while _is_ready(listener, select.POLLIN, max(deadline - time.monotonic(), 0)):
+            connection, _ = listener.accept()
+            with suppress(OSError):
+                connection.settimeout(_HANDSHAKE_SECONDS)
+                if hmac.compare_digest(connection.recv(len(secret), socket.MSG_WAITALL), secret):
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    return connection
+            connection.close()
+    raise GroupBroken(f"The driver did not connect within {timeout:g} s.")
+
+
+class DriverLink:
+    """Never blocks on the driver, so a slow one cannot make the other ranks time out. A lost one means abort."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._connection = connection
+        self._reader = Reader()
+        self._unsent = bytearray()
+
+    def receive(self, wait: float) -> list[Command | Stop]:
+        """The commands that have arrived, after waiting up to `wait` seconds for the first."""
+        self._flush()
+        if wait:
+            _is_ready(self._connection, select.POLLIN | (select.POLLOUT if self._unsent else 0), wait)
+        commands: list[Command | Stop] = []
+        try:
+            while data := self._connection.recv(_READ_BYTES):
+                commands += self._reader.commands(data)
+        except BlockingIOError:
+            return commands
+        except OSError:
+            pass
+        return [*commands, Stop.ABORT]
+
+    def send(self, report: Report) -> None:
+        self._unsent += pack_report(report)
+        self._flush()
+
+    def close(self) -> None:
+        """Deliver what is left. Closing with unread input would reset the connection and lose it, so the driver goes first."""
+        with self._connection, suppress(OSError):
+            self._connection.settimeout(_FLUSH_SECONDS)
+            self._connection.sendall(self._unsent)
+            self._connection.shutdown(socket.SHUT_WR)
+            while self._connection.recv(_READ_BYTES):
+                pass
+
+    def _flush(self) -> None:
+        if self._unsent:
+            with suppress(OSError):  # Full, and tried again later; or gone, which `receive` finds out.
+                del self._unsent[: self._connection.send(self._unsent)]
+
+
+def _is_ready(connection: socket.socket, events: int, wait: float) -> bool:
+    poll = select.poll()
+    poll.register(connection, events)
+    return bool(poll.poll(wait * 1000))

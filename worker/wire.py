@@ -1,0 +1,51 @@
+"""The messages between the driver and rank 0: a stream of msgpack arrays. Commands go down, reports come up."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any
+
+import msgpack
+
+from shardstep.engine.core.messages import Admit, Cancel, Command, Load, Output, Report, Sample, SamplingRule, Started
+
+
+class Stop(IntEnum):
+    """The stop state. It only rises, and the highest among the ranks counts."""
+
+    RUN = 0
+    DRAIN = 1
+    ABORT = 2
+
+
+def pack_command(command: Command | Stop) -> bytes:
+    return msgpack.packb((type(command).__name__, command))
+
+
+def pack_report(report: Report) -> bytes:
+    return msgpack.packb(report)
+
+
+class Reader:
+    """Messages from bytes that arrive in any pieces."""
+
+    def __init__(self) -> None:
+        self._unpacker = msgpack.Unpacker(max_buffer_size=0)
+
+    def commands(self, data: bytes) -> Iterator[Command | Stop]:
+        for kind, fields in self._feed(data):
+            if kind == "Admit":
+                yield Admit._make([*fields[:-1], SamplingRule._make(fields[-1])])
+            else:
+                yield Cancel._make(fields) if kind == "Cancel" else Stop(fields)
+
+    def reports(self, data: bytes) -> Iterator[Report]:
+        for started, outputs, load in self._feed(data):
+            yield Report(
+                [Started._make(fields) for fields in started],
+                [Output(sequence_id, Sample._make(sample), reason) for sequence_id, sample, reason in outputs],
+                Load._make(load),
+            )
+
+    def _feed(self, data: bytes) -> Iterator[Any]:
+        self._unpacker.feed(data)
+        return iter(self._unpacker)
