@@ -1,8 +1,11 @@
 """Whether a model fits in memory, and how many pages fit beside it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardstep.engine.errors import EngineError
+from shardstep.engine.model.sharding import Sharding
+from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec, dtype_bytes
 
 _RANK_OVERHEAD_BYTES = 300 << 20  # The interpreter, torch and a step's buffers.
 _MAX_PAGES = 2**31 - 1  # Page tables are int32.
@@ -14,11 +17,19 @@ class CacheBudget:
     """The share that the cache may take of what is free once the weights are loaded."""
     cache_tokens: int | None
     """Overrides the fraction."""
+    swap_gib: float = 0.0
+    """For all the ranks of a host together."""
 
 
-def check_weights_fit(weight_bytes: int, num_ranks: int, free_bytes: int) -> None:
+def check_weights_fit(
+    spec: ModelSpec | ForeignSpec, dtype: DType, tp: int, ranks: Sequence[int], free_bytes: int
+) -> None:
     """For the ranks of one host, before they load."""
-    needed = weight_bytes + num_ranks * _RANK_OVERHEAD_BYTES
+    if isinstance(spec, ForeignSpec):
+        weight_bytes = spec.num_parameters * dtype_bytes(dtype)
+    else:
+        weight_bytes = sum(Sharding(spec, tp).weight_bytes(rank, dtype) for rank in ranks)
+    needed = weight_bytes + len(ranks) * _RANK_OVERHEAD_BYTES
     if needed > free_bytes:
         raise EngineError(
             f"The model does not fit in memory: it needs {_gib(needed)} on this host ({_gib(weight_bytes)} of weights) "
@@ -26,23 +37,29 @@ def check_weights_fit(weight_bytes: int, num_ranks: int, free_bytes: int) -> Non
         )
 
 
-def count_pages(budget: CacheBudget, page_size: int, page_bytes: int, free_bytes: int) -> int:
-    """`page_bytes` is one page in every layer, summed over the ranks that draw on `free_bytes`."""
-    if budget.cache_tokens is not None:
-        num_pages = -(-budget.cache_tokens // page_size)
-        if num_pages * page_bytes > free_bytes:
-            raise EngineError(
-                f"cache_tokens={budget.cache_tokens:,} needs {_gib(num_pages * page_bytes)}, and {_gib(free_bytes)} is "
-                f"free beside the weights: room for {free_bytes // page_bytes * page_size:,} tokens."
-            )
-        return num_pages
-    num_pages = int(free_bytes * budget.memory_fraction) // page_bytes
-    if not num_pages:
+def count_pages(budget: CacheBudget, page_size: int, num_groups: int, page_bytes: int, free: int) -> tuple[int, int]:
+    """The pages of the cache and of the swap space. `page_bytes` is summed over the ranks that draw on `free`."""
+    swap_bytes, row_bytes = int(budget.swap_gib * (1 << 30)), num_groups * page_bytes
+    if swap_bytes > free:
         raise EngineError(
-            f"There is no room for a cache: a page takes {page_bytes:,} bytes, and memory_fraction="
-            f"{budget.memory_fraction} of the {_gib(free_bytes)} that is free beside the weights is less."
+            f"swap_gib={budget.swap_gib:g} is more than the {_gib(free)} that is free beside the weights."
         )
-    return min(num_pages, _MAX_PAGES)
+    free -= swap_bytes
+    if budget.cache_tokens is None:
+        num_rows = int(free * budget.memory_fraction) // row_bytes
+        if not num_rows:
+            raise EngineError(
+                f"There is no room for a cache: {page_size} tokens take {row_bytes:,} bytes, and memory_fraction="
+                f"{budget.memory_fraction} of the {_gib(free)} that is free beside the weights is less."
+            )
+    else:
+        num_rows = -(-budget.cache_tokens // page_size)
+        if num_rows * row_bytes > free:
+            raise EngineError(
+                f"cache_tokens={budget.cache_tokens:,} needs {_gib(num_rows * row_bytes)}, and {_gib(free)} is free "
+                f"beside the weights: room for {free // row_bytes * page_size:,} tokens."
+            )
+    return min(num_rows * num_groups, _MAX_PAGES), min(swap_bytes // page_bytes, _MAX_PAGES)
 
 
 def _gib(num_bytes: int) -> str:

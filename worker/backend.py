@@ -10,7 +10,7 @@ from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.kernels.native.build import BuildError, build, runnable_variants
 from shardstep.engine.kernels.native.kernels import NativeKernels
 from shardstep.engine.kernels.native.library import Library, load_library
-from shardstep.engine.kernels.plain import PlainKernels
+from shardstep.engine.kernels.plain.kernels import PlainKernels
 from shardstep.engine.model.spec import DType
 from shardstep.worker.config import Attention
 
@@ -24,7 +24,7 @@ class Backend:
     warning: str | None = None
 
 
-def choose_backend(attention: Attention, dtype: DType, num_threads: int) -> Backend:
+def choose_backend(attention: Attention, dtype: DType, num_threads: int, is_foreign: bool) -> Backend:
     variant = runnable_variants()[0]
     library, obstacle = None, "they have no float16 (use bfloat16 or float32)" if dtype == "float16" else None
     try:
@@ -32,8 +32,9 @@ def choose_backend(attention: Attention, dtype: DType, num_threads: int) -> Back
     except (BuildError, OSError) as error:
         obstacle = str(error)
     if attention in ("auto", "native") and library and not obstacle:
-        torch.set_num_threads(1)  # Its idle threads would spin beside ours.
-        library.set_num_threads(num_threads)
+        # Only one of the two may have threads: the other's would spin beside them.
+        torch.set_num_threads(num_threads if is_foreign else 1)
+        library.set_num_threads(1 if is_foreign else num_threads)
         return Backend(f"native ({variant.name})", NativeKernels(library, dtype), library)
     if attention == "native":
         raise EngineError(f"The native kernels cannot be used: {obstacle}.")

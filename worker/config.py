@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardstep.engine.budget import CacheBudget
-from shardstep.engine.core.scheduler import Limits
-from shardstep.engine.model.spec import DType, ModelSpec
+from shardstep.engine.core.limits import CacheShape, Limits
+from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec
 
 Attention = Literal["auto", "native", "sdpa", "eager"]
 
@@ -14,13 +14,14 @@ Attention = Literal["auto", "native", "sdpa", "eager"]
 class GroupConfig:
     """The same for every rank of a group."""
 
-    spec: ModelSpec
+    spec: ModelSpec | ForeignSpec
     weight_paths: tuple[str, ...]
     dtype: DType
     tp: int
     attention: Attention
     limits: Limits
     cache: CacheBudget
+    logits_processors: tuple[str, ...] = ()
     collective_timeout: float = 600.0
 
 
@@ -53,7 +54,7 @@ class Ready:
     pid: int
     weight_bytes: int
     cache_bytes: int
-    num_pages: int
+    shape: CacheShape
     collectives: str
     kernels: str
     is_exact: bool

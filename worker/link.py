@@ -1,4 +1,4 @@
-"""Rank 0's end of the socket to the driver. It is polled from the step loop: a reader thread would fight for the GIL."""
+"""Rank 0's end of the socket to the driver. The step loop polls it: a reader thread would fight for the GIL."""
 
 import hmac
 import select
@@ -63,7 +63,7 @@ class DriverLink:
         self._flush()
 
     def close(self) -> None:
-        """Deliver what is left. Closing with unread input would reset the connection and lose it, so the driver goes first."""
+        """Deliver what is left. The driver closes first: closing with unread input would reset the connection."""
         with self._connection, suppress(OSError):
             self._connection.settimeout(_FLUSH_SECONDS)
             self._connection.sendall(self._unsent)

@@ -33,5 +33,5 @@ class StepLoop:
         plan = self.scheduler.plan()
         self.control.confirm(self.scheduler.digest)
         report = self.scheduler.commit(plan, self.runner.execute(plan))
-        if self.link and (plan or commands):
+        if self.link and (plan.segments or commands):
             self.link.send(report)

@@ -3,16 +3,22 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from shardstep.engine.budget import check_weights_fit, count_pages
-from shardstep.engine.cache import allocate_cache
+from shardstep.engine.cache import PagedCache, PageLayout, lay_out_page
 from shardstep.engine.collectives.interface import Collectives, Solo
+from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.host import free_memory, usable_cores
+from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.kernels.native.kernels import NativeKernels
+from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.model.sharding import Sharding
+from shardstep.engine.model.spec import ForeignSpec
 from shardstep.engine.model.weights import WeightLoader
-from shardstep.engine.runner import Runner
+from shardstep.engine.processors import import_processor
+from shardstep.engine.runner import Model, Runner
 from shardstep.worker.backend import choose_backend
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
 from shardstep.worker.control import Control
@@ -36,31 +42,29 @@ class Rank:
 
     def load(self, rendezvous: Rendezvous) -> Ready:
         config, seat = self._config, self._seat
-        sharding = Sharding(config.spec, config.tp)
-        local_bytes = sum(sharding.weight_bytes(rank, config.dtype) for rank in seat.neighbours)
-        check_weights_fit(local_bytes, len(seat.neighbours), free_memory())
-        backend = choose_backend(config.attention, config.dtype, self._count_threads())
+        is_foreign = isinstance(config.spec, ForeignSpec)
+        check_weights_fit(config.spec, config.dtype, config.tp, seat.neighbours, free_memory())
+        backend = choose_backend(config.attention, config.dtype, self._count_threads(), is_foreign)
         if config.tp > 1:
             self._group = join_group(config, seat, rendezvous, self._host, backend.library)
         elif self._host:
             self._host.store_listener.close()
         with self._abandoning_on_failure():
-            kernels = backend.kernels
-            weights = WeightLoader(config.weight_paths, sharding, seat.rank, kernels).load()
-            kv_heads = [len(sharding.heads(layer)[seat.rank].kv) for layer in range(config.spec.num_layers)]
-            head_page_bytes = kernels.page_bytes(config.spec.head_size, config.limits.page_size)
-            num_pages = self._agree_on_pages(sum(kv_heads) * head_page_bytes)
-            caches = allocate_cache(num_pages, kv_heads, head_page_bytes)
-            self._runner = Runner(weights, caches, sharding, kernels, self._group, config.limits)
-            self._scheduler = Scheduler(config.limits, num_pages)
+            for path in config.logits_processors if seat.rank == 0 else ():
+                import_processor(path)
+            model = self._load_model(backend.kernels)
+            layout = lay_out_page(model.layers, backend.kernels, config.limits.page_size)
+            self.cache = PagedCache(layout, self._agree_on_shape(layout))
+            self.runner = Runner(model, config.spec, self.cache, backend.kernels, self._group, config.limits)
+            self.scheduler = Scheduler(config.limits, self.cache.shape)
         return Ready(
             pid=os.getpid(),
-            weight_bytes=kernels.weight_bytes,
-            cache_bytes=sum(cache.nbytes for cache in caches),
-            num_pages=num_pages,
+            weight_bytes=backend.kernels.weight_bytes,
+            cache_bytes=self.cache.num_bytes,
+            shape=self.cache.shape,
             collectives=type(self._group).__name__,
             kernels=backend.name,
-            is_exact=isinstance(kernels, NativeKernels),
+            is_exact=isinstance(backend.kernels, NativeKernels) and not is_foreign,
             warning=backend.warning,
         )
 
@@ -72,7 +76,7 @@ class Rank:
                 if host := self._host:
                     timeout = self._config.collective_timeout
                     link = DriverLink(accept_driver(host.driver_listener, host.rendezvous.secret, timeout))
-                return StepLoop(Control(self._group, link), self._scheduler, self._runner, link).run()
+                return StepLoop(Control(self._group, link), self.scheduler, self.runner, link).run()
         finally:
             if link:
                 link.close()
@@ -81,12 +85,23 @@ class Rank:
         cores = min(usable_cores(), self._seat.max_cores or usable_cores())
         return max(cores // len(self._seat.neighbours), 1)
 
-    def _agree_on_pages(self, page_bytes: int) -> int:
-        """The smallest count among the ranks. The first exchange also waits until all their weights are in memory."""
-        table = self._group.all_reduce_words([page_bytes])
-        local_bytes = sum(table[rank][0] for rank in self._seat.neighbours)
-        num_pages = count_pages(self._config.cache, self._config.limits.page_size, local_bytes, free_memory())
-        return min(words[0] for words in self._group.all_reduce_words([num_pages]))
+    def _load_model(self, kernels: Kernels[Any]) -> Model:
+        config = self._config
+        if isinstance(config.spec, ForeignSpec):
+            from shardstep.engine.foreign.check import load_foreign  # Imports transformers, which takes seconds.
+
+            return load_foreign(config.spec, config.dtype, kernels)
+        sharding = Sharding(config.spec, config.tp)
+        weights = WeightLoader(config.weight_paths, sharding, self._seat.rank, kernels).load()
+        return Decoder(weights, sharding, kernels, self._group, config.limits.max_batch_tokens)
+
+    def _agree_on_shape(self, layout: PageLayout) -> CacheShape:
+        """The smallest counts among the ranks. The first exchange also waits until all their weights are in memory."""
+        page_size, windows = self._config.limits.page_size, layout.groups.windows
+        table = self._group.all_reduce_words([sum(layout.slot_bytes)])
+        page_bytes = sum(table[rank][0] for rank in self._seat.neighbours)
+        counts = count_pages(self._config.cache, page_size, len(windows), page_bytes, free_memory())
+        return CacheShape(page_size, windows, *map(min, zip(*self._group.all_reduce_words(counts), strict=True)))
 
     @contextmanager
     def _abandoning_on_failure(self) -> Iterator[None]:

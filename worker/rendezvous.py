@@ -4,7 +4,7 @@ import os
 import secrets
 from datetime import timedelta
 
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.collectives.interface import Collectives

@@ -6,7 +6,18 @@ from typing import Any
 
 import msgpack
 
-from shardstep.engine.core.messages import Admit, Cancel, Command, Load, Output, Report, Sample, SamplingRule, Started
+from shardstep.engine.core.messages import (
+    Admit,
+    Cancel,
+    Command,
+    Load,
+    Output,
+    Report,
+    Sample,
+    SamplingRule,
+    Scored,
+    Started,
+)
 
 
 class Stop(IntEnum):
@@ -29,19 +40,21 @@ class Reader:
     """Messages from bytes that arrive in any pieces."""
 
     def __init__(self) -> None:
-        self._unpacker = msgpack.Unpacker(max_buffer_size=0)
+        self._unpacker = msgpack.Unpacker(max_buffer_size=0, use_list=False)
 
     def commands(self, data: bytes) -> Iterator[Command | Stop]:
         for kind, fields in self._feed(data):
             if kind == "Admit":
-                yield Admit._make([*fields[:-1], SamplingRule._make(fields[-1])])
+                admit = Admit._make(fields)
+                yield admit._replace(rule=SamplingRule._make(admit.rule))
             else:
                 yield Cancel._make(fields) if kind == "Cancel" else Stop(fields)
 
     def reports(self, data: bytes) -> Iterator[Report]:
-        for started, outputs, load in self._feed(data):
+        for started, scored, outputs, load in self._feed(data):
             yield Report(
                 [Started._make(fields) for fields in started],
+                [Scored(sequence_id, Sample._make(sample)) for sequence_id, sample in scored],
                 [Output(sequence_id, Sample._make(sample), reason) for sequence_id, sample, reason in outputs],
                 Load._make(load),
             )

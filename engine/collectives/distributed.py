@@ -14,7 +14,7 @@ from shardstep.engine.model.sharding import Split
 
 
 class Distributed:
-    def __init__(self, store: dist.Store, rank: int, size: int, host: str, timeout: float) -> None:
+    def __init__(self, store: Any, rank: int, size: int, host: str, timeout: float) -> None:
         self.rank = rank
         self.size = size
         # Left to itself, gloo would listen on whatever the host's name resolves to.
@@ -31,12 +31,12 @@ class Distributed:
         widest, mine = max(map(len, split)), split[self.rank]
 
         def run(rows: int) -> None:
-            shares = buffer.new_empty(self.size, rows, widest)  # All-gather wants shares of one size.
-            own = buffer.new_zeros(rows, widest)
-            own[:, : len(mine)] = buffer[:rows, mine.start : mine.stop]
+            own = buffer.new_zeros(rows, *buffer.shape[1:-1], widest)  # All-gather wants shares of one size.
+            shares = own.new_empty(self.size, *own.shape)
+            own[..., : len(mine)] = buffer[:rows, ..., mine.start : mine.stop]
             _wait(self._group.allgather([list(shares)], [own]))
             for share, columns in zip(shares, split, strict=True):
-                buffer[:rows, columns.start : columns.stop] = share[:, : len(columns)]
+                buffer[:rows, ..., columns.start : columns.stop] = share[..., : len(columns)]
 
         return [run]
 

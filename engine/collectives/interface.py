@@ -24,7 +24,7 @@ class Collectives(Protocol):
         """
 
     def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
-        """Each rank has written its run of columns; afterwards each can read all."""
+        """Each rank has written its run of the last axis; afterwards each can read all."""
 
     def gather_rows(self, buffer: Tensor, keys: Tensor, mine: range) -> list[Op]:
         """Each rank has written the rows whose key is in its own range; afterwards each can read all."""

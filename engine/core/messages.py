@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
+
+from shardstep.engine.core.history import History
 
 MAX_ALTERNATIVES = 20
 NO_TOKEN = -1
-"""What the sampler returns for logits that are not finite."""
+"""What the sampler returns for a row that it cannot sample."""
+
+FinishReason = Literal["stop", "length", "error"]
 
 
 class SamplingRule(NamedTuple):
@@ -18,28 +23,50 @@ class SamplingRule(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0
+    choice: int = 0
     num_alternatives: int = -1
     """-1 asks for no logprobs, 0 for the token's own only."""
+    num_prompt_alternatives: int = -1
+    stop_token_ids: Sequence[int] = ()
+    min_length: int = 0
+    """No stop token is sampled at a position below this."""
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Sequence[tuple[int, float]] = ()
+    processors: Sequence[tuple[str, str]] = ()
+    """Each as an import path from the pool's own list, and its arguments in JSON."""
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
 class Admit(NamedTuple):
     """Continue `token_ids` until a stop token, or until there are `max_length` tokens in all.
 
-    The limit is absolute and random draws are keyed by position, so admitting a prompt together with some of its
+    The limits are absolute and random draws are keyed by position, so admitting a prompt together with some of its
     output gives the rest of that same output.
     """
 
     sequence_id: int
-    token_ids: list[int]
+    token_ids: Sequence[int]
+    num_prompt_tokens: int
     max_length: int
-    stop_token_ids: list[int]
     rule: SamplingRule
+    num_choices: int = 1
+    """The further choices take the ids that follow."""
+    priority: int = 0
+    holds_pages: bool = False
+    """Whether its pages stay in use once it has finished, until a `Cancel`."""
 
 
 class Cancel(NamedTuple):
-    """Forget a sequence. An unknown id does nothing: the sequence may have just finished."""
+    """Forget a sequence, and free what it holds. An unknown id does nothing: the sequence may have just finished."""
 
     sequence_id: int
+    as_finished: bool = False
+    """End it as a stop token would, so that it still holds its pages if it asked to."""
 
 
 Command = Admit | Cancel
@@ -53,18 +80,31 @@ class Segment(NamedTuple):
     """The position of the first token."""
     token_ids: array[int]
     """An id below zero is not known yet: `~id` is its index among the samples of the step before."""
-    pages: array[int]
-    rule: SamplingRule | None
-    """Set when the segment ends at the sequence's last token, so that a new one is sampled."""
+    tables: list[array[int]]
+    """A page table for each layer group. Entries that have left the group's window are `NO_PAGE`."""
+    rule: SamplingRule
+    scored: range
+    """The positions whose logits give the logprob of the prompt's next token."""
+    samples: bool
+    """Whether the segment ends at the sequence's last token, so that a new one is sampled."""
+    history: History
 
 
-Plan = list[Segment]
+class Plan(NamedTuple):
+    """A step, in the order in which it must be carried out. A move is a source page and a destination page."""
+
+    swaps_out: list[tuple[int, int]]
+    swaps_in: list[tuple[int, int]]
+    segments: list[Segment]
+    copies: list[tuple[int, int]]
 
 
 class Sample(NamedTuple):
     token_id: int
     logprob: float | None = None
-    alternatives: list[tuple[int, float]] | None = None
+    alternatives: Sequence[tuple[int, float]] = ()
+    error: str | None = None
+    """Why the id is `NO_TOKEN`."""
 
 
 class Output(NamedTuple):
@@ -72,7 +112,14 @@ class Output(NamedTuple):
 
     sequence_id: int
     sample: Sample
-    finish_reason: Literal["stop", "length", "error"] | None
+    finish_reason: FinishReason | None
+
+
+class Scored(NamedTuple):
+    """The logprob of one more of a sequence's prompt tokens."""
+
+    sequence_id: int
+    sample: Sample
 
 
 class Started(NamedTuple):
@@ -86,11 +133,13 @@ class Load(NamedTuple):
     running: int = 0
     pages_in_use: int = 0
     preemptions: int = 0
+    swaps: int = 0
 
 
 class Report(NamedTuple):
     """What one step did, for the driver."""
 
     started: list[Started]
+    scored: list[Scored]
     outputs: list[Output]
     load: Load

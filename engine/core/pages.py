@@ -3,6 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+Prefix = tuple[int, bytes]
+"""A layer group, and the hash of the tokens up to the end of a page."""
+
 
 class PagePool:
     """Hands out page numbers. A page is in use, kept for prefix hits, or empty.
@@ -17,8 +20,8 @@ class PagePool:
         self._references: dict[int, int] = {}
         self._empty: list[int] = []
         self._kept: OrderedDict[int, None] = OrderedDict()
-        self._page_of_prefix: dict[bytes, int] = {}
-        self._prefix_of_page: dict[int, bytes] = {}
+        self._page_of_prefix: dict[Prefix, int] = {}
+        self._prefix_of_page: dict[int, Prefix] = {}
 
     @property
     def num_in_use(self) -> int:
@@ -62,11 +65,11 @@ class PagePool:
             else:
                 self._empty.append(page)
 
-    def publish(self, prefix_hash: bytes, page: int) -> None:
-        """Offer a full page to other sequences, unless an equal one is on offer."""
-        if prefix_hash not in self._page_of_prefix:
-            self._page_of_prefix[prefix_hash] = page
-            self._prefix_of_page[page] = prefix_hash
+    def publish(self, prefix: Prefix, page: int) -> int:
+        """Offer a full page to other sequences, unless an equal one is on offer. Returns the one that is."""
+        published = self._page_of_prefix.setdefault(prefix, page)
+        self._prefix_of_page[published] = prefix
+        return published
 
-    def find(self, prefix_hash: bytes) -> int | None:
-        return self._page_of_prefix.get(prefix_hash)
+    def find(self, prefix: Prefix) -> int | None:
+        return self._page_of_prefix.get(prefix)

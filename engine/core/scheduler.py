@@ -1,8 +1,8 @@
 """Continuous batching over a paged cache.
 
-A sequence has known tokens and a count of computed ones. A step lets the counts catch up, oldest sequence first,
-within a token budget and the free pages. Chunked prefill, decode, prefix hits and preemption are all that one idea: a
-hit starts the count above zero, and a preemption sets it back to zero.
+A sequence has known tokens and a count of computed ones. A step lets the counts catch up, within a token budget and
+the free pages. Chunked prefill, decode, prefix hits, forks and preemption are all that one idea: a hit or a fork starts
+the count above zero, and a preemption sets it back to zero, unless the pages are swapped out.
 
 Every rank runs its own copy, so the state is a function of the limits, the ordered commands and the sampled tokens
 alone. There is no clock here, no randomness and no iteration over a set. `digest` sums up all that was decided.
@@ -11,47 +11,45 @@ alone. There is no clock here, no randomness and no iteration over a set. `diges
 before a commit. That is safe because every plan is executed, in order: a page that is freed, or published, while a
 step is yet to write it, is reused or read only by that step or a later one.
 
-Preemption takes from the youngest and gives to the oldest, and the driver admits nothing that is larger than the whole
-cache. So the oldest sequence advances at every step, and there is no livelock.
+Pages go to the sequence that has run longest, preemption takes from the one admitted last, and the driver admits
+nothing that is larger than the whole cache. So the oldest sequence is never preempted, and there is no livelock.
 """
 
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from xxhash import xxh3_64
 
-from shardstep.engine.core.messages import Admit, Command, Load, Output, Plan, Report, Sample, Segment, Started
-from shardstep.engine.core.pages import PagePool
+from shardstep.engine.core.limits import CacheShape, Limits
+from shardstep.engine.core.messages import Admit, Command, Load, Output, Plan, Report, Sample, Scored, Segment, Started
+from shardstep.engine.core.queue import WaitingQueue
 from shardstep.engine.core.sequence import Sequence
-
-
-@dataclass(frozen=True)
-class Limits:
-    page_size: int
-    max_batch_tokens: int
-    max_batch_requests: int
-    prefix_cache: bool = True
+from shardstep.engine.core.tables import PageTables
 
 
 @dataclass
 class _Draft:
     """A plan in the making."""
 
-    segments: Plan
+    plan: Plan
     tokens_left: int
     num_samples: int = 0
+    has_preempted: bool = False
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, num_pages: int) -> None:
+    def __init__(self, limits: Limits, shape: CacheShape) -> None:
         self._limits = limits
-        self._pages = PagePool(num_pages)
-        # Both oldest first, and every running sequence is older than every waiting one.
-        self._running: dict[int, Sequence] = {}
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._shape = shape
+        self._tables = PageTables(shape, limits.prefix_cache)
+        self._sequences: dict[int, Sequence] = {}
+        self._running: dict[int, Sequence] = {}  # In order of admission.
+        self._waiting = WaitingQueue()
+        self._held: OrderedDict[int, Sequence] = OrderedDict()
         self._started: list[Started] = []
-        self._num_preemptions = 0
+        self._num_steps = self._num_preemptions = self._num_swaps = 0
         self._digest = xxh3_64()
 
     @property
@@ -61,117 +59,156 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not self._running and not self._waiting
+        return not self._sequences
 
     def apply(self, command: Command) -> None:
         if isinstance(command, Admit):
-            self._waiting[command.sequence_id] = Sequence(command, self._limits.page_size)
-        else:
-            self._remove(command.sequence_id)
+            choices = [Sequence(command, choice, len(self._shape.windows)) for choice in range(command.num_choices)]
+            self._sequences.update((sequence.id, sequence) for sequence in choices)
+            choices[0].forks = choices[1:]
+            self._waiting.add(choices[0], self._num_steps)
+        elif command.sequence_id in self._sequences:
+            self._end(self._sequences[command.sequence_id], command.as_finished)
+        elif command.sequence_id in self._held and not command.as_finished:
+            self._tables.release(self._held.pop(command.sequence_id))
 
     def plan(self) -> Plan:
         """Decide the next step. At most one earlier plan may be uncommitted."""
-        draft = _Draft([], self._limits.max_batch_tokens)
-        num_preemptions = self._num_preemptions
-        for sequence in list(self._running.values()):
-            count = min(sequence.num_to_compute, draft.tokens_left)
-            if count and self._make_room(sequence, count):
+        self._num_steps += 1
+        draft = _Draft(Plan([], [], [], []), self._limits.max_batch_tokens)
+        for sequence in self._running.values():
+            self._tables.tidy(sequence)
+        for sequence, count in self._share_tokens():
+            if count and (count := self._make_room(sequence, count, draft)):
                 self._schedule(sequence, count, draft)
         # After a preemption, a newcomer would only take the pages that were just fought over.
-        if num_preemptions == self._num_preemptions:
+        if not draft.has_preempted:
             self._admit_waiting(draft)
-        return draft.segments
+        self._fork(draft.plan)
+        self._digest.update(array("i", chain(*draft.plan.swaps_out, *draft.plan.swaps_in, *draft.plan.copies)))
+        return draft.plan
 
     def commit(self, plan: Plan, samples: list[Sample]) -> Report:
-        """Record what the oldest uncommitted plan sampled: one token for each of its segments that has a rule."""
-        outputs = []
-        sampled = [segment.sequence_id for segment in plan if segment.rule is not None]
-        for sequence_id, sample in zip(sampled, samples, strict=True):
-            sequence = self._running.get(sequence_id) or self._waiting.get(sequence_id)
+        """Record the oldest uncommitted step. A segment has a sample for each scored position, then its new token."""
+        self._digest.update(array("i", [sample.token_id for sample in samples]))
+        scored, outputs, unread = [], [], iter(samples)
+        for segment in plan.segments:
+            own = list(islice(unread, len(segment.scored) + segment.samples))
+            sequence = self._sequences.get(segment.sequence_id)
             if sequence is None:
                 continue  # It was cancelled, or it stopped, after this step had been planned.
-            finish_reason = sequence.commit(sample.token_id)
-            outputs.append(Output(sequence_id, sample, finish_reason))
-            if finish_reason:
-                self._remove(sequence_id)
-        self._digest.update(array("i", [sample.token_id for sample in samples]))
+            if segment.samples:
+                sample = own.pop()
+                finish_reason = sequence.commit(sample.token_id)
+                outputs.append(Output(sequence.id, sample, finish_reason))
+                if finish_reason:
+                    self._end(sequence, is_finished=finish_reason != "error")
+            scored += [Scored(sequence.id, sample) for sample in own]
         started, self._started = self._started, []
-        return Report(started, outputs, Load(len(self._running), self._pages.num_in_use, self._num_preemptions))
+        load = Load(len(self._running), self._tables.pool.num_in_use, self._num_preemptions, self._num_swaps)
+        return Report(started, scored, outputs, load)
+
+    def _share_tokens(self) -> list[tuple[Sequence, int]]:
+        """Each running sequence's part of the token budget. The policy says whether decodes or prefills come first."""
+        counts = {sequence.id: sequence.num_to_compute for sequence in self._running.values()}
+        prefills_first, left = self._limits.policy == "prefill_first", self._limits.max_batch_tokens
+        for sequence_id in sorted(counts, key=lambda sequence_id: (counts[sequence_id] > 1) != prefills_first):
+            counts[sequence_id] = min(counts[sequence_id], left)
+            left -= counts[sequence_id]
+        return list(zip(self._running.values(), counts.values(), strict=True))
+
+    def _make_room(self, sequence: Sequence, count: int, draft: _Draft) -> int:
+        """How many of `count` tokens fit. If none do, younger sequences give way, and at last this one."""
+        while sequence.id in self._running:
+            if room := self._tables.room_for(sequence):
+                return min(count, room)
+            if len(self._running) > 1:
+                self._preempt_youngest(draft)
+            else:
+                self._break_hold()
+        return 0
+
+    def _preempt_youngest(self, draft: _Draft) -> None:
+        _, youngest = self._running.popitem()
+        if self._tables.can_swap_out(youngest):
+            draft.plan.swaps_out.extend(self._tables.swap(youngest))
+            self._num_swaps += 1
+        else:
+            self._tables.release(youngest)
+        self._waiting.add_resuming(youngest, at_front=True)
+        self._num_preemptions += 1
+        draft.has_preempted = True
+
+    def _break_hold(self) -> None:
+        """The last resort, when held pages are all that keeps any request from running."""
+        self._tables.release(self._held.popitem(last=False)[1])
 
     def _admit_waiting(self, draft: _Draft) -> None:
-        while self._waiting and draft.tokens_left and len(self._running) < self._limits.max_batch_requests:
-            sequence = next(iter(self._waiting.values()))
-            hits = self._find_prefix(sequence)
-            # Its whole prompt must fit, not just this chunk: a prefill that is preempted halfway is wasted.
-            num_needed = self._pages_for(len(sequence.token_ids)) - len(hits) + self._pages.count_idle(hits)
-            if num_needed > self._pages.num_free:
+        tables, limits = self._tables, self._limits
+        while self._waiting and draft.tokens_left and len(self._running) < limits.max_batch_requests:
+            sequence = self._waiting.first(self._num_steps)
+            hit = None if sequence.is_swapped else tables.find_prefix(sequence)
+            # All its known tokens must fit, not just this chunk: a prefill that is preempted halfway is wasted.
+            spare = tables.pool.num_free - tables.pages_to_start(sequence, hit, limits.max_batch_tokens)
+            if self._running and spare < int(limits.admission_margin * self._shape.num_pages):
                 return
-            self._running[sequence.id] = self._waiting.pop(sequence.id)
-            self._pages.share(hits)
-            sequence.pages.extend(hits)
-            sequence.num_published = len(hits)
-            sequence.num_computed = len(hits) * self._limits.page_size
+            if spare < 0 and self._held:
+                self._break_hold()
+                continue
+            self._waiting.admit(sequence)
+            self._running[sequence.id] = sequence
+            if hit is None:
+                draft.plan.swaps_in.extend(tables.swap(sequence))
+            else:
+                tables.adopt(sequence, hit)
             if not sequence.has_started:
                 sequence.has_started = True
                 self._started.append(Started(sequence.id, sequence.num_computed))
-            self._schedule(sequence, min(sequence.num_to_compute, draft.tokens_left), draft)
-
-    def _find_prefix(self, sequence: Sequence) -> list[int]:
-        hits = []
-        # The last token is always computed: its logits give the next one.
-        for index in range((len(sequence.token_ids) - 1) // self._limits.page_size):
-            page = self._pages.find(sequence.prefix_hash(index))
-            if page is None:
-                break
-            hits.append(page)
-        return hits
-
-    def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """Preempt the youngest sequences until `count` more tokens fit. False if this one has had to go."""
-        num_needed = self._pages_for(sequence.num_computed + count) - len(sequence.pages)
-        while sequence.id in self._running and num_needed > self._pages.num_free:
-            _, youngest = self._running.popitem()
-            self._release(youngest)
-            self._waiting[youngest.id] = youngest
-            self._waiting.move_to_end(youngest.id, last=False)
-            self._num_preemptions += 1
-        return sequence.id in self._running
+            self._schedule(sequence, min(sequence.num_to_compute, draft.tokens_left, tables.room_for(sequence)), draft)
 
     def _schedule(self, sequence: Sequence, count: int, draft: _Draft) -> None:
         start, token_ids = sequence.num_computed, sequence.next_token_ids(count)
-        rule = sequence.rule if count == sequence.num_to_compute else None
+        samples = count == sequence.num_to_compute
         sequence.num_computed += count
-        for _ in range(self._pages_for(sequence.num_computed) - len(sequence.pages)):
-            sequence.pages.append(self._pages.allocate())
-        if self._limits.prefix_cache:
-            self._publish(sequence)
-        if rule is not None:
-            sequence.pending.append(draft.num_samples)
-            draft.num_samples += 1
+        self._tables.grow(sequence)
+        scored = sequence.unscored[: max(sequence.num_computed - sequence.unscored.start, 0)]
+        sequence.unscored = sequence.unscored[len(scored) :]
+        draft.num_samples += len(scored) + samples
+        if samples:
+            sequence.pending.append(draft.num_samples - 1)
         draft.tokens_left -= count
-        draft.segments.append(Segment(sequence.id, start, token_ids, sequence.pages[:], rule))
-        self._digest.update(array("q", (sequence.id, start, count, rule is None)))
-        self._digest.update(token_ids + sequence.pages)
+        tables = [table[:] for table in sequence.tables]
+        segment = Segment(sequence.id, start, token_ids, tables, sequence.rule, scored, samples, sequence.history)
+        draft.plan.segments.append(segment)
+        for part in (array("q", (sequence.id, start, count, len(scored), samples)), token_ids, *tables):
+            self._digest.update(part)
 
-    def _publish(self, sequence: Sequence) -> None:
-        """Offer full pages as soon as they are planned, so that requests that arrive together share them.
+    def _fork(self, plan: Plan) -> None:
+        """Start the further choices of the prefills that this step completes. Those that find no room queue."""
+        for segment in plan.segments:
+            parent = self._sequences[segment.sequence_id]
+            if not (parent.forks and segment.samples):
+                continue
+            for child in self._take_forks(parent):
+                has_pages = self._tables.pool.num_free >= len(parent.tables)
+                if has_pages and len(self._running) < self._limits.max_batch_requests:
+                    plan.copies.extend(self._tables.fork(parent, child))
+                    self._running[child.id] = child
+                else:
+                    self._waiting.add_resuming(child, at_front=False)
 
-        A layer writes the keys and values of a whole step before it reads any.
-        """
-        num_full = min(sequence.num_computed, len(sequence.token_ids)) // self._limits.page_size
-        for index in range(sequence.num_published, num_full):
-            self._pages.publish(sequence.prefix_hash(index), sequence.pages[index])
-        sequence.num_published = num_full
+    def _take_forks(self, parent: Sequence) -> list[Sequence]:
+        forks, parent.forks = parent.forks, []
+        return [child for child in forks if child.id in self._sequences]
 
-    def _remove(self, sequence_id: int) -> None:
-        sequence = self._running.pop(sequence_id, None) or self._waiting.pop(sequence_id, None)
-        if sequence is not None:
-            self._release(sequence)
-
-    def _release(self, sequence: Sequence) -> None:
-        self._pages.release(sequence.pages)
-        del sequence.pages[:]
-        sequence.num_computed = sequence.num_published = 0
-
-    def _pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._limits.page_size)
+    def _end(self, sequence: Sequence, is_finished: bool) -> None:
+        del self._sequences[sequence.id]
+        was_running = self._running.pop(sequence.id, None)
+        self._waiting.discard(sequence)
+        for child in self._take_forks(sequence):
+            self._waiting.add(child, self._num_steps)
+        if is_finished and was_running and sequence.holds_pages:
+            self._tables.tidy(sequence)
+            self._held[sequence.id] = sequence
+        else:
+            self._tables.release(sequence)

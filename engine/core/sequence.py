@@ -1,57 +1,65 @@
-"""The scheduler's state for one stream of tokens."""
+"""The scheduler's state for one choice of one request."""
+
+from __future__ import annotations
 
 from array import array
-from hashlib import sha256
-from typing import Literal
 
-from shardstep.engine.core.messages import NO_TOKEN, Admit
+from shardstep.engine.core.history import History
+from shardstep.engine.core.messages import NO_TOKEN, Admit, FinishReason
 
 
 class Sequence:
     """Known tokens, and a count of how many of them planned steps have put in the cache."""
 
-    def __init__(self, command: Admit, page_size: int) -> None:
-        self.id = command.sequence_id
-        self.rule = command.rule
-        self.token_ids = array("i", command.token_ids)
-        self.pages = array("i")
+    def __init__(self, command: Admit, choice: int, num_groups: int) -> None:
+        self.id = command.sequence_id + choice
+        self.rule = command.rule._replace(choice=command.rule.choice + choice)
+        self.priority = command.priority
+        self.holds_pages = command.holds_pages
+        self.history = History(command.token_ids, command.num_prompt_tokens)
+        self.token_ids = self.history.token_ids
         self.num_computed = 0
-        self.num_published = 0
-        self.has_started = False
+        self.has_started = choice > 0
+        self.forks: list[Sequence] = []
+        """The further choices, which wait for this one's prefill."""
         self.pending: list[int] = []
         """For each token that a planned step samples and that is not committed yet, its index in that step."""
+        is_scored = self.rule.num_prompt_alternatives >= 0 and choice == 0
+        self.unscored = range(command.num_prompt_tokens - 1 if is_scored else 0)
+        """The positions whose logits are yet to give prompt logprobs."""
+
+        self.tables = [array("i") for _ in range(num_groups)]
+        self.num_dropped = [0] * num_groups
+        """How many entries at the start of each table have left the window."""
+        self.num_published = 0
+        self.duplicates: list[tuple[int, int]] = []
+        """The group and index of each full page for which an equal one was published already."""
+        self.is_swapped = False
+        """If so, the tables name pages of the swap space."""
+
         self._max_length = command.max_length
-        self._stop_token_ids = frozenset(command.stop_token_ids)
-        self._page_size = page_size
-        self._prefix_hashes: list[bytes] = []
+        self._needs_last_token = self.rule.has_penalties or bool(self.rule.processors)
 
     @property
     def num_to_compute(self) -> int:
         length = len(self.token_ids) + len(self.pending)
         # Nothing follows the last token, so it needs no place in the cache.
-        return length - self.num_computed if length < self._max_length else 0
+        if length >= self._max_length or (self.pending and self._needs_last_token):
+            return 0
+        return length - self.num_computed
 
-    def next_token_ids(self, count: int) -> "array[int]":
+    def next_token_ids(self, count: int) -> array[int]:
         token_ids = self.token_ids[self.num_computed : self.num_computed + count]
         if len(token_ids) < count:
             token_ids.append(~self.pending[-1])
         return token_ids
 
-    def prefix_hash(self, page_index: int) -> bytes:
-        """Name every token up to the end of that page. SHA-256, so that no prompt can be crafted to match another's."""
-        hashes, size = self._prefix_hashes, self._page_size
-        while len(hashes) <= page_index:
-            start = len(hashes) * size
-            parent = hashes[-1] if hashes else b""
-            hashes.append(sha256(parent + self.token_ids[start : start + size].tobytes()).digest())
-        return hashes[page_index]
-
-    def commit(self, token_id: int) -> Literal["stop", "length", "error"] | None:
+    def commit(self, token_id: int) -> FinishReason | None:
         """Take the oldest pending token, and say why the sequence ends with it, if it does."""
         del self.pending[0]
         if token_id == NO_TOKEN:
             return "error"
         self.token_ids.append(token_id)
-        if token_id in self._stop_token_ids:
+        if token_id in self.rule.stop_token_ids:
             return "stop"
         return "length" if len(self.token_ids) >= self._max_length else None

@@ -5,13 +5,13 @@ cost of choosing shapes and checking arguments is paid at load, and a backend ca
 Activations are fp32 whatever the dtype, which is that of the matrices and the cache.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from shardstep.engine.model.spec import Activation, Rotary
+from shardstep.engine.model.spec import IDENTITY, Activation, Rotary
 
 Op = Callable[[int], None]
 Matrix = TypeVar("Matrix")
@@ -35,29 +35,73 @@ class Batch:
     positions: Tensor
     table_starts: Tensor
     """Where the token's page table begins. A sequence's tokens are adjacent and in order, and share this value."""
+    wants_logits: Tensor
+    page_tables: Tensor
+    """For each layer group, the sequences' tables one after another."""
+
+
+@dataclass(frozen=True)
+class CacheView:
+    """One layer's part of the cache and of the batch."""
+
+    pages: Tensor
+    """As [page, byte]. A page starts with `page_bytes` for each KV head. A cache line past the end may be read."""
+    page_size: int
+    positions: Tensor
+    table_starts: Tensor
     page_tables: Tensor
 
 
 @dataclass(frozen=True)
-class HeadLayout:
+class AttentionLayer:
     """One layer's attention on one rank."""
 
     num_heads: int
     num_kv_heads: int
     head_size: int
-    page_size: int
     scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+    sinks: Tensor | None = None
+    """A logit for each head, which takes its share of the softmax and adds no value."""
+    query_key_norms: tuple[Norm, Norm] | None = None
+    rotation: Tensor | None = None
+    """The output of `rotary`."""
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Each token's experts, best first, and their weights."""
+
+    experts: Tensor
+    weights: Tensor
 
 
 class Draw(NamedTuple):
-    """One row of the sampler's float64 input. The token is where `uniform` falls among the kept tokens, by id."""
+    """What is asked of one row of logits. The token is where `uniform` falls among the kept tokens, in order of id."""
 
-    temperature: float
-    top_k: float
-    top_p: float
-    min_p: float
-    uniform: float
-    num_alternatives: float
+    temperature: float = 0
+    top_k: float = 0
+    top_p: float = 1
+    min_p: float = 0
+    uniform: float = 0
+    num_alternatives: float = -1
+    given_id: float = -1
+    """A token to take instead."""
+    is_adjusted: float = False
+    """Whether to pick from the adjusted logits. Logprobs are always those of the model's own."""
+
+
+@dataclass(frozen=True)
+class SamplerBuffers:
+    logits: Tensor
+    adjusted: Tensor
+    draws: Tensor
+    """A `Draw` a row, in float64."""
+    owners: Tensor
+    """The rank that samples each row."""
+    picks: Tensor
+    """A row is int32 pairs of an id and the bits of its logprob: the token, then the alternatives."""
 
 
 class Kernels(Protocol[Matrix]):
@@ -76,12 +120,34 @@ class Kernels(Protocol[Matrix]):
         matrix: Matrix,
         out: Tensor,
         norm: Norm | None = None,
-        activation: Activation = "identity",
+        activation: Activation = IDENTITY,
         accumulate: bool = False,
     ) -> Op:
         """Set `out` to, or add to it, activation(norm(x) @ matrix + bias)."""
 
-    def lookup(self, table: Matrix, ids: Tensor, first_id: int, out: Tensor, accumulate: bool = False) -> Op:
+    def route(self, scores: Tensor, routes: Routes, normalises: bool) -> Op:
+        """Take each row's best experts, weighted by the softmax of all scores or, if it normalises, of theirs."""
+
+    def expert_linear(
+        self,
+        x: Tensor,
+        matrices: Sequence[Matrix],
+        routes: Routes,
+        out: Tensor,
+        norm: Norm | None = None,
+        activation: Activation = IDENTITY,
+    ) -> Op:
+        """`linear` for each route, with its expert's matrix. `out` is [token, route, column], and `x` may be too."""
+
+    def mix_routes(self, x: Tensor, routes: Routes, out: Tensor) -> Op:
+        """Add to `out` the weighted sum of each token's routes."""
+
+    def add_normalised(self, x: Tensor, norm: Norm, columns: range, out: Tensor) -> Op:
+        """Add to `out` those columns of norm(x)."""
+
+    def lookup(
+        self, table: Matrix, ids: Tensor, first_id: int, out: Tensor, scale: float = 1.0, accumulate: bool = False
+    ) -> Op:
         """Embed the ids that `table` holds, which are those from `first_id` on. Other rows of `out` are untouched."""
 
     def take_rows(self, x: Tensor, indices: Tensor, out: Tensor) -> Op: ...
@@ -89,16 +155,8 @@ class Kernels(Protocol[Matrix]):
     def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor) -> Op:
         """Each position's cosines, then its sines."""
 
-    def attention(
-        self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch, layout: HeadLayout, out: Tensor
-    ) -> Op:
-        """Rotate, write all the step's keys and values to `cache`, then attend causally. May overwrite `qkv`.
+    def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
+        """Normalise and rotate, write all the step's keys and values, then attend causally. May overwrite `qkv`."""
 
-        `cache` is bytes, as [page, KV head, `page_bytes`], followed by a cache line that may be read.
-        """
-
-    def sample(self, logits: Tensor, draws: Tensor, picks: Tensor, first: int, step: int) -> Op:
-        """Sample rows `first`, `first + step` and so on.
-
-        A row of `picks` is int32 pairs of an id and the bits of its logprob: the token, then the alternatives.
-        """
+    def sample(self, buffers: SamplerBuffers, rank: int) -> Op:
+        """Fill the picks of the rows that `rank` owns."""

@@ -12,9 +12,9 @@ _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
 class Checkpoint:
-    """What `read` returns is a view of the mapped file: only its own bytes are read, and it must be copied to be kept."""
+    """`read` gives a view of the mapped file: only its own bytes are read, and it must be copied to be kept."""
 
-    def __init__(self, paths: Sequence[str], optional_prefix: str) -> None:
+    def __init__(self, paths: Sequence[str], optional_prefixes: Sequence[str]) -> None:
         self._slices: dict[str, Any] = {}
         for path in paths:
             try:
@@ -22,7 +22,8 @@ class Checkpoint:
             except (OSError, SafetensorError) as error:
                 raise EngineError(f"Cannot read the weights in {path}: {error}") from error
             for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                self._slices[name.removeprefix(optional_prefix)] = file.get_slice(name)
+                prefix = next((prefix for prefix in optional_prefixes if name.startswith(prefix)), "")
+                self._slices[name.removeprefix(prefix)] = file.get_slice(name)
 
     def __contains__(self, name: str) -> bool:
         return name in self._slices

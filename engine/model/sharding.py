@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from shardstep.engine.errors import EngineError
+from shardstep.engine.model.groups import LayerGroups, group_layers
 from shardstep.engine.model.spec import DType, ModelSpec, dtype_bytes
 
 Split = list[range]
@@ -40,8 +41,8 @@ class Sharding:
         return self._columns(self.spec.hidden_size)
 
     @cached_property
-    def mlp(self) -> Split:
-        return self._columns(self.spec.mlp_size)
+    def groups(self) -> LayerGroups:
+        return group_layers(self.spec.windows)
 
     @cached_property
     def vocabulary(self) -> Split:
@@ -51,32 +52,36 @@ class Sharding:
     def positions(self) -> Split:
         return self._columns(self.spec.max_positions)
 
+    def mlp(self, layer: int) -> Split:
+        return self._columns(self.spec.layers[layer].mlp_size)
+
     def heads(self, layer: int) -> list[Heads]:
         """Whole KV groups for each rank or, with more ranks than groups, a copy of a KV head and some of its queries.
 
-        What does not divide moves on from layer to layer, which evens out weights and cache.
+        What does not divide moves on from one slot of the pages to the next, which evens out weights and cache.
         """
-        num_kv_heads = self.spec.num_kv_heads
+        num_kv_heads, slot = self.spec.num_kv_heads, self.groups.places[layer].slot
         group = self.spec.num_heads // num_kv_heads
         if self.tp <= num_kv_heads:
-            return [Heads(scaled(kv, group), kv) for kv in _split(num_kv_heads, self.tp, layer)]
+            return [Heads(scaled(kv, group), kv) for kv in _split(num_kv_heads, self.tp, slot)]
         return [
             Heads(shifted(queries, kv_head * group), range(kv_head, kv_head + 1))
-            for kv_head, ranks in enumerate(_split(self.tp, num_kv_heads, layer))
-            for queries in _split(group, len(ranks), layer)
+            for kv_head, ranks in enumerate(_split(self.tp, num_kv_heads, slot))
+            for queries in _split(group, len(ranks), slot)
         ]
 
     def weight_bytes(self, rank: int, dtype: DType) -> int:
-        """The size of a rank's matrices, from the spec alone. Norms, biases and padding add a little."""
+        """The size of a rank's matrices, from the spec alone. Norms, routers and padding add a little."""
         spec = self.spec
         columns = len(self.vocabulary[rank]) * (1 if spec.has_tied_head else 2)
         columns += len(self.positions[rank]) if spec.names.position_embedding else 0
-        columns += spec.num_layers * len(self.mlp[rank]) * len(spec.names.mlp_in)
-        for layer in range(spec.num_layers):
-            heads = self.heads(layer)[rank]
+        depth = 0  # Of the matrices that write to the hidden state.
+        for index, layer in enumerate(spec.layers):
+            heads, copies = self.heads(index)[rank], layer.experts.count if layer.experts else 1
             columns += (len(heads.queries) + 2 * len(heads.kv)) * spec.head_size
-        outputs = spec.num_layers * len(self.hidden[rank]) * (spec.num_heads * spec.head_size + spec.mlp_size)
-        return (columns * spec.hidden_size + outputs) * dtype_bytes(dtype)
+            columns += copies * len(self.mlp(index)[rank]) * (2 if spec.is_gated else 1)
+            depth += spec.num_heads * spec.head_size + copies * layer.mlp_size
+        return (columns * spec.hidden_size + depth * len(self.hidden[rank])) * dtype_bytes(dtype)
 
     def _columns(self, width: int) -> Split:
         unit = _COLUMN_UNIT if width >= 4 * _COLUMN_UNIT * self.tp else 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Generic, NamedTuple
 
 import torch
@@ -13,20 +14,31 @@ from shardstep.engine.model.sharding import Sharding, scaled, shifted
 
 
 @dataclass(frozen=True)
-class LayerWeights(Generic[Matrix]):
-    attention_norm: Norm
+class AttentionWeights(Generic[Matrix]):
+    norm: Norm
     qkv: Matrix
-    attention_out: Matrix
-    mlp_norm: Norm
-    mlp_in: Matrix
-    mlp_out: Matrix
+    query_key_norms: tuple[Norm, Norm] | None
+    sinks: Tensor | None
+    out: Matrix
+    after_norm: Norm | None
+
+
+@dataclass(frozen=True)
+class MlpWeights(Generic[Matrix]):
+    """With a router, there is a matrix in and a matrix out for each expert; without, one of each."""
+
+    norm: Norm
+    router: Matrix | None
+    ins: list[Matrix]
+    outs: list[Matrix]
+    after_norm: Norm | None
 
 
 @dataclass(frozen=True)
 class Weights(Generic[Matrix]):
     embedding: Matrix
     position_embedding: Matrix | None
-    layers: list[LayerWeights[Matrix]]
+    layers: list[tuple[AttentionWeights[Matrix], MlpWeights[Matrix]]]
     final_norm: Norm
     head: Matrix
 
@@ -42,7 +54,7 @@ class _Part(NamedTuple):
 class WeightLoader(Generic[Matrix]):
     def __init__(self, paths: Sequence[str], sharding: Sharding, rank: int, kernels: Kernels[Matrix]) -> None:
         self._spec = sharding.spec
-        self._checkpoint = Checkpoint(paths, self._spec.names.prefix)
+        self._checkpoint = Checkpoint(paths, self._spec.names.prefixes)
         self._sharding = sharding
         self._rank = rank
         self._kernels = kernels
@@ -57,34 +69,72 @@ class WeightLoader(Generic[Matrix]):
         return Weights(
             embedding=embedding,
             position_embedding=self._table(position_name, spec.max_positions, positions) if position_name else None,
-            layers=[self._layer(index) for index in range(spec.num_layers)],
+            layers=[(self._attention(layer), self._mlp(layer)) for layer in range(len(spec.layers))],
             final_norm=self._norm(names.final_norm),
             head=embedding if spec.has_tied_head else self._table(names.head, spec.vocab_size, vocabulary),
         )
 
-    def _layer(self, index: int) -> LayerWeights[Matrix]:
-        spec, names = self._spec, self._spec.names
-        prefix = names.layer.format(index)
-        hidden, mlp = self._sharding.hidden[self._rank], self._sharding.mlp[self._rank]
-        attention_out = [_Part(prefix + names.attention_out, spec.hidden_size, hidden)]
-        mlp_in = [_Part(prefix + name, spec.mlp_size, mlp) for name in names.mlp_in]
-        mlp_out = [_Part(prefix + names.mlp_out, spec.hidden_size, hidden)]
-        return LayerWeights(
-            attention_norm=self._norm(prefix + names.attention_norm),
-            qkv=self._matrix(self._qkv_parts(index, prefix), spec.hidden_size, spec.has_attention_bias),
-            attention_out=self._matrix(attention_out, spec.num_heads * spec.head_size, spec.has_attention_bias),
-            mlp_norm=self._norm(prefix + names.mlp_norm),
-            mlp_in=self._matrix(mlp_in, spec.hidden_size, spec.has_mlp_bias, is_gated=len(mlp_in) == 2),
-            mlp_out=self._matrix(mlp_out, spec.mlp_size, spec.has_mlp_bias),
+    def _attention(self, layer: int) -> AttentionWeights[Matrix]:
+        spec, names, heads = self._spec, self._spec.names, self._sharding.heads(layer)[self._rank]
+        prefix, size = names.layer.format(layer), spec.head_size
+        widths = [count * size for count in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
+        qkv = _parts(prefix, names.qkv, widths, [scaled(run, size) for run in (heads.queries, heads.kv, heads.kv)])
+        out = _Part(prefix + names.attention_out, spec.hidden_size, self._sharding.hidden[self._rank])
+        norms = [self._norm(prefix + name, size) for name in names.query_key_norms or ()]
+        return AttentionWeights(
+            norm=self._norm(prefix + names.attention_norm),
+            qkv=self._matrix(qkv, spec.hidden_size, spec.has_qkv_bias),
+            query_key_norms=(norms[0], norms[1]) if norms else None,
+            sinks=self._vector(prefix + names.sinks, spec.num_heads, heads.queries) if names.sinks else None,
+            out=self._matrix([out], widths[0], spec.has_attention_out_bias),
+            after_norm=self._norm(prefix + names.after_attention_norm) if names.after_attention_norm else None,
         )
 
-    def _qkv_parts(self, index: int, prefix: str) -> list[_Part]:
-        spec, heads = self._spec, self._sharding.heads(index)[self._rank]
-        widths = [count * spec.head_size for count in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
-        runs = [scaled(run, spec.head_size) for run in (heads.queries, heads.kv, heads.kv)]
-        if len(spec.names.qkv) == 3:
-            return [_Part(prefix + name, widths[i], runs[i]) for i, name in enumerate(spec.names.qkv)]
-        return [_Part(prefix + spec.names.qkv[0], sum(widths), shifted(runs[i], sum(widths[:i]))) for i in range(3)]
+    def _mlp(self, layer: int) -> MlpWeights[Matrix]:
+        spec, names, experts = self._spec, self._spec.names, self._spec.layers[layer].experts
+        prefix, router = names.layer.format(layer), None
+        if experts is None:
+            pairs = [self._dense(layer, names.mlp_in, names.mlp_out)]
+        else:
+            # Every rank has the whole router: it is tiny, and sharding it would cost a gather.
+            whole = _Part(prefix + names.router, experts.count, range(experts.count))
+            router = self._matrix([whole], spec.hidden_size, spec.has_mlp_bias)
+            pairs = [self._expert(layer, expert, experts.count) for expert in range(experts.count)]
+        return MlpWeights(
+            norm=self._norm(prefix + names.mlp_norm),
+            router=router,
+            ins=[pair[0] for pair in pairs],
+            outs=[pair[1] for pair in pairs],
+            after_norm=self._norm(prefix + names.after_mlp_norm) if names.after_mlp_norm else None,
+        )
+
+    def _dense(self, layer: int, in_names: Sequence[str], out_name: str) -> tuple[Matrix, Matrix]:
+        spec, halves = self._spec, 2 if self._spec.is_gated else 1
+        prefix, size = spec.names.layer.format(layer), spec.layers[layer].mlp_size
+        ins = _parts(prefix, in_names, [size] * halves, [self._sharding.mlp(layer)[self._rank]] * halves)
+        out = _Part(prefix + out_name, spec.hidden_size, self._sharding.hidden[self._rank])
+        has_bias = spec.has_mlp_bias
+        return self._matrix(ins, spec.hidden_size, has_bias, spec.is_gated), self._matrix([out], size, has_bias)
+
+    def _expert(self, layer: int, expert: int, count: int) -> tuple[Matrix, Matrix]:
+        spec, names = self._spec, self._spec.names
+        if "{}" in names.expert_out:
+            return self._dense(
+                layer, [name.format(expert) for name in names.expert_in], names.expert_out.format(expert)
+            )
+
+        def read(name: str, depth: int, width: int, columns: range, halves: int) -> Matrix:
+            name, columns = names.layer.format(layer) + name, scaled(columns, halves)
+            weight = self._checkpoint.read(name, (count, depth, width * halves), columns, axis=2)[expert].T
+            bias = self._checkpoint.read(f"{name}_bias", (count, width * halves), columns, axis=1)[expert].float()
+            weight, bias = (torch.cat([both[half::halves] for half in range(halves)]) for both in (weight, bias))
+            return self._kernels.pack(weight, bias, is_gated=halves == 2)
+
+        size = spec.layers[layer].mlp_size
+        return (
+            read(names.expert_in[0], spec.hidden_size, size, self._sharding.mlp(layer)[self._rank], halves=2),
+            read(names.expert_out, size, spec.hidden_size, self._sharding.hidden[self._rank], halves=1),
+        )
 
     def _matrix(self, parts: list[_Part], depth: int, has_bias: bool, is_gated: bool = False) -> Matrix:
         weight = torch.cat([self._columns(part, depth) for part in parts])
@@ -101,10 +151,19 @@ class WeightLoader(Generic[Matrix]):
     def _table(self, name: str, length: int, run: range) -> Matrix:
         return self._kernels.pack(self._checkpoint.read(f"{name}.weight", (length, self._spec.hidden_size), run))
 
-    def _norm(self, name: str) -> Norm:
-        spec = self._spec
-        bias = self._vector(f"{name}.bias", spec.hidden_size) if spec.norm == "layer" else None
-        return Norm(self._vector(f"{name}.weight", spec.hidden_size), bias, spec.norm_epsilon, spec.norm == "layer")
+    def _norm(self, name: str, width: int | None = None) -> Norm:
+        spec, width = self._spec, width or self._spec.hidden_size
+        weight = self._vector(f"{name}.weight", width) + spec.norm_offset
+        bias = self._vector(f"{name}.bias", width) if spec.has_layer_norms else None
+        return Norm(weight, bias, spec.norm_epsilon, spec.has_layer_norms)
 
     def _vector(self, name: str, length: int, run: range | None = None) -> Tensor:
         return self._checkpoint.read(name, (length,), run).to(torch.float32, copy=True)
+
+
+def _parts(prefix: str, names: Sequence[str], widths: list[int], runs: list[range]) -> list[_Part]:
+    """Runs of several matrices, which are stored apart or, under one name, side by side."""
+    if len(names) == len(widths):
+        return [_Part(prefix + name, width, run) for name, width, run in zip(names, widths, runs, strict=True)]
+    starts = accumulate(widths[:-1], initial=0)
+    return [_Part(prefix + names[0], sum(widths), shifted(run, at)) for run, at in zip(runs, starts, strict=True)]

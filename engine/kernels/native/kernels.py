@@ -1,17 +1,17 @@
 """The kernel interface over the compiled library: packing weights, and binding ops."""
 
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from shardstep.engine.host import reserve
-from shardstep.engine.kernels.interface import Batch, HeadLayout, Norm, Op
-from shardstep.engine.kernels.native.library import Library, NativeOp
-from shardstep.engine.model.spec import Activation, DType, Rotary
+from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Op, Routes, SamplerBuffers
+from shardstep.engine.kernels.native.library import Library, NativeOp, StructArray
+from shardstep.engine.model.spec import IDENTITY, Activation, DType, Rotary
 
 PackedMatrix = dict[str, object]
 """The fields of abi.h's Matrix."""
@@ -60,21 +60,48 @@ class NativeKernels:
         matrix: PackedMatrix,
         out: Tensor,
         norm: Norm | None = None,
-        activation: Activation = "identity",
+        activation: Activation = IDENTITY,
         accumulate: bool = False,
     ) -> Op:
+        return self._bind("linear", matrix=matrix, accumulate=accumulate, **self._linear(x, out, norm, activation))
+
+    def route(self, scores: Tensor, routes: Routes, normalises: bool) -> Op:
+        count = scores.shape[1]
         return self._bind(
-            "linear",
-            x=_rows(x),
-            out=_rows(out),
-            matrix=matrix,
-            norm=vars(norm) if norm else None,
-            activation=getattr(self._library, activation.upper()),
-            accumulate=accumulate,
+            "route", scores=_rows(scores), routes=_routes(routes), num_experts=count, normalises=normalises
         )
 
-    def lookup(self, table: PackedMatrix, ids: Tensor, first_id: int, out: Tensor, accumulate: bool = False) -> Op:
-        return self._bind("lookup", ids=ids, out=_rows(out), matrix=table, first_id=first_id, accumulate=accumulate)
+    def expert_linear(
+        self,
+        x: Tensor,
+        matrices: Sequence[PackedMatrix],
+        routes: Routes,
+        out: Tensor,
+        norm: Norm | None = None,
+        activation: Activation = IDENTITY,
+    ) -> Op:
+        return self._bind(
+            "expert_linear",
+            base=self._linear(x, out, norm, activation),
+            matrices=StructArray("Matrix", matrices),
+            routes=_routes(routes),
+            num_experts=len(matrices),
+            shares_input=x.dim() == 2,
+        )
+
+    def mix_routes(self, x: Tensor, routes: Routes, out: Tensor) -> Op:
+        return self._bind("mix_routes", x=_rows(x), out=_rows(out), routes=_routes(routes), width=out.shape[1])
+
+    def add_normalised(self, x: Tensor, norm: Norm, columns: range, out: Tensor) -> Op:
+        run = {"width": x.shape[1], "first": columns.start, "count": len(columns)}
+        return self._bind("add_normalised", x=_rows(x), out=_rows(out), norm=vars(norm), **run)
+
+    def lookup(
+        self, table: PackedMatrix, ids: Tensor, first_id: int, out: Tensor, scale: float = 1.0, accumulate: bool = False
+    ) -> Op:
+        return self._bind(
+            "lookup", ids=ids, out=_rows(out), matrix=table, first_id=first_id, scale=scale, accumulate=accumulate
+        )
 
     def take_rows(self, x: Tensor, indices: Tensor, out: Tensor) -> Op:
         return self._bind("take_rows", indices=indices, x=_rows(x), out=_rows(out), width=x.shape[1])
@@ -89,35 +116,50 @@ class NativeKernels:
             scale=rotary.scale,
         )
 
-    def attention(
-        self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch, layout: HeadLayout, out: Tensor
-    ) -> Op:
+    def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
+        query_norm, key_norm = map(vars, layer.query_key_norms) if layer.query_key_norms else (None, None)
         return self._bind(
             "attention",
             qkv=_rows(qkv),
             out=_rows(out),
-            rotation=None if rotation is None else _rows(rotation),
-            cache=cache,
-            positions=batch.positions,
-            table_starts=batch.table_starts,
-            page_tables=batch.page_tables,
-            key_words=self._block_words(layout.head_size, layout.page_size),
-            value_words=self._block_words(layout.page_size, layout.head_size),
+            rotation=None if layer.rotation is None else _rows(layer.rotation),
+            num_frequencies=0 if layer.rotation is None else layer.rotation.shape[1] // 2,
+            cache=cache.pages,
+            positions=cache.positions,
+            table_starts=cache.table_starts,
+            page_tables=cache.page_tables,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            sinks=layer.sinks,
+            num_heads=layer.num_heads,
+            num_kv_heads=layer.num_kv_heads,
+            head_size=layer.head_size,
+            page_size=cache.page_size,
+            page_words=cache.pages.stride(0) // 4,
+            key_words=self._block_words(layer.head_size, cache.page_size),
+            value_words=self._block_words(cache.page_size, layer.head_size),
             is_bf16=self._is_bf16,
-            **asdict(layout),
+            window=layer.window,
+            scale=layer.scale,
+            soft_cap=layer.soft_cap,
         )
 
-    def sample(self, logits: Tensor, draws: Tensor, picks: Tensor, first: int, step: int) -> Op:
+    def sample(self, buffers: SamplerBuffers, rank: int) -> Op:
         return self._bind(
             "sample",
-            logits=_rows(logits),
-            draws=draws,
-            picks=picks,
-            picks_stride=picks.stride(0) // 2,
-            vocabulary=logits.shape[1],
-            first=first,
-            step=step,
+            logits=_rows(buffers.logits),
+            adjusted=_rows(buffers.adjusted),
+            draws=buffers.draws,
+            owners=buffers.owners,
+            picks=buffers.picks,
+            picks_stride=buffers.picks.stride(0) // 2,
+            vocabulary=buffers.logits.shape[1],
+            rank=rank,
         )
+
+    def _linear(self, x: Tensor, out: Tensor, norm: Norm | None, activation: Activation) -> dict[str, object]:
+        fields = vars(activation) | {"kind": getattr(self._library, activation.kind.upper())}
+        return {"x": _rows(x), "out": _rows(out), "norm": vars(norm) if norm else None, "activation": fields}
 
     def _bind(self, function: str, **fields: object) -> Op:
         return NativeOp(self._library, function, **fields)
@@ -138,11 +180,16 @@ class NativeKernels:
 
 
 def _rows(tensor: Tensor) -> dict[str, object]:
-    return {"data": tensor, "stride": tensor.stride(0)}
+    """With three axes, a token's routes count as rows."""
+    return {"data": tensor, "stride": tensor.stride(-2)}
+
+
+def _routes(routes: Routes) -> dict[str, object]:
+    return vars(routes) | {"count": routes.experts.shape[1]}
 
 
 def _interleave(halves: Tensor, run: int) -> Tensor:
     """Alternate runs of rows from the first half and the second, each padded to whole runs."""
     pair = halves.unflatten(0, (2, len(halves) // 2))
     pair = functional.pad(pair, (0, 0, 0, -pair.shape[1] % run))
-    return pair.unflatten(1, (pair.shape[1] // run, run)).transpose(0, 1).flatten(0, 2)
+    return torch.unflatten(pair, 1, (pair.shape[1] // run, run)).transpose(0, 1).flatten(0, 2)

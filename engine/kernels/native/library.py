@@ -1,5 +1,6 @@
 """Calling the compiled library. `csrc/abi.h` is the one description of its interface."""
 
+import os
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import groupby
@@ -23,7 +24,15 @@ ffi.cdef((SOURCES / "abi.h").read_text())
 @cache
 def load_library(path: Path) -> Library:
     # Never unloaded, since its threads run for as long as the process does.
-    return ffi.dlopen(str(path), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
+    return ffi.dlopen(str(path), os.RTLD_NOW | os.RTLD_NODELETE)
+
+
+class StructArray:
+    """An argument that is an array of structs."""
+
+    def __init__(self, struct: str, items: Sequence[object]) -> None:
+        self._items = items  # Keeps the tensors alive.
+        self.address = ffi.new(f"{struct}[]", [_with_addresses(item) for item in items])
 
 
 class NativeOp:
@@ -44,8 +53,9 @@ class Program:
 
     def __init__(self, ops: Iterable[Op]) -> None:
         self._ops: list[Op] = []
-        for is_native, run in groupby(ops, lambda op: isinstance(op, NativeOp)):
-            self._ops += [_fuse(cast(list[NativeOp], list(run)))] if is_native else run
+        for is_native, neighbours in groupby(ops, lambda op: isinstance(op, NativeOp)):
+            run = list(neighbours)
+            self._ops += [_fuse(cast(list[NativeOp], run))] if is_native else run
 
     def __call__(self, rows: int) -> None:
         for op in self._ops:
@@ -67,4 +77,6 @@ def _check(library: Library, status: int) -> None:
 def _with_addresses(value: object) -> object:
     if isinstance(value, dict):
         return {name: _with_addresses(field) for name, field in value.items() if field is not None}
+    if isinstance(value, StructArray):
+        return value.address
     return ffi.cast("void *", value.data_ptr()) if isinstance(value, Tensor) else value

@@ -4,7 +4,7 @@
 // Activations are fp32 and row-major; strides count elements.
 
 enum Status { STATUS_OK, STATUS_TIMED_OUT, STATUS_ABANDONED };
-enum Activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
+enum ActivationKind { IDENTITY, SILU, GELU, GELU_TANH, RELU, SOFT_CAP, CLAMPED_SILU };
 
 typedef int (*Op)(const void *args, int rows);
 typedef struct { Op op; const void *args; } Call;
@@ -29,12 +29,31 @@ typedef struct {
 // RMS norm, or layer norm if centred. No norm if weight is null.
 typedef struct { const float *weight, *bias; float epsilon; int is_centred; } Norm;
 
+typedef struct { int kind; float limit, slope; } Activation;
+
 // out (+)= activation(norm(x) @ matrix + bias)
-typedef struct { Rows x, out; Matrix matrix; Norm norm; int activation, accumulate; } Linear;
+typedef struct { Rows x, out; Matrix matrix; Norm norm; Activation activation; int accumulate; } Linear;
 int linear(const void *args, int rows);
 
-// out (+)= the matrix's column for each id from first_id on. Rows whose id the matrix lacks are left alone.
-typedef struct { const int32_t *ids; Rows out; Matrix matrix; int first_id, accumulate; } Lookup;
+// Each row's `count` experts, best first, and their weights. Both are [row][count].
+typedef struct { int32_t *experts; float *weights; int count; } Routes;
+typedef struct { Rows scores; Routes routes; int num_experts, normalises; } Route;
+int route(const void *args, int rows);
+
+// A linear op for each route, with its expert's matrix. `out` has a row a route; so has `x`, unless it is shared.
+typedef struct { Linear base; const Matrix *matrices; Routes routes; int num_experts, shares_input; } ExpertLinear;
+int expert_linear(const void *args, int rows);
+
+// out += the weighted sum of each row's routes in x, taken in order.
+typedef struct { Rows x, out; Routes routes; int width; } MixRoutes;
+int mix_routes(const void *args, int rows);
+
+// out += `count` columns of norm(x), from `first` on.
+typedef struct { Rows x, out; Norm norm; int width, first, count; } AddNormalised;
+int add_normalised(const void *args, int rows);
+
+// out (+)= scale * the matrix's column for each id from first_id on. Rows whose id it lacks are left alone.
+typedef struct { const int32_t *ids; Rows out; Matrix matrix; int first_id, accumulate; float scale; } Lookup;
 int lookup(const void *args, int rows);
 
 typedef struct { const int32_t *indices; Rows x, out; int width; } TakeRows;
@@ -44,24 +63,33 @@ int take_rows(const void *args, int rows);
 typedef struct { const int32_t *positions; const float *frequencies; Rows out; int count; float scale; } Rotary;
 int rotary(const void *args, int rows);
 
-// Rotate the queries and keys of qkv in place, write keys and values to the cache, and attend.
+// Normalise and rotate the queries and keys of qkv in place, write keys and values to the cache, and attend.
 // The cache is [page][kv head][keys | values] in 32-bit words. Keys are [dimension][token] and values are
 // [token][dimension]; in bf16 a word holds two consecutive entries of the outer axis, as in a Matrix.
 // Vector loads may run up to 64 bytes past the last page.
 typedef struct {
-    Rows qkv, out, rotation;  // rotation.data is null where the model has no rotary positions
+    Rows qkv, out, rotation;
     uint32_t *cache;
     const int32_t *positions, *table_starts, *page_tables;
-    int num_heads, num_kv_heads, head_size, page_size, key_words, value_words, is_bf16;
-    float scale;
+    Norm query_norm, key_norm;
+    const float *sinks;  // a logit a head that takes weight and adds no value, or null
+    int num_heads, num_kv_heads, head_size, page_size, page_words, key_words, value_words, is_bf16;
+    int num_frequencies, window;  // zero for no rotation, and for no window
+    float scale, soft_cap;
 } Attention;
 int attention(const void *args, int rows);
 
 // The layouts of draws and picks are those of the Python interface.
-typedef struct { double temperature, top_k, top_p, min_p, uniform, num_alternatives; } Draw;
+typedef struct { double temperature, top_k, top_p, min_p, uniform, num_alternatives, given_id, is_adjusted; } Draw;
 typedef struct { int32_t token_id; float logprob; } Pick;
-// Fills picks[row][0] with the sampled token and what follows with the alternatives, for rows first, first + step, ...
-typedef struct { Rows logits; const Draw *draws; Pick *picks; int picks_stride, vocabulary, first, step; } Sample;
+// For the rows that `rank` owns, fill picks[row][0] with the token and what follows with the alternatives.
+typedef struct {
+    Rows logits, adjusted;
+    const Draw *draws;
+    const int32_t *owners;
+    Pick *picks;
+    int picks_stride, vocabulary, rank;
+} Sample;
 int sample(const void *args, int rows);
 
 // A barrier between processes. Its state is BARRIER_BYTES of shared memory, zero at first.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "norm.h"
 #include "runtime.h"
 #include "tile.h"
 
@@ -18,9 +19,14 @@ struct History {
     long kv_head;
 
     uint32_t *keys(long page) const {
-        return op.cache + ((long)pages[page] * op.num_kv_heads + kv_head) * (op.key_words + op.value_words);
+        return op.cache + (long)pages[page] * op.page_words + kv_head * (op.key_words + op.value_words);
     }
     uint32_t *values(long page) const { return keys(page) + op.key_words; }
+};
+
+// The keys that a query sees, counted from the first page that its task reads.
+struct Span {
+    long first, end;
 };
 
 // Queries are numbered token by token, and by head of the group within a token.
@@ -47,9 +53,11 @@ template <class Format>
 void write_token(const Attention &op, int row) {
     const int size = op.head_size, page = op.positions[row] / op.page_size, slot = op.positions[row] % op.page_size;
     float *heads = row_of(op.qkv, row);
-    if (op.rotation.data)
-        for (int head = 0; head < op.num_heads + op.num_kv_heads; head++)
-            rotate(heads + head * size, row_of(op.rotation, row), size / 2);
+    for (int head = 0; head < op.num_heads + op.num_kv_heads; head++) {
+        const Norm &norm = head < op.num_heads ? op.query_norm : op.key_norm;
+        if (norm.weight) normalise(norm, heads + head * size, size, heads + head * size);
+        if (op.num_frequencies) rotate(heads + head * size, row_of(op.rotation, row), op.num_frequencies);
+    }
     for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++) {
         const History history = {op, op.page_tables + op.table_starts[row], kv_head};
         const float *key = heads + (op.num_heads + kv_head) * size, *value = key + op.num_kv_heads * size;
@@ -82,27 +90,17 @@ __attribute__((noinline)) void score_keys(const History &history, Rows queries, 
     }
 }
 
-// The weighted values of dimensions `first` onwards, as many as a tile holds. Query i sees lengths[i] keys.
+// The weighted values of dimensions `first` onwards, as many as a tile holds.
 template <class Format, int Count>
-__attribute__((noinline)) void sum_values(const History &history, Rows weights, const long *lengths, long first,
+__attribute__((noinline)) void sum_values(const History &history, Rows weights, const Span *spans, long first,
                                           Vec (*sums)[tile_vectors(Count)]) {
     constexpr int VECTORS = tile_vectors(Count);
-    const long page_size = history.op.page_size, size = history.op.head_size, last_page = (lengths[0] - 1) / page_size;
+    const long page_size = history.op.page_size, size = history.op.head_size;
     long offsets[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) offsets[v] = first + v * LANES < size ? first + v * LANES : 0;
-    Tile<Format, Count, VECTORS> tile;
-    for (long page = 0; page <= last_page; page++) {
-        const uint32_t *columns[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = history.values(page) + offsets[v];
-        const Lookahead ahead = {(const char *)history.values(std::min(page + 1, last_page)), 64};
-        const long start = page * page_size, count = std::min(page_size, lengths[0] - start);
-        tile.accumulate(weights.data + start, weights.stride, columns, size, count, ahead);
-    }
-    UNROLL for (int i = 0; i < Count; i++)
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = tile.sums[i][v];
-    // Keys that only later queries see. Giving them a weight of zero would not do: zero times NaN is NaN.
-    for (int i = 1; i < Count; i++)
-        for (long key = lengths[0]; key < lengths[i]; key++) {
+    // Keys that only some queries see go one by one. A weight of zero would not hide them: zero times NaN is NaN.
+    const auto add_alone = [&](int i, long from, long to) {
+        for (long key = from; key < to; key++) {
             const long slot = key % page_size;
             const uint32_t *words = history.values(key / page_size) + slot / Format::PER_WORD * size;
             for (int v = 0; v < VECTORS; v++) {
@@ -110,33 +108,69 @@ __attribute__((noinline)) void sum_values(const History &history, Rows weights, 
                 sums[i][v] = multiply_add(splat(row_of(weights, i)[key]), value, sums[i][v]);
             }
         }
+    };
+    // The keys that all see, from the start of a word.
+    const long latest = spans[Count - 1].first, from = latest + latest % page_size % Format::PER_WORD;
+    const long to = std::max(from, spans[0].end);
+    for (int i = 0; i < Count; i++) {
+        for (int v = 0; v < VECTORS; v++) sums[i][v] = Vec{};
+        add_alone(i, spans[i].first, std::min(from, spans[i].end));
+    }
+    Tile<Format, Count, VECTORS> tile;
+    UNROLL for (int i = 0; i < Count; i++)
+        UNROLL for (int v = 0; v < VECTORS; v++) tile.sums[i][v] = sums[i][v];
+    for (long key = from, page = from / page_size, slot = from % page_size; key < to; page++, slot = 0) {
+        const long count = std::min(page_size - slot, to - key);
+        const uint32_t *columns[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            columns[v] = history.values(page) + slot / Format::PER_WORD * size + offsets[v];
+        const Lookahead ahead = {(const char *)history.values(key + count < to ? page + 1 : page), 64};
+        tile.accumulate(weights.data + key, weights.stride, columns, size, count, ahead);
+        key += count;
+    }
+    UNROLL for (int i = 0; i < Count; i++)
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = tile.sums[i][v];
+    for (int i = 0; i < Count; i++) add_alone(i, to, spans[i].end);
+}
+
+// Turn scores into weights, in place. Returns what they must be divided by.
+float soften(const Attention &op, float *scores, long count, int head) {
+    float scale = op.scale;
+    if (op.soft_cap) {
+        for (long i = 0; i < count; i += LANES) store(scores + i, soft_cap(load(scores + i) * scale, op.soft_cap));
+        scale = 1;
+    }
+    const float most = max_of(scores, count), total = exponentiate(scores, count, most, scale, scores);
+    return op.sinks ? total + std::exp(op.sinks[head] - most * scale) : total;
 }
 
 template <class Format, int Count>
 void attend(const Attention &op, Task task) {
     constexpr int VECTORS = tile_vectors(Count);
     static thread_local Scratch query_scratch, score_scratch;
-    const int group = op.num_heads / op.num_kv_heads, size = op.head_size;
-    const History history = {op, op.page_tables + op.table_starts[task.first_query / group], task.kv_head};
+    const int group = op.num_heads / op.num_kv_heads, size = op.head_size, first_row = task.first_query / group;
+    const auto first_seen = [&](int row) { return op.window ? std::max(op.positions[row] - op.window + 1, 0) : 0; };
+    const int first_page = first_seen(first_row) / op.page_size, origin = first_page * op.page_size;
+    const History history = {op, op.page_tables + op.table_starts[first_row] + first_page, task.kv_head};
     const Rows queries = {query_scratch.floats(Count * size), size};
-    long lengths[Count];
+    Span spans[Count];
+    int heads[Count];
     float *outs[Count], totals[Count];
     for (int i = 0; i < Count; i++) {
-        const int row = (task.first_query + i) / group, head = task.kv_head * group + (task.first_query + i) % group;
-        memcpy(row_of(queries, i), row_of(op.qkv, row) + head * size, size * 4l);
-        lengths[i] = op.positions[row] + 1;
-        outs[i] = row_of(op.out, row) + head * size;
+        const int row = (task.first_query + i) / group;
+        heads[i] = task.kv_head * group + (task.first_query + i) % group;
+        spans[i] = {first_seen(row) - origin, op.positions[row] + 1 - origin};
+        outs[i] = row_of(op.out, row) + heads[i] * size;
+        memcpy(row_of(queries, i), row_of(op.qkv, row) + heads[i] * size, size * 4l);
     }
-    const long num_keys = lengths[Count - 1], stride = (ceil_div(num_keys + LANES, 16) | 1) * 16;
+    const long num_keys = spans[Count - 1].end, stride = (ceil_div(num_keys + LANES, 16) | 1) * 16;
     const Rows scores = {score_scratch.floats(Count * stride), stride};
     score_keys<Format, Count>(history, queries, num_keys, scores);
-    for (int i = 0; i < Count; i++) {
-        float *row = row_of(scores, i);
-        totals[i] = exponentiate(row, lengths[i], max_of(row, lengths[i]), op.scale, row);
-    }
+    for (int i = 0; i < Count; i++)
+        totals[i] = soften(op, row_of(scores, i) + spans[i].first, spans[i].end - spans[i].first, heads[i]);
     for (long first = 0; first < size; first += VECTORS * LANES) {
         Vec sums[Count][VECTORS];
-        sum_values<Format, Count>(history, scores, lengths, first, sums);
+        sum_values<Format, Count>(history, scores, spans, first, sums);
         for (int i = 0; i < Count; i++)
             for (long v = 0, d = first; v < VECTORS && d < size; v++, d += LANES)
                 store_some(outs[i] + d, sums[i][v] / totals[i], size - d);

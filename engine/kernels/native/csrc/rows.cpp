@@ -1,6 +1,7 @@
-// Ops that fill one row at a time: embedding lookup, row selection and rotary angles.
+// Ops that fill one row at a time: embedding lookup, row selection, rotary angles and the norm after a block.
 #include <cmath>
 
+#include "norm.h"
 #include "panels.h"
 
 // The table is a packed matrix, so that tied embeddings and the output layer are one copy.
@@ -16,7 +17,7 @@ int lookup(const void *args, int rows) {
             uint32_t bits = words[(table.is_bf16 ? d / 2 : d) * PANEL_WIDTH];
             if (table.is_bf16) bits = d % 2 ? bits & 0xffff0000u : bits << 16;
             memcpy(&value, &bits, 4);
-            out[d] = op.accumulate ? out[d] + value : value;
+            out[d] = value * op.scale + (op.accumulate ? out[d] : 0);
         }
     });
     return STATUS_OK;
@@ -37,6 +38,17 @@ int rotary(const void *args, int rows) {
             out[i] = std::cos(angle) * op.scale;
             out[op.count + i] = std::sin(angle) * op.scale;
         }
+    });
+    return STATUS_OK;
+}
+
+int add_normalised(const void *args, int rows) {
+    const AddNormalised &op = *(const AddNormalised *)args;
+    parallel_rows(rows, [&](int row) {
+        static thread_local Scratch scratch;
+        float *normalised = scratch.floats(op.width), *out = row_of(op.out, row);
+        normalise(op.norm, row_of(op.x, row), op.width, normalised);
+        for (int i = 0; i < op.count; i++) out[i] += normalised[op.first + i];
     });
     return STATUS_OK;
 }

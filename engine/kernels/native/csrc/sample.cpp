@@ -104,18 +104,20 @@ int32_t likeliest(const float *logits, long vocabulary) {
     return std::find(logits + best_block, logits + vocabulary, most) - logits;
 }
 
-void sample_row(const float *logits, long vocabulary, const Draw &draw, Pick *picks) {
+// The token is picked from `scores`. Logprobs are those of `logits`, the model's own.
+void sample_row(const float *logits, const float *scores, long vocabulary, const Draw &draw, Pick *picks) {
     static thread_local Scratch scratch;
-    int32_t token_id = likeliest(logits, vocabulary);
+    const int32_t best = likeliest(logits, vocabulary);
+    int32_t token_id = scores == logits || best < 0 ? best : likeliest(scores, vocabulary);
     picks[0] = {token_id, 0};
     if (token_id < 0) return;
-    const float most = logits[token_id];
     float *weights = scratch.floats(vocabulary + LANES);
-    if (draw.temperature > 0) token_id = draw_token(logits, vocabulary, most, draw, weights);
+    if (draw.given_id >= 0) token_id = draw.given_id;
+    else if (draw.temperature > 0) token_id = draw_token(scores, vocabulary, scores[token_id], draw, weights);
     picks[0] = {token_id, logits[token_id]};
     if (draw.num_alternatives < 0) return;
     list_alternatives(logits, vocabulary, draw.num_alternatives, picks + 1);
-    const float log_total = std::log(exponentiate(logits, vocabulary, most, 1, weights));
+    const float most = logits[best], log_total = std::log(exponentiate(logits, vocabulary, most, 1, weights));
     for (int i = 0; i <= draw.num_alternatives; i++) picks[i].logprob = picks[i].logprob - most - log_total;
 }
 
@@ -123,9 +125,11 @@ void sample_row(const float *logits, long vocabulary, const Draw &draw, Pick *pi
 
 int sample(const void *args, int rows) {
     const Sample &op = *(const Sample *)args;
-    parallel_for(ceil_div(std::max(rows - op.first, 0), op.step), [&](int index) {
-        const long row = op.first + index * op.step;
-        sample_row(row_of(op.logits, row), op.vocabulary, op.draws[row], op.picks + row * op.picks_stride);
+    parallel_for(rows, [&](long row) {
+        if (op.owners[row] != op.rank) return;
+        const Draw &draw = op.draws[row];
+        const float *scores = row_of(draw.is_adjusted ? op.adjusted : op.logits, row);
+        sample_row(row_of(op.logits, row), scores, op.vocabulary, draw, op.picks + row * op.picks_stride);
     });
     return STATUS_OK;
 }

@@ -119,6 +119,16 @@ INLINE Vec exponential(Vec x) {
     return select(x < -69.0f, Vec{}, series * (Vec)(((Words)shifted + 127) << 23));
 }
 
+// limit * tanh(x / limit). Near zero, where 1 - e^-2u would cancel, it is tanh's series.
+INLINE Vec soft_cap(Vec x, float limit) {
+    const Vec u = x / limit, square = u * u, e = exponential(-2.0f * select(u < 0.0f, -u, u));
+    const Vec far = (1.0f - e) / (1.0f + e);
+    Vec series = splat(62.0f / 2835);
+    constexpr float taylor[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f};
+    UNROLL for (int i = 0; i < 4; i++) series = multiply_add(series, square, splat(taylor[i]));
+    return select(square < 0.0625f, x * series, select(u < 0.0f, -far, far) * limit);
+}
+
 // out = e^((values - most) * scale), padded with zeros to whole vectors. Returns the sum.
 INLINE float exponentiate(const float *values, long count, float most, float scale, float *out) {
     Vec total = {};

@@ -1,0 +1,41 @@
+"""A sequence's known tokens, and what is worked out from them."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from hashlib import sha256
+
+
+class History:
+    """Tokens are only ever appended, so hashes and counts are brought up to date, never made again."""
+
+    def __init__(self, token_ids: Sequence[int], num_prompt_tokens: int) -> None:
+        self.token_ids = array("i", token_ids)
+        self.num_prompt_tokens = num_prompt_tokens
+        self._prefix_hashes: list[bytes] = []
+        self._num_tallied = 0
+        self._place_of_id: dict[int, int] = {}
+        self._distinct_ids = array("i")
+        self._output_counts = array("i")
+
+    def prefix_hash(self, page_index: int, page_size: int) -> bytes:
+        """Name every token up to the end of that page. SHA-256, so that no prompt can be crafted to match another's."""
+        hashes = self._prefix_hashes
+        while len(hashes) <= page_index:
+            start = len(hashes) * page_size
+            parent = hashes[-1] if hashes else b""
+            hashes.append(sha256(parent + self.token_ids[start : start + page_size].tobytes()).digest())
+        return hashes[page_index]
+
+    def tally(self) -> tuple[array[int], array[int]]:
+        """The distinct ids of prompt and output, and how often the output has each."""
+        for position in range(self._num_tallied, len(self.token_ids)):
+            token_id = self.token_ids[position]
+            place = self._place_of_id.setdefault(token_id, len(self._distinct_ids))
+            if place == len(self._distinct_ids):
+                self._distinct_ids.append(token_id)
+                self._output_counts.append(0)
+            self._output_counts[place] += position >= self.num_prompt_tokens
+        self._num_tallied = len(self.token_ids)
+        return self._distinct_ids[:], self._output_counts[:]

@@ -1,0 +1,44 @@
+"""The settings of a scheduler, and the shape of its cache."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Literal
+
+Policy = Literal["fifo", "prefill_first"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    page_size: int
+    max_batch_tokens: int
+    max_batch_requests: int
+    prefix_cache: bool = True
+    policy: Policy = "fifo"
+    admission_margin: float = 0.0
+    """The share of the pages that a newcomer must leave free, for those that run already to grow into."""
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """Layers come in groups of one size and one kind of attention. Any group can take any free page."""
+
+    page_size: int
+    windows: tuple[int | None, ...]
+    """For each group, how many keys a query sees, itself included. None is all of them."""
+    num_pages: int
+    num_swap_pages: int = 0
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    def reach(self, window: int | None, num_full_pages: int) -> int:
+        """How many of that many full pages the tokens of the next page can see."""
+        return num_full_pages if window is None else min(num_full_pages, self.pages_for(window - 1))
+
+    def max_length(self, max_context: int) -> int:
+        """The longest sequence that the cache can carry, with all of it to itself."""
+
+        def pages_needed(length: int) -> int:
+            return sum(self.reach(window, self.pages_for(length) - 1) + 1 for window in self.windows)
+
+        return bisect_right(range(1, max_context + 1), self.num_pages, key=pages_needed)

@@ -1,0 +1,112 @@
+"""A transformers model whose attention calls are answered from the paged cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from shardstep.engine.cache import PagedCache
+from shardstep.engine.errors import EngineError
+from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Op
+from shardstep.engine.model.spec import DType, ForeignSpec
+
+_NAME = "shardstep"
+
+
+def load_modules(spec: ForeignSpec, dtype: DType) -> Any:
+    transformers.logging.set_verbosity_error()
+    auto_model: Any = transformers.AutoModelForCausalLM
+    model, report = auto_model.from_pretrained(
+        spec.folder,
+        dtype=getattr(torch, dtype),
+        attn_implementation="eager",
+        trust_remote_code=spec.trust_remote_code,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise EngineError(f"The checkpoint has no tensor {missing[0]}, which its config calls for.")
+    return model.requires_grad_(False)
+
+
+class ForeignDecoder:
+    """Layers are known by the order of their calls. Their shapes and windows are learnt from one short forward pass."""
+
+    def __init__(self, model: Any, spec: ForeignSpec, kernels: Kernels[Any]) -> None:
+        self.layers: list[AttentionLayer] = []
+        self._model = model
+        self._kernels = kernels
+        self._max_positions = spec.max_positions
+        self._attend: Callable[..., Tensor] = self._survey
+        self._wanted = torch.arange(1)
+        self._logits = torch.empty(0)
+        transformers.AttentionInterface.register(_NAME, lambda _, *args, **named: (self._attend(*args, **named), None))
+        # In place of a mask, a layer is handed the rule that the model would have built the mask from.
+        transformers.AttentionMaskInterface.register(_NAME, lambda *_, mask_function, **__: mask_function)
+        model.set_attn_implementation(_NAME)
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][..., self._wanted, :])
+        self._forward(torch.zeros(2), torch.arange(2))
+        if not self.layers:
+            raise EngineError("its layers do not use transformers' attention registry")
+
+    def body(self, batch: Batch, cache: PagedCache) -> list[Op]:
+        max_rows = len(batch.token_ids)
+        buffers: dict[tuple[int, int], Tensor] = {}
+        bound = []
+        for index, layer in enumerate(self.layers):
+            counts = enumerate((layer.num_heads + 2 * layer.num_kv_heads, layer.num_heads))
+            widths = [(role, count * layer.head_size) for role, count in counts]
+            qkv, out = (buffers.setdefault(key, torch.empty(max_rows, key[1])) for key in widths)
+            bound.append((qkv, self._kernels.attention(qkv, layer, cache.view(index, batch), out), out))
+
+        def run(rows: int) -> None:
+            calls = iter(bound)
+
+            def attend(q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object) -> Tensor:
+                qkv, op, out = next(calls)
+                size = max(q.shape[3], v.shape[3])  # Zeros make up for keys or values that are the shorter.
+                heads = torch.cat([functional.pad(part[0], (0, size - part.shape[3])) for part in (q, k, v)])
+                qkv[:rows] = heads.transpose(0, 1).flatten(1)
+                op(rows)
+                return out[:rows].view(1, rows, -1, size)[..., : v.shape[3]].to(q.dtype, copy=True).contiguous()
+
+            self._attend = attend
+            (self._wanted,) = torch.where(batch.wants_logits[:rows] != 0)
+            self._forward(batch.token_ids[:rows], batch.positions[:rows])
+
+        return [run]
+
+    def head(self, indices: Tensor, logits: Tensor) -> list[Op]:
+        def run(rows: int) -> None:
+            logits[:rows] = self._logits[torch.searchsorted(self._wanted, indices[:rows])]
+
+        return [run]
+
+    def _forward(self, token_ids: Tensor, positions: Tensor) -> None:
+        inputs = {"input_ids": token_ids[None].long(), "position_ids": positions[None].long()}
+        self._logits = self._model(**inputs, use_cache=False).logits[0]
+
+    def _survey(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: object = None, **named: Any) -> Tensor:
+        sinks = named.get("s_aux")
+        layer = AttentionLayer(
+            num_heads=q.shape[1],
+            num_kv_heads=k.shape[1],
+            head_size=max(q.shape[3], v.shape[3]),
+            scale=named.get("scaling") or q.shape[3] ** -0.5,
+            window=self._window_of(attention_mask) if callable(attention_mask) else named.get("sliding_window"),
+            soft_cap=named.get("softcap"),
+            sinks=None if sinks is None else sinks.detach().float().flatten(),
+        )
+        self.layers.append(layer)
+        return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3])
+
+    def _window_of(self, is_visible: Callable[..., Tensor]) -> int | None:
+        keys, zero = torch.arange(self._max_positions), torch.tensor(0)
+        window = int(is_visible(zero, zero, keys[-1], keys).sum())
+        for query in (keys[0], keys[len(keys) // 2], keys[-2], keys[-1]):
+            if not torch.equal(is_visible(zero, zero, query, keys), (keys <= query) & (keys > query - window)):
+                raise EngineError("its attention mask is neither causal nor a sliding window")
+        return window if window < len(keys) else None

@@ -1,0 +1,118 @@
+"""The kernel interface in plain torch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Draw, Norm, Op, Routes, SamplerBuffers
+from shardstep.engine.kernels.plain.attention import attend, attend_eager, attend_sdpa
+from shardstep.engine.kernels.plain.layers import PlainMatrix, apply_linear, normalise
+from shardstep.engine.kernels.plain.sampling import sample_row
+from shardstep.engine.model.spec import IDENTITY, Activation, DType, Rotary
+
+
+class PlainKernels:
+    def __init__(self, dtype: DType, use_sdpa: bool = True) -> None:
+        self.weight_bytes = 0
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._attend = attend_sdpa if use_sdpa else attend_eager
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False) -> PlainMatrix:
+        weight = weight.to(self._dtype, copy=True, memory_format=torch.contiguous_format)
+        self.weight_bytes += weight.nbytes
+        return PlainMatrix(weight, bias, is_gated)
+
+    def page_bytes(self, head_size: int, page_size: int) -> int:
+        return 2 * page_size * head_size * self._dtype.itemsize
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: PlainMatrix,
+        out: Tensor,
+        norm: Norm | None = None,
+        activation: Activation = IDENTITY,
+        accumulate: bool = False,
+    ) -> Op:
+        def run(rows: int) -> None:
+            y = apply_linear(x[:rows], matrix, norm, activation)
+            out[:rows] = out[:rows] + y if accumulate else y
+
+        return run
+
+    def route(self, scores: Tensor, routes: Routes, normalises: bool) -> Op:
+        def run(rows: int) -> None:
+            weights, experts = scores[:rows].softmax(1).topk(routes.experts.shape[1])
+            routes.experts[:rows] = experts
+            routes.weights[:rows] = weights / weights.sum(1, keepdim=True) if normalises else weights
+
+        return run
+
+    def expert_linear(
+        self,
+        x: Tensor,
+        matrices: Sequence[PlainMatrix],
+        routes: Routes,
+        out: Tensor,
+        norm: Norm | None = None,
+        activation: Activation = IDENTITY,
+    ) -> Op:
+        def run(rows: int) -> None:
+            for expert in routes.experts[:rows].unique().tolist():
+                chosen = torch.where(routes.experts[:rows] == expert)
+                out[chosen] = apply_linear(x[chosen[: x.dim() - 1]], matrices[expert], norm, activation)
+
+        return run
+
+    def mix_routes(self, x: Tensor, routes: Routes, out: Tensor) -> Op:
+        def run(rows: int) -> None:
+            out[:rows] += (x[:rows] * routes.weights[:rows, :, None]).sum(1)
+
+        return run
+
+    def add_normalised(self, x: Tensor, norm: Norm, columns: range, out: Tensor) -> Op:
+        def run(rows: int) -> None:
+            out[:rows] += normalise(x[:rows], norm)[:, columns.start : columns.stop]
+
+        return run
+
+    def lookup(
+        self, table: PlainMatrix, ids: Tensor, first_id: int, out: Tensor, scale: float = 1.0, accumulate: bool = False
+    ) -> Op:
+        def run(rows: int) -> None:
+            indices = ids[:rows] - first_id
+            (held,) = torch.where((indices >= 0) & (indices < len(table.weight)))
+            out[held] = table.weight[indices[held]].float() * scale + (out[held] if accumulate else 0)
+
+        return run
+
+    def take_rows(self, x: Tensor, indices: Tensor, out: Tensor) -> Op:
+        def run(rows: int) -> None:
+            out[:rows] = x[indices[:rows]]
+
+        return run
+
+    def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor) -> Op:
+        frequencies = torch.tensor(rotary.frequencies)
+
+        def run(rows: int) -> None:
+            angles = positions[:rows, None] * frequencies
+            out[:rows] = torch.cat([angles.cos(), angles.sin()], dim=1) * rotary.scale
+
+        return run
+
+    def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
+        def run(rows: int) -> None:
+            out[:rows] = attend(qkv[:rows], layer, cache, self._dtype, self._attend)
+
+        return run
+
+    def sample(self, buffers: SamplerBuffers, rank: int) -> Op:
+        def run(rows: int) -> None:
+            for row in torch.where(buffers.owners[:rows] == rank)[0].tolist():
+                draw = Draw(*buffers.draws[row].tolist())
+                scores = (buffers.adjusted if draw.is_adjusted else buffers.logits)[row]
+                sample_row(buffers.logits[row], scores, draw, buffers.picks[row])
+
+        return run

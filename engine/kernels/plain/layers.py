@@ -1,0 +1,47 @@
+"""Norms, activations and matmuls."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardstep.engine.kernels.interface import Norm
+from shardstep.engine.model.spec import Activation, ActivationKind
+
+_ACTIVATIONS: dict[ActivationKind, Callable[[Tensor, Activation], Tensor]] = {
+    "identity": lambda x, _: x,
+    "silu": lambda x, _: functional.silu(x),
+    "gelu": lambda x, _: functional.gelu(x),
+    "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
+    "relu": lambda x, _: functional.relu(x),
+    "soft_cap": lambda x, a: (x / a.limit).tanh() * a.limit,
+    "clamped_silu": lambda x, a: functional.silu(x.clamp(max=a.limit) * a.slope) / a.slope,
+}
+_WIDENED_COLUMNS = 1024  # How much of a 16-bit matrix is turned into fp32 at a time.
+
+
+class PlainMatrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    is_gated: bool
+
+
+def normalise(x: Tensor, norm: Norm) -> Tensor:
+    if norm.is_centred:
+        return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
+    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
+
+
+def apply_linear(x: Tensor, matrix: PlainMatrix, norm: Norm | None, activation: Activation) -> Tensor:
+    x = normalise(x, norm) if norm else x
+    y = torch.cat([x @ part.float().T for part in matrix.weight.split(_WIDENED_COLUMNS)], dim=1)
+    if matrix.bias is not None:
+        y += matrix.bias
+    if not matrix.is_gated:
+        return _ACTIVATIONS[activation.kind](y, activation)
+    gate, gated = y.tensor_split(2, dim=1)
+    if activation.kind == "clamped_silu":
+        gated = gated.clamp(-activation.limit, activation.limit) + 1
+    return _ACTIVATIONS[activation.kind](gate, activation) * gated

@@ -1,0 +1,210 @@
+"""A seeded simulator: several real schedulers in lockstep, each over a fake model that keeps a real paged cache.
+
+The fake model's next token is a hash of all that it reads back through the page tables, so any wrong, stale or shared
+page changes the output. What it stores for a token depends on the whole prefix, as real keys and values do.
+"""
+
+import random
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from shardstep.engine.core.limits import CacheShape, Limits
+from shardstep.engine.core.messages import Admit, Cancel, Sample, SamplingRule
+from shardstep.engine.core.scheduler import Scheduler
+from shardstep.engine.core.tables import NO_PAGE
+
+VOCABULARY = 7
+
+
+def mix(*values):
+    return hash(values)  # Of integers, so the same in every process.
+
+
+def pick(state, rule, position):
+    return mix(state, rule.seed, rule.choice, position) % VOCABULARY
+
+
+def solo(admit, choice, windows):
+    """A choice's output, and the scores of its prompt, worked out with no pages and no batch."""
+    rule, tokens, stored, scores = admit.rule._replace(choice=choice), list(admit.token_ids), [], []
+    while len(tokens) < admit.max_length:
+        position = len(stored)
+        seen = [[mix(value, group) for value in stored[first_seen(w, position) :]] for group, w in enumerate(windows)]
+        stored.append(mix(tokens[position], position, *map(tuple, seen)))
+        if position < len(admit.token_ids) - 1:
+            scores.append(stored[-1])
+            continue
+        tokens.append(pick(stored[-1], rule, position + 1))
+        if tokens[-1] in rule.stop_token_ids:
+            break
+    return tokens[len(admit.token_ids) :], scores
+
+
+def first_seen(window, position):
+    return 0 if window is None else max(position - window + 1, 0)
+
+
+class FakeRunner:
+    def __init__(self, shape):
+        self.shape = shape
+        self.pages, self.swapped, self.last = defaultdict(dict), {}, []
+
+    def execute(self, plan):
+        for source, destination in plan.swaps_out:
+            assert destination < self.shape.num_swap_pages
+            self.swapped[destination] = dict(self.pages[source])
+        for source, destination in plan.swaps_in:
+            self.pages[destination] = dict(self.swapped[source])
+        samples, written = [], set()
+        for segment in plan.segments:
+            for position, token in enumerate(segment.token_ids, segment.start):
+                state = self.compute(segment, position, self.last[~token].token_id if token < 0 else token, written)
+                if position in segment.scored:
+                    samples.append(Sample(segment.history.token_ids[position + 1], state))
+            if segment.samples:
+                samples.append(Sample(pick(state, segment.rule, position + 1)))
+        for source, destination in plan.copies:
+            self.pages[destination] = dict(self.pages[source])
+        self.last = samples
+        return samples
+
+    def compute(self, segment, position, token, written):
+        size, seen = self.shape.page_size, []
+        for table, window in zip(segment.tables, self.shape.windows, strict=True):
+            earlier = range(first_seen(window, position), position)
+            seen.append(tuple(self.pages[table[p // size]].get(p % size, 0) for p in earlier))
+        state = mix(token, position, *seen)
+        for group, table in enumerate(segment.tables):
+            page = table[position // size]
+            assert 0 <= page < self.shape.num_pages
+            assert (page, position % size) not in written, "two tokens of a step write one slot"
+            written.add((page, position % size))
+            self.pages[page][position % size] = mix(state, group)
+        return state
+
+
+class FakeRank:
+    """With `overlaps`, each step is planned before the one before is committed."""
+
+    def __init__(self, limits, shape, overlaps=False):
+        self.scheduler, self.runner, self.overlaps = Scheduler(limits, shape), FakeRunner(shape), overlaps
+        self.uncommitted = None
+
+    def step(self, commands=()):
+        for command in commands:
+            self.scheduler.apply(command)
+        self.plan = self.scheduler.plan()
+        done = (self.plan, self.runner.execute(self.plan))
+        if self.overlaps:
+            done, self.uncommitted = self.uncommitted, done
+        return self.scheduler.commit(*done) if done else None
+
+
+@dataclass
+class Trace:
+    tokens: dict = field(default_factory=lambda: defaultdict(list))
+    scores: dict = field(default_factory=lambda: defaultdict(list))
+    endings: Counter = field(default_factory=Counter)
+    reached: Counter = field(default_factory=Counter)
+
+
+def simulate(seed):
+    """Run one random scenario and check it. Returns counts of the paths it reached."""
+    try:
+        return _simulate(random.Random(seed))
+    except Exception as error:
+        raise AssertionError(f"simulate({seed}) failed: {error!r}") from error
+
+
+def _simulate(rng):
+    windows = rng.choice([(None,), (None,), (5,), (None, 3), (8, 8, None), (1, 6)])
+    shape = CacheShape(rng.choice([1, 2, 4]), windows, rng.randint(6, 14) * len(windows), rng.choice([0, 0, 8, 200]))
+    policy, margin = rng.choice(["fifo", "prefill_first"]), rng.choice([0, 0.2])
+    limits = Limits(shape.page_size, rng.choice([1, 3, 8, 64]), rng.randint(1, 8), rng.random() < 0.85, policy, margin)
+    overlaps = rng.random() < 0.5
+    ranks = [FakeRank(limits, shape, overlaps) for _ in range(2)]
+    admits, script = _random_script(rng, shape.max_length(40))
+    trace, cancelled, stalled = Trace(), set(), 0
+    for step in range(20_000):
+        commands = script.pop(step, [])
+        cancelled |= {c.sequence_id for c in commands if isinstance(c, Cancel) and not trace.endings[c.sequence_id]}
+        reports = [rank.step(commands) for rank in ranks]
+        assert reports[0] == reports[1]
+        assert ranks[0].scheduler.digest == ranks[1].scheduler.digest
+        _check_plan(ranks[0].plan, limits, shape)
+        _record(trace, ranks[0].plan, reports[0], cancelled)
+        stalled = 0 if ranks[0].plan.segments or ranks[0].scheduler.is_idle else stalled + 1
+        assert stalled <= 2 * overlaps, "no progress"
+        if not script and ranks[0].scheduler.is_idle:
+            break
+    else:
+        raise AssertionError("never finished")
+    for admit in admits:
+        _check_request(admit, trace, cancelled, windows)
+    everything = [Cancel(admit.sequence_id + i) for admit in admits for i in range(admit.num_choices)]
+    ranks[0].step(everything)
+    assert ranks[0].step().load.pages_in_use == 0, "leaked pages"
+    assert ranks[0].scheduler._tables.swap_pool.num_in_use == 0, "leaked swap pages"
+    return trace.reached
+
+
+def _random_script(rng, max_length):
+    stems = [[rng.randrange(VOCABULARY) for _ in range(max_length)] for _ in range(2)]
+    admits, script, next_id = [], defaultdict(list), 0
+    for _ in range(rng.randint(4, 14)):
+        length = rng.randint(1, max_length - 1)
+        prompt = rng.choice(stems)[: rng.choice([length, rng.randint(0, length)])]
+        prompt += [rng.randrange(VOCABULARY) for _ in range(length - len(prompt))]
+        rule = SamplingRule(
+            seed=rng.randrange(2),
+            stop_token_ids=rng.choice([(), (), (0,)]),
+            num_prompt_alternatives=rng.choice([-1, -1, -1, 0]),
+            presence_penalty=rng.choice([0, 0, 0, 1]),
+        )
+        limit, choices = rng.randint(length + 1, max_length), rng.choice([1, 1, 3])
+        admits.append(Admit(next_id, prompt, length, limit, rule, choices, rng.randint(0, 2), rng.random() < 0.2))
+        arrival = rng.choice([0, rng.randrange(40)])
+        script[arrival].append(admits[-1])
+        for sequence_id in range(next_id, next_id + choices):
+            if rng.random() < 0.2:
+                script[arrival + rng.randrange(30)].append(Cancel(sequence_id, as_finished=rng.random() < 0.3))
+        next_id += choices
+    return admits, dict(script)
+
+
+def _check_plan(plan, limits, shape):
+    assert sum(len(segment.token_ids) for segment in plan.segments) <= limits.max_batch_tokens
+    assert len(plan.segments) <= limits.max_batch_requests
+    for segment in plan.segments:
+        for table, window in zip(segment.tables, shape.windows, strict=True):
+            if window is not None:
+                bound = shape.pages_for(window) + shape.pages_for(len(segment.token_ids)) + 2
+                assert sum(page != NO_PAGE for page in table) <= bound, "a window holds too many pages"
+
+
+def _record(trace, plan, report, cancelled):
+    trace.reached.update(swaps=len(plan.swaps_in), copies=len(plan.copies))
+    trace.reached.update(fed_forward=sum(segment.token_ids[-1] < 0 for segment in plan.segments))
+    if report is None:
+        return
+    trace.reached["preemptions"] = report.load.preemptions
+    trace.reached.update(hits=sum(started.num_cached_tokens > 0 for started in report.started))
+    for sequence_id, sample in report.scored:
+        trace.scores[sequence_id].append(sample.logprob)
+    for sequence_id, sample, finish_reason in report.outputs:
+        assert sequence_id not in cancelled and not trace.endings[sequence_id], "output after the end"
+        trace.tokens[sequence_id].append(sample.token_id)
+        trace.endings[sequence_id] += finish_reason is not None
+
+
+def _check_request(admit, trace, cancelled, windows):
+    for choice in range(admit.num_choices):
+        sequence_id = admit.sequence_id + choice
+        tokens, scores = solo(admit, choice, windows)
+        if sequence_id in cancelled:
+            assert trace.tokens[sequence_id] == tokens[: len(trace.tokens[sequence_id])], "wrong tokens"
+            continue
+        assert trace.tokens[sequence_id] == tokens, "wrong tokens"
+        assert trace.endings[sequence_id] == 1
+        is_scored = choice == 0 and admit.rule.num_prompt_alternatives >= 0
+        assert trace.scores[sequence_id] == (scores if is_scored else []), "wrong prompt scores"
