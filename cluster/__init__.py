@@ -1,0 +1,1 @@
+"""The driver: the pool, its placement on Ray, and the ways in."""

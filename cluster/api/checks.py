@@ -1,0 +1,197 @@
+"""The checks of a request that need no model. They also bring it to plain Python types."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+from uuid import uuid4
+
+from shardstep.cluster.api.errors import InvalidRequest, brief
+from shardstep.cluster.api.generation_config import convert_generation_config
+from shardstep.cluster.api.sampling import Sampling
+from shardstep.engine.core.messages import MAX_ALTERNATIVES
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+
+MAX_CHOICES = 256
+MAX_STOP_STRINGS = 64
+MAX_NAME_LENGTH = 256
+"""Of a stop string or a request id."""
+_INT32, _INT64 = 2**31 - 1, 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str | list[int] | Chat
+    sampling: Sampling
+    request_id: str
+    priority: int
+    timeout: float | None
+    hold: float | None
+
+
+def check_request(
+    prompt: object, sampling: object, request_id: object, priority: object, timeout: object, hold: object
+) -> Request:
+    return Request(
+        prompt=check_prompt(prompt),
+        sampling=check_sampling(sampling),
+        request_id=uuid4().hex if request_id is None else _name("request_id", request_id),
+        priority=_integer("priority", priority, -_INT32, _INT32),
+        timeout=None if timeout is None else _number("timeout", timeout, 0, math.inf),
+        hold=None if hold is None else _number("hold", hold, 0, _INT32),
+    )
+
+
+def check_sampling(sampling: object) -> Sampling:
+    """An empty list or map becomes unset."""
+    if sampling is None:
+        return Sampling()
+    if any(kind.__name__ == "GenerationConfig" for kind in type(sampling).__mro__):
+        sampling = convert_generation_config(sampling)
+    if not isinstance(sampling, Sampling):
+        raise InvalidRequest(f"sampling must be a Sampling or a GenerationConfig, not {brief(sampling)}.")
+    given = {name: _FIELDS[name](name, value) for name, value in vars(sampling).items() if value is not None}
+    sampling = Sampling(**{name: value for name, value in given.items() if value not in ([], {})})
+    if sampling.max_tokens and (sampling.min_tokens or 0) > sampling.max_tokens:
+        raise InvalidRequest(f"min_tokens ({sampling.min_tokens}) is more than max_tokens ({sampling.max_tokens}).")
+    return sampling
+
+
+def check_prompt(prompt: object) -> str | list[int] | Chat:
+    if isinstance(prompt, str):
+        checked: Any = _text("The prompt", prompt)
+    else:
+        checked = _list("The prompt", prompt, "text, a list of token ids or a list of messages")
+    if not checked:
+        raise InvalidRequest("The prompt is empty.")
+    if isinstance(checked, str):
+        return checked
+    return Chat([_message(item) for item in checked]) if isinstance(checked[0], Mapping) else _ids("prompt", checked)
+
+
+def _message(message: object) -> dict[str, str]:
+    if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
+        raise InvalidRequest(f"A message must have the keys role and content, and no others: got {brief(message)}.")
+    return {
+        "role": _name("A message's role", message["role"]),
+        "content": _text("A message's content", message["content"]),
+    }
+
+
+def _integer(name: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InvalidRequest(f"{name} must be an integer from {least:,} to {most:,}, not {brief(value)}.")
+    return int(value)
+
+
+def _number(name: str, value: Any, least: float, most: float, excludes_least: bool = False) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not least <= value <= most or (excludes_least and value == least):
+        lower = f"above {least:g} and up" if excludes_least else f"from {least:g}"
+        raise InvalidRequest(f"{name} must be a number {lower} to {most:g}, not {brief(value)}.")
+    return float(min(value, 1e300))
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidRequest(f"{name} must be true or false, not {brief(value)}.")
+    return value
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{name} must be text, not {brief(value)}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"{name} is not valid Unicode: character {error.start} is a lone surrogate.") from None
+    return str(value)
+
+
+def _name(name: str, value: object) -> str:
+    text = _text(name, value)
+    if not 0 < len(text) <= MAX_NAME_LENGTH:
+        raise InvalidRequest(f"{name} must have 1 to {MAX_NAME_LENGTH} characters; it has {len(text):,}.")
+    return text
+
+
+def _list(name: str, value: Any, expected: str) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple | range):
+        raise InvalidRequest(f"{name} must be {expected}, not {brief(value)}.")
+    return list(value)
+
+
+def _mapping(name: str, value: object, expected: str) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidRequest(f"{name} must map {expected}, not be {brief(value)}.")
+    return value
+
+
+def _ids(name: str, value: object) -> list[int]:
+    ids = _list(name, value, "a list of token ids")
+    if all(type(item) is int and 0 <= item <= _INT32 for item in ids):
+        return ids
+    return [_integer(f"A token id in {name}", item, 0, _INT32) for item in ids]
+
+
+def _stop(name: str, value: object) -> list[str]:
+    strings = [value] if isinstance(value, str) else _list(name, value, "text or a list of texts")
+    if len(strings) > MAX_STOP_STRINGS:
+        raise InvalidRequest(f"There are {len(strings):,} stop strings; the limit is {MAX_STOP_STRINGS}.")
+    return [_name("A stop string", string) for string in strings]
+
+
+def _logit_bias(name: str, value: object) -> dict[int, float]:
+    biases = _mapping(name, value, "token ids to numbers")
+    # JSON has only text for keys.
+    ids = _ids(
+        name, [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in biases]
+    )
+    return {
+        i: _number(f"A value in {name}", bias, -math.inf, 1e30) for i, bias in zip(ids, biases.values(), strict=True)
+    }
+
+
+def _processor_args(name: str, value: object) -> dict[str, Any]:
+    checked = {}
+    for processor, arguments in _mapping(name, value, "processors' names to their arguments").items():
+        try:
+            plain = json.loads(json.dumps(dict(_mapping(f"{name}[{brief(processor)}]", arguments, "names to values"))))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidRequest(f"{name} must be plain data, as JSON can hold it: {error}.") from None
+        checked[_name("A processor's name", processor)] = plain
+    return checked
+
+
+_FIELDS: dict[str, Callable[[str, Any], Any]] = {
+    "max_tokens": partial(_integer, least=1, most=_INT32),
+    "min_tokens": partial(_integer, least=0, most=_INT32),
+    "temperature": partial(_number, least=0, most=1e6),
+    "do_sample": _flag,
+    "top_k": partial(_integer, least=0, most=_INT32),
+    "top_p": partial(_number, least=0, most=1, excludes_least=True),
+    "min_p": partial(_number, least=0, most=1),
+    "seed": partial(_integer, least=-_INT64 - 1, most=_INT64),
+    "n": partial(_integer, least=1, most=MAX_CHOICES),
+    "stop": _stop,
+    "stop_token_ids": _ids,
+    "ignore_eos": _flag,
+    "repetition_penalty": partial(_number, least=1e-6, most=1e6),
+    "presence_penalty": partial(_number, least=-1e6, most=1e6),
+    "frequency_penalty": partial(_number, least=-1e6, most=1e6),
+    "logit_bias": _logit_bias,
+    "logprobs": partial(_integer, least=0, most=MAX_ALTERNATIVES),
+    "prompt_logprobs": partial(_integer, least=0, most=MAX_ALTERNATIVES),
+    "timestamps": _flag,
+    "processor_args": _processor_args,
+}

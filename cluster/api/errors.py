@@ -1,0 +1,40 @@
+"""The errors that users see. Each message names the cause."""
+
+
+class ShardstepError(Exception):
+    """Any fault that Shardstep reports, such as a pool that cannot start."""
+
+    code = "internal"
+
+
+class InvalidRequest(ShardstepError):
+    """The request cannot be served as it is. Sending it again will not help."""
+
+    code = "invalid_request"
+
+
+class Overloaded(ShardstepError):
+    """The queue is full. Try again later."""
+
+    code = "overloaded"
+
+
+class Unavailable(ShardstepError):
+    """The pool is closed, has failed or cannot be reached."""
+
+    code = "unavailable"
+
+
+class InvalidOption(ShardstepError, ValueError):
+    """An option has an unknown name or an impossible value."""
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A user's value, short enough for a message."""
+    text = repr(value) if not isinstance(value, int) or value.bit_length() < 256 else "a huge integer"
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def describe(error: BaseException) -> str:
+    """Another library's error as one line."""
+    return " ".join(str(error).split())[:400] or type(error).__name__

@@ -1,0 +1,169 @@
+"""What `Pool` and `Client` both offer on top of `submit`."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from numbers import Number
+from queue import SimpleQueue
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from tqdm import tqdm
+
+from shardstep.cluster.api.checks import Prompt, Request, check_request
+from shardstep.cluster.api.errors import InvalidRequest, Overloaded, Unavailable
+from shardstep.cluster.api.handle import Handle
+from shardstep.cluster.api.results import Chunk, Error, Result, Status
+from shardstep.cluster.api.sampling import Sampling
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
+
+_RETRY_SECONDS = 0.01
+
+
+class Stream:
+    """One request's chunks, for `for` or `async for`. Leaving the loop, or dropping the stream, cancels the request."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.request_id = handle.request_id
+        self._handle = handle
+        self._chunks = iter(handle)
+        self._async_chunks = aiter(handle)
+
+    def __next__(self) -> Chunk:
+        return next(self._chunks)
+
+    async def __anext__(self) -> Chunk:
+        return await anext(self._async_chunks)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        try:
+            yield from self._chunks
+        finally:
+            self.close()
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        try:
+            async for chunk in self._async_chunks:
+                yield chunk
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._handle.cancel()
+
+    __del__ = close
+
+
+class Frontend(ABC):
+    _max_in_flight: int
+    """How many of its requests one call of `generate` has open at a time."""
+
+    def submit(
+        self,
+        prompt: Prompt,
+        sampling: "Sampling | GenerationConfig | None" = None,
+        request_id: str | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+        hold: float | None = None,
+    ) -> Handle:
+        """Start a request, or raise `InvalidRequest`, `Overloaded` or `Unavailable`.
+
+        A prompt is text, a list of token ids, or a list of messages for the model's chat template. A lower `priority`
+        runs sooner. After `timeout` seconds the request ends with what it has. With `hold`, its pages stay in the cache
+        for that many seconds after its end, or until `release`.
+        """
+        return self._start(check_request(prompt, sampling, request_id, priority, timeout, hold))
+
+    def stream(self, prompt: Prompt, sampling: "Sampling | GenerationConfig | None" = None, **options: Any) -> Stream:
+        """Like `submit`, but gives the chunks as they come."""
+        return Stream(self.submit(prompt, sampling, **options))
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: "Sampling | GenerationConfig | Sequence[Sampling | GenerationConfig] | None" = None,
+        progress: bool = False,
+    ) -> list[Result]:
+        """A result for each prompt, in order. A bad prompt's result has `error` set; a full queue is waited for."""
+        prompts = _list_prompts(prompts)
+        samplings = sampling if isinstance(sampling, list | tuple) else [sampling] * len(prompts)
+        if len(samplings) != len(prompts):
+            raise InvalidRequest(
+                f"There are {len(prompts)} prompts and {len(samplings)} samplings: give one, or one each."
+            )
+        # Sorted, prompts with a common prefix run side by side, while its pages are still in the cache.
+        todo = sorted(range(len(prompts)), key=lambda index: _sort_key(prompts[index]), reverse=True)
+        results: dict[int, Result] = {}
+        running: dict[Handle, int] = {}
+        finished: SimpleQueue[Handle] = SimpleQueue()
+        try:
+            with tqdm(total=len(prompts), unit="request", disable=not progress) as bar:
+                while todo or running:
+                    if todo and len(running) < self._max_in_flight and finished.empty():
+                        index = todo.pop()
+                        started = self._start_patiently(prompts[index], samplings[index], bool(results or running))
+                        if isinstance(started, Handle):
+                            running[started] = index
+                            started.add_done_callback(finished.put)
+                            continue
+                        results[index] = started
+                    else:
+                        handle = finished.get()
+                        results[running.pop(handle)] = handle.result()
+                    bar.update()
+        finally:
+            for handle in running:
+                handle.cancel()
+        return [results[index] for index in range(len(prompts))]
+
+    @abstractmethod
+    def release(self, request_id: str) -> None:
+        """Free the pages that a request keeps by `hold`. An unknown id does nothing."""
+
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    @abstractmethod
+    def close(self, drain: bool = True, timeout: float | None = None) -> None:
+        """Refuse new requests, let open ones finish for up to `timeout` seconds if `drain`, and cancel the rest."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close(drain=error is None)
+
+    @abstractmethod
+    def _start(self, request: Request) -> Handle: ...
+
+    def _start_patiently(self, prompt: Prompt, sampling: Any, has_work_to_lose: bool) -> Handle | Result:
+        while True:
+            try:
+                return self.submit(prompt, sampling)
+            except Overloaded:
+                time.sleep(_RETRY_SECONDS)
+            except (InvalidRequest, Unavailable) as error:
+                if isinstance(error, Unavailable) and not has_work_to_lose:
+                    raise
+                return Result(request_id="", choices=[], error=Error.of(error))
+
+
+def _list_prompts(prompts: Any) -> list[Prompt]:
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if not isinstance(prompts, str | bytes | Mapping) and hasattr(prompts, "__iter__"):
+        listed = list(prompts)
+        if not listed or not all(isinstance(item, Number | Mapping) for item in listed):
+            return listed
+    raise InvalidRequest("generate takes a list of prompts. For one prompt, write generate([prompt]).")
+
+
+def _sort_key(prompt: object) -> str:
+    try:
+        return prompt if isinstance(prompt, str) else repr(prompt)
+    except (ValueError, RecursionError):
+        return ""  # It will be refused.

@@ -1,0 +1,79 @@
+"""Reading transformers' generation settings as a `Sampling`, without importing transformers."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from shardstep.cluster.api.errors import InvalidRequest, brief
+from shardstep.cluster.api.sampling import Sampling
+
+_RENAMED = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "num_return_sequences": "n",
+    "stop_strings": "stop",
+    **{name: name for name in ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")},
+}
+# These say how transformers computes, or describe its tensors; they do not change which tokens come out.
+_WITHOUT_EFFECT = {
+    *("bos_token_id", "pad_token_id", "decoder_start_token_id", "transformers_version", "return_dict_in_generate"),
+    *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "continuous_batching_config"),
+    *("compile_config", "disable_compile", "prefill_chunk_size", "low_memory", "renormalize_logits"),
+}
+# The values at which a setting that we lack is switched off. False and empty ones are too.
+_OFF = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "typical_p", "length_penalty", "guidance_scale"), 1),
+    "encoder_repetition_penalty": 1,
+}
+_INSTEAD = {"max_length": "max_new_tokens", "min_length": "min_new_tokens", "max_time": "timeout= of submit"}
+
+
+def convert_generation_config(config: Any) -> Sampling:
+    settings = config.to_dict()
+    if settings.get("max_new_tokens"):
+        settings.pop("max_length", None)  # transformers lets the one override the other.
+    sampling, unsupported = read_settings(settings)
+    if unsupported:
+        named = [
+            f"{name}={brief(settings[name])}" + (f" (use {_INSTEAD[name]})" if name in _INSTEAD else "")
+            for name in unsupported
+        ]
+        raise InvalidRequest(f"These GenerationConfig fields are not supported: {', '.join(named)}.")
+    return sampling
+
+
+def read_settings(settings: Mapping[str, Any]) -> tuple[Sampling, list[str]]:
+    """The settings that we can honour, and the names of those that we cannot."""
+    fields: dict[str, Any] = {"logit_bias": {}}
+    unsupported = []
+    for name, value in settings.items():
+        if value is None or name in _WITHOUT_EFFECT or name.startswith("_"):
+            continue
+        if name in _RENAMED:
+            fields[_RENAMED[name]] = value
+        elif name == "eos_token_id":  # It replaces the model's own, and -1 stands for none.
+            ids = value if isinstance(value, list | tuple) else [value]
+            fields |= {"stop_token_ids": [token_id for token_id in ids if token_id != -1], "ignore_eos": True}
+        elif (biases := _as_biases(name, value)) is not None:
+            for token_id, bias in biases:
+                fields["logit_bias"][token_id] = fields["logit_bias"].get(token_id, 0) + bias
+        elif value and value != _OFF.get(name):
+            unsupported.append(name)
+    if fields.get("do_sample") is False:
+        fields.pop("temperature", None)  # There, greedy search ignores it.
+    return Sampling(**fields), unsupported
+
+
+def _as_biases(name: str, value: Any) -> list[tuple[int, float]] | None:
+    """A setting that only raises, lowers or bans single tokens."""
+    try:
+        if name == "suppress_tokens":
+            return [(int(token_id), -math.inf) for token_id in value]
+        if name == "bad_words_ids":
+            return [(int(token_id), -math.inf) for (token_id,) in value]
+        if name == "sequence_bias":
+            pairs = value.items() if isinstance(value, dict) else value
+            return [(int(token_id), float(bias)) for (token_id,), bias in pairs]
+    except (TypeError, ValueError):
+        pass
+    return None

@@ -1,0 +1,116 @@
+"""What a request gives back, and what a pool says of itself."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardstep.cluster.api.errors import ShardstepError
+
+FinishReason = Literal["stop", "length", "cancelled", "timeout", "error"]
+State = Literal["serving", "draining", "closed", "failed"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """The prompt tokens that the prefix cache supplied."""
+    completion_tokens: int = 0
+    """Of all choices."""
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds from submission. A moment that never came is None."""
+
+    queued: float | None = None
+    """Until the end of the request's first step."""
+    first_token: float | None = None
+    total: float = 0.0
+
+
+@dataclass(frozen=True)
+class Error:
+    code: str
+    """`invalid_request`, `unavailable` or `internal`."""
+    message: str
+
+    @classmethod
+    def of(cls, error: ShardstepError) -> "Error":
+        return cls(error.code, str(error))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    index: int
+    text: str
+    """Without the stop string and the stop token."""
+    token_ids: list[int]
+    """Up to and including the token that caused the stop."""
+    logprobs: list[float] | None = None
+    """From the model's own distribution, before temperature and penalties."""
+    top_logprobs: list[dict[int, float]] | None = None
+    timestamps: list[float] | None = None
+    """Seconds from submission, a token."""
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """What is known of a request as a whole once it has ended."""
+
+    usage: Usage = Usage()
+    prompt_logprobs: list[float | None] | None = None
+    """None for the first token, which nothing predicts."""
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    seed: int | None = None
+    timings: Timings = Timings()
+    error: Error | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Summary):
+    request_id: str
+    choices: list[Choice]
+    """Empty if the request was refused."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk(Choice):
+    """What is new in one choice. Only a request's last chunk has `usage` and the fields after it."""
+
+    request_id: str
+    usage: Usage | None = None
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    seed: int | None = None
+    timings: Timings | None = None
+    error: Error | None = None
+
+
+@dataclass(frozen=True)
+class Worker:
+    replica: int
+    rank: int
+    pid: int
+    node: str
+    device: str
+    weight_bytes: int
+    cache_bytes: int
+    """Its shard of the cache when full. Memory is taken only as pages are used."""
+    kernels: str
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    running: int
+    """This and `waiting` count a request once for each of its choices."""
+    waiting: int
+    pages_total: int
+    pages_in_use: int
+    """Not counting pages kept only for prefix hits."""
+    preemptions: int
+    swaps: int
+    restarts: int
+    exact: bool
+    workers: list[Worker]

@@ -1,0 +1,106 @@
+"""Running a file's rows through a pool, and writing their results in the same order."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TextIO
+
+from tqdm import tqdm
+
+from shardstep.cluster.api.errors import InvalidOption, InvalidRequest, Overloaded, ShardstepError, Unavailable
+from shardstep.cluster.api.frontend import Frontend
+from shardstep.cluster.api.handle import Handle
+from shardstep.cluster.api.results import Error, Result
+from shardstep.cluster.batch.rows import Row, RowReader
+
+_WINDOW = 4096  # Rows between the oldest unwritten one and the newest read. It bounds the memory.
+_RETRY_SECONDS = 0.01
+
+
+@dataclass
+class Totals:
+    rows: int = 0
+    failed: int = 0
+    tokens: int = 0
+
+
+def check_paths(source: Path, target: Path, overwrite: bool) -> None:
+    """What can be told before a model is loaded."""
+    if not source.is_file():
+        raise InvalidOption(f"{source} must be a regular file, since it is read twice.")
+    if target.exists() and target.samefile(source):
+        raise InvalidOption(f"{target} is the input file.")
+    if target.exists() and not overwrite:
+        raise ShardstepError(f"{target} exists. Add --overwrite to replace it.")
+    if not target.parent.is_dir():
+        raise ShardstepError(f"Cannot write {target}: there is no folder {target.parent}.")
+
+
+@contextmanager
+def open_output(target: Path, overwrite: bool) -> Iterator[TextIO]:
+    try:
+        # A lone surrogate, which an input's escapes can hold, goes out as the same escape.
+        with open(target, "w" if overwrite else "x", encoding="utf-8", errors="backslashreplace") as output:
+            yield output
+    except OSError as error:
+        raise ShardstepError(f"Cannot write {target}: {error.strerror}.") from None
+
+
+def run_batch(pool: Frontend, reader: RowReader, num_rows: int, output: TextIO) -> Totals:
+    """Each line is flushed as it is written, so that an interrupted job leaves whole rows."""
+    totals = Totals()
+    with tqdm(total=num_rows, unit="row", disable=None) as bar:
+        for row, result in _results(pool, reader):
+            if result.error and result.error.code == Unavailable.code:
+                raise Unavailable(
+                    f"Stopped at line {row.line}, with {totals.rows:,} rows written. {result.error.message}"
+                )
+            fields = {name: value for name, value in asdict(result).items() if name not in ("request_id", "timings")}
+            line = {
+                "id": row.id,
+                "source": str(reader.path),
+                "line": row.line,
+                "choices": [],
+                **fields,
+                "extra": row.extra,
+            }
+            output.write(json.dumps(line, ensure_ascii=False) + "\n")
+            output.flush()
+            totals.rows += 1
+            totals.failed += result.error is not None
+            totals.tokens += result.usage.completion_tokens
+            bar.update()
+    return totals
+
+
+def _results(pool: Frontend, rows: Iterable[Row]) -> Iterator[tuple[Row, Result]]:
+    window: deque[tuple[Row, Handle | Result]] = deque()
+
+    def take_ready(keep_at_most: int) -> Iterator[tuple[Row, Result]]:
+        while window and (len(window) > keep_at_most or isinstance(window[0][1], Result) or window[0][1].done()):
+            row, started = window.popleft()
+            yield row, started if isinstance(started, Result) else started.result()
+
+    for row in rows:
+        while (started := _submit(pool, row)) is None:
+            yield from take_ready(_WINDOW)
+            time.sleep(_RETRY_SECONDS)
+        window.append((row, started))
+        yield from take_ready(_WINDOW)
+    yield from take_ready(0)
+
+
+def _submit(pool: Frontend, row: Row) -> Handle | Result | None:
+    """None if the queue is full."""
+    try:
+        if row.error:
+            raise row.error
+        return pool.submit(row.prompt, row.sampling)
+    except Overloaded:
+        return None
+    except (InvalidRequest, Unavailable) as error:
+        return Result(request_id="", choices=[], error=Error.of(error))

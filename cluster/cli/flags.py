@@ -1,0 +1,89 @@
+"""The flags that several commands share, made from the lists that the Python API has."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import click
+
+from shardstep.cluster.api.checks import check_sampling
+from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
+from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.options import DEFAULT_MODEL, Options, resolve_options
+
+logger = logging.getLogger(__name__)
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
+    "max_tokens": (int, "The most tokens to generate. Default: up to the context limit."),
+    "min_tokens": (int, "Do not stop before this many."),
+    "temperature": (float, "0 is greedy. Default: the model's, else 1."),
+    "top_k": (int, "Sample among this many likeliest tokens."),
+    "top_p": (float, "Sample among the likeliest tokens that add up to this."),
+    "min_p": (float, "Leave out tokens less likely than this share of the likeliest."),
+    "seed": (int, "The same seed gives the same answer."),
+    "n": (int, "How many choices."),
+    "stop": ([str], "Stop at this text. May be repeated."),
+    "stop_token_ids": ([int], "Stop at this token id. May be repeated."),
+    "ignore_eos": (bool, "Go on past the model's own end tokens."),
+    "repetition_penalty": (float, "Divides the logits of tokens in the prompt or the output."),
+    "presence_penalty": (float, "Taken from the logits of tokens in the output."),
+    "frequency_penalty": (float, "Taken once for each time that the output has the token."),
+    "logit_bias": (json.loads, 'JSON from token id to bias, as in {"50256": -100}.'),
+    "logprobs": (int, "Give logprobs, with this many alternatives."),
+    "prompt_logprobs": (int, "The same for the prompt."),
+    "timestamps": (bool, "Give each token's time."),
+    "processor_args": (json.loads, "JSON from a logits processor's name to its arguments."),
+}
+
+
+def pool_flags(command: Command) -> Command:
+    for name, field in reversed(Options.model_fields.items()):
+        kinds = get_args(field.annotation)
+        kind = click.Choice(kinds) if get_origin(field.annotation) is Literal else next(iter(kinds), field.annotation)
+        default = DEFAULT_MODEL if name == "model" else field.default
+        text = f"{field.description}" + ("" if default in (None, ()) else f" Default: {default}.")
+        command = _flag(name, kind, text)(command)
+    text = "A TOML or YAML file of options. A flag beats a SHARDSTEP_* variable, which beats the file."
+    return click.option("--config", type=click.Path(dir_okay=False, path_type=Path), help=text)(command)
+
+
+def sampling_flags(command: Command) -> Command:
+    for name, (kind, text) in reversed(_SAMPLING_FLAGS.items()):
+        command = _flag(name, kind, text)(command)
+    return command
+
+
+def read_sampling(flags: dict[str, Any]) -> Sampling:
+    try:
+        return check_sampling(Sampling(**{name: flags[name] for name in _SAMPLING_FLAGS}))
+    except InvalidRequest as error:
+        raise InvalidOption(str(error)) from None
+
+
+def read_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for `Pool`."""
+    options = resolve_options({name: flags[name] for name in Options.model_fields}, flags["config"])
+    if options.model is None:
+        logger.info("No --model is given, so using %s.", DEFAULT_MODEL)
+    return dict(options) | {"model": options.model or DEFAULT_MODEL}
+
+
+def refuse_pool_flags(flags: dict[str, Any]) -> None:
+    for name in (*Options.model_fields, "config"):
+        if flags[name] is not None:
+            raise InvalidOption(f"{_dashed(name)} sets up a pool, so it cannot go with --server.")
+
+
+def _flag(name: str, kind: Any, text: str) -> Callable[[Command], Command]:
+    if kind is bool:
+        return click.option(f"{_dashed(name)}/{_dashed(f'no_{name}')}", default=None, help=text)
+    if isinstance(kind, list):
+        return click.option(_dashed(name), type=kind[0], multiple=True, help=text)
+    return click.option(_dashed(name), type=kind, metavar="JSON" if kind is json.loads else None, help=text)
+
+
+def _dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")

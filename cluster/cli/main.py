@@ -1,0 +1,161 @@
+"""The commands, and how their errors become exit codes."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shardstep.cluster.api.errors import InvalidOption, ShardstepError
+from shardstep.cluster.cli.flags import pool_flags, read_options, read_sampling, refuse_pool_flags, sampling_flags
+
+if TYPE_CHECKING:
+    from shardstep.cluster.api.frontend import Frontend
+
+logger = logging.getLogger(__name__)
+
+FAILED, WRONG_USAGE, FAILED_ROWS = 1, 2, 3
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="shardstep")
+def commands() -> None:
+    """A tensor-parallel LLM serving pool.
+
+    \b
+    shardstep generate "What is the capital of France?" --chat --tp 2
+    shardstep serve --model gpt2 --port 50051
+    shardstep batch prompts.jsonl results.jsonl --max-tokens 64
+    """
+
+
+@commands.command()
+@click.argument("prompt")
+@click.option("--chat", is_flag=True, help="Send the prompt as a user's message, through the chat template.")
+@click.option("--server", metavar="HOST:PORT", help="Ask a running server instead of starting a pool.")
+@sampling_flags
+@pool_flags
+def generate(prompt: str, chat: bool, server: str | None, **flags: Any) -> None:
+    """Stream one answer to the terminal.
+
+    With logprobs or timestamps, the result is printed as JSON instead.
+    """
+    sampling = read_sampling(flags)
+    if not prompt:
+        raise InvalidOption("The prompt is empty.")
+    is_plain = sampling.logprobs is None and sampling.prompt_logprobs is None and not sampling.timestamps
+    with _open(server, flags) as pool:
+        handle = pool.submit([{"role": "user", "content": prompt}] if chat else prompt, sampling)
+        for chunk in handle:
+            if is_plain and chunk.index == 0:
+                print(chunk.text, end="", flush=True)
+        result = handle.result()
+    others = "".join(f"\n\n--- choice {choice.index} ---\n{choice.text}" for choice in result.choices[1:])
+    print(others if is_plain else json.dumps(asdict(result), ensure_ascii=False))
+    if result.error:
+        raise ShardstepError(result.error.message)
+
+
+@commands.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=50051, show_default=True, help="0 takes a free one.")
+@click.option(
+    "--drain-timeout", type=click.FloatRange(0), default=30, show_default=True, help="Seconds to finish after SIGTERM."
+)
+@pool_flags
+def serve(host: str, port: int, drain_timeout: float, **flags: Any) -> None:
+    """Serve a model over gRPC.
+
+    SIGTERM lets running requests finish; Ctrl-C or a second signal ends them at once.
+    """
+    from shardstep.cluster.cli.serving import serve_pool
+
+    serve_pool(read_options(flags), host, port, drain_timeout)
+
+
+@commands.command()
+@click.argument("source", metavar="INPUT", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("target", metavar="OUTPUT", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--prompt-field", metavar="NAME", help="The column that holds the prompt.")
+@click.option("--chat", is_flag=True, help="Send text prompts as a user's message, through the chat template.")
+@click.option("--overwrite", is_flag=True, help="Replace OUTPUT if it exists.")
+@sampling_flags
+@pool_flags
+def batch(source: Path, target: Path, prompt_field: str | None, chat: bool, overwrite: bool, **flags: Any) -> int:
+    """Generate for each row of a JSON Lines file.
+
+    A row has prompt, messages or token_ids, and may have an id and any sampling field. Exit code 3 means that some
+    rows failed; each has its error in OUTPUT.
+    """
+    from shardstep.cluster.batch.job import check_paths, open_output, run_batch
+    from shardstep.cluster.batch.rows import RowReader
+
+    reader = RowReader(source, read_sampling(flags), prompt_field, chat)
+    check_paths(source, target, overwrite)
+    num_rows = reader.count()
+    with _open(None, flags) as pool, open_output(target, overwrite) as output:
+        started = time.monotonic()
+        totals = run_batch(pool, reader, num_rows, output)
+        seconds = time.monotonic() - started
+    work = f"{totals.tokens:,} tokens in {seconds:.1f} s"
+    logger.info("%s", f"Wrote {totals.rows:,} rows to {target} ({totals.failed:,} failed): {work}.")
+    return FAILED_ROWS if totals.failed else 0
+
+
+@commands.command()
+@click.option("--server", metavar="HOST:PORT", required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def status(server: str, as_json: bool) -> None:
+    """Show a server's state, load and ranks."""
+    from shardstep.cluster.rpc.client import Client
+
+    with Client(server) as client:
+        fields = asdict(client.status())
+    if as_json:
+        print(json.dumps(fields))
+        return
+    workers = fields.pop("workers")
+    for name, value in fields.items():
+        print(f"{name:14}{value}")
+    for worker in workers:
+        sizes = f"weights {worker['weight_bytes'] / 2**20:,.0f} MiB, cache {worker['cache_bytes'] / 2**20:,.0f} MiB"
+        print(f"rank {worker['rank']:<9}pid {worker['pid']}, {worker['device']}, {worker['kernels']}, {sizes}")
+
+
+def _open(server: str | None, flags: dict[str, Any]) -> "Frontend":
+    if server is not None:
+        from shardstep.cluster.rpc.client import Client
+
+        refuse_pool_flags(flags)
+        return Client(server)
+    options = read_options(flags)
+    from shardstep.cluster.pool import Pool
+
+    return Pool(**options)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("shardstep: %(message)s"))
+    logging.getLogger("shardstep").addHandler(handler)
+    logging.getLogger("shardstep").setLevel(logging.INFO)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind and clean up, as on Ctrl-C.
+    try:
+        code = commands.main(standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        code = error.exit_code
+    except ShardstepError as error:
+        logger.error("error: %s", error)
+        code = WRONG_USAGE if isinstance(error, InvalidOption) else FAILED
+    except click.Abort:
+        logger.error("Interrupted.")
+        code = 128 + signal.SIGINT
+    sys.exit(code)

@@ -1,0 +1,72 @@
+"""From a config to a spec, or to a refusal that names what we cannot run."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from shardstep.cluster.api.errors import ShardstepError, describe
+from shardstep.cluster.models.families import FAMILIES
+from shardstep.cluster.models.files import ModelFiles
+from shardstep.cluster.models.rotary import stable_positions
+from shardstep.engine.model.spec import ForeignSpec, ModelSpec
+
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+# The check at load sees only short prompts, and some of these take effect only after thousands of tokens.
+_UNSUPPORTED = (
+    "quantization_config",
+    "is_encoder_decoder",
+    "add_cross_attention",
+    "use_bidirectional_attention",
+    "attention_chunk_size",
+    "attn_temperature_tuning",
+    "alibi",
+)
+
+
+def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpec | ForeignSpec, Any]:
+    """The spec, and transformers' config."""
+    stored = files.read_json("config.json")
+    model_type = stored.get("model_type")
+    if model_type not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in stored):
+        hint = " It comes with its own code, which runs only with trust_remote_code." if "auto_map" in stored else ""
+        raise ShardstepError(f"{files.name} has the model type {model_type}, which transformers does not know.{hint}")
+    is_ours = model_type in FAMILIES
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            files.folder, trust_remote_code=trust_remote_code and not is_ours
+        )
+        _refuse_unsupported(config, files.name)
+        return FAMILIES[config.model_type](config) if is_ours else _foreign(config, files, trust_remote_code), config
+    except ShardstepError:
+        raise
+    except Exception as error:
+        raise ShardstepError(f"Cannot use the config of {files.name}: {describe(error)}") from error
+
+
+def _refuse_unsupported(config: Any, name: str) -> None:
+    text = config.get_text_config()
+    found = [feature for feature in _UNSUPPORTED if getattr(config, feature, None) or getattr(text, feature, None)]
+    found += sorted({f"{kind} layers" for kind in getattr(text, "layer_types", None) or () if kind not in _LAYER_TYPES})
+    if found:
+        raise ShardstepError(f"{name} ({config.model_type}) is not supported, because of its {', '.join(found)}.")
+    # Such a checkpoint would load, and its embeddings would be taken for an output layer.
+    for architecture in config.architectures or ():
+        if any(task in architecture for task in ("Classification", "QuestionAnswering", "MaskedLM")):
+            raise ShardstepError(f"{name} is not supported: a {architecture} does not generate text.")
+    if config.model_type in FAMILIES and text.num_attention_heads % getattr(text, "num_key_value_heads", 1):
+        raise ShardstepError(f"The num_attention_heads of {name} is not a multiple of its num_key_value_heads.")
+
+
+def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool) -> ForeignSpec:
+    is_remote = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    text = config.get_text_config()
+    if not is_remote and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ShardstepError(f"{files.name} ({config.model_type}) is not supported: it is not a causal language model.")
+    if not getattr(text, "max_position_embeddings", None):
+        raise ShardstepError(f"{files.name} ({config.model_type}) is not supported: it has no max_position_embeddings.")
+    with torch.device("meta"):
+        auto_model: Any = transformers.AutoModelForCausalLM
+        model = auto_model.from_config(config, trust_remote_code=trust_remote_code, attn_implementation="eager")
+    positions = stable_positions(text)
+    return ForeignSpec(str(files.folder), trust_remote_code, text.vocab_size, positions, model.num_parameters())

@@ -1,0 +1,76 @@
+"""All that the driver needs to know of a model."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import transformers
+
+from shardstep.cluster.api.checks import check_sampling
+from shardstep.cluster.api.errors import InvalidOption, InvalidRequest, ShardstepError, describe
+from shardstep.cluster.api.generation_config import read_settings
+from shardstep.cluster.models.describe import describe_model
+from shardstep.cluster.models.files import ModelFiles
+from shardstep.cluster.options import Options
+from shardstep.cluster.requests.admission import Defaults
+from shardstep.cluster.text.tokenizer import Tokenizer
+from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "*.model")
+
+
+@dataclass(frozen=True)
+class Model:
+    files: ModelFiles
+    spec: ModelSpec | ForeignSpec
+    dtype: DType
+    max_context: int
+    tokenizer: Tokenizer
+    defaults: Defaults
+
+
+def resolve_model(name: str, options: Options) -> Model:
+    files = ModelFiles(name, options.revision, options.trust_remote_code)
+    spec, config = describe_model(files, options.trust_remote_code)
+    if isinstance(spec, ForeignSpec) and options.tp > 1:
+        raise InvalidOption(f"{config.model_type} runs on transformers' own modules, so only tp=1 works.")
+    max_context, stated = options.max_context or spec.max_positions, config.get_text_config().max_position_embeddings
+    if max_context > spec.max_positions:
+        reason = " before longrope changes its frequencies" if stated > spec.max_positions else ""
+        raise InvalidOption(f"max_context={max_context:,} is more than the model's {spec.max_positions:,}{reason}.")
+    # float16 has no native kernels, and only float32 holds its values exactly.
+    natural: DType = "bfloat16" if str(config.dtype).endswith("bfloat16") else "float32"
+    dtype = natural if options.dtype == "auto" else options.dtype
+    tokenizer = _load_tokenizer(files, options.trust_remote_code)
+    return Model(files, spec, dtype, max_context, tokenizer, _read_defaults(files, config, spec.vocab_size))
+
+
+def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Tokenizer:
+    # Without its files, transformers would quietly make a tokeniser that knows no words.
+    if not any(path for pattern in _TOKENIZER_FILES for path in files.folder.glob(pattern)):
+        logger.warning("%s has no tokeniser, so prompts must be token ids and outputs have no text.", files.name)
+        return Tokenizer(None)
+    try:
+        return Tokenizer(transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code))
+    except Exception as error:
+        raise ShardstepError(f"Cannot load the tokeniser of {files.name}: {describe(error)}") from error
+
+
+def _read_defaults(files: ModelFiles, config: Any, vocab_size: int) -> Defaults:
+    settings = files.read_json("generation_config.json")
+    if settings.get("eos_token_id") is None:
+        settings["eos_token_id"] = getattr(config.get_text_config(), "eos_token_id", None)
+    max_length = settings.pop("max_length", None)
+    try:
+        sampling, unsupported = read_settings(settings)
+        sampling = check_sampling(sampling)
+    except InvalidRequest as error:
+        raise ShardstepError(f"The generation config of {files.name} is invalid: {error}") from error
+    if unsupported:
+        logger.warning(
+            "Not supported, so not applied: %s of %s's generation config.", ", ".join(unsupported), files.name
+        )
+    eos_ids = tuple(token_id for token_id in sampling.stop_token_ids or () if token_id < vocab_size)
+    return Defaults(replace(sampling, stop_token_ids=None, ignore_eos=None), eos_ids, max_length)

@@ -1,0 +1,1 @@
+"""Putting a group of ranks on Ray, and talking to it."""

@@ -1,0 +1,57 @@
+"""The driver's end of the socket to rank 0."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from queue import SimpleQueue
+
+from shardstep.cluster.api.errors import Unavailable
+from shardstep.engine.core.messages import Command, Report
+from shardstep.worker.config import Rendezvous
+from shardstep.worker.wire import Reader, Stop, pack_command
+
+_CONNECT_SECONDS = 30.0
+_READ_BYTES = 1 << 18
+
+
+class Channel:
+    """`send` never waits: rank 0 reads only between steps, so a thread does the writing."""
+
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        address = (rendezvous.host, rendezvous.driver_port)
+        try:
+            self._socket = socket.create_connection(address, _CONNECT_SECONDS)
+        except OSError as error:
+            raise Unavailable(f"Cannot reach rank 0 at {address[0]}:{address[1]}: {error}") from error
+        self._socket.settimeout(None)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._unsent: SimpleQueue[bytes] = SimpleQueue()
+        self._unsent.put(rendezvous.secret)
+        threading.Thread(target=self._write, name="shardstep-commands", daemon=True).start()
+
+    def send(self, command: Command | Stop) -> None:
+        self._unsent.put(pack_command(command))
+
+    def reports(self) -> Iterator[Report]:
+        """Until rank 0 or `close` ends the connection."""
+        reader = Reader()
+        with suppress(OSError):
+            while data := self._socket.recv(_READ_BYTES):
+                yield from reader.reports(data)
+
+    def close(self) -> None:
+        self._unsent.put(b"")
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _write(self) -> None:
+        with self._socket:
+            while True:
+                parts = [self._unsent.get()]
+                while not self._unsent.empty():
+                    parts.append(self._unsent.get())
+                with suppress(OSError):  # The reader finds out too.
+                    self._socket.sendall(b"".join(parts))
+                if b"" in parts:
+                    return

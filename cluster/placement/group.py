@@ -1,0 +1,111 @@
+"""A group of ranks as Ray actors in one placement group."""
+
+import logging
+import time
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from shardstep.cluster.api.errors import ShardstepError, Unavailable, describe
+from shardstep.cluster.placement.actor import RankActor
+from shardstep.cluster.placement.runtime import Runtime
+from shardstep.engine.errors import EngineError, GroupBroken
+from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
+
+logger = logging.getLogger(__name__)
+
+# An embedded Ray has no one to share with, and there more ranks than cores must still be placed.
+_EMBEDDED_CPUS = 0.001
+_POLL_SECONDS = 0.25
+_BLAME_SECONDS = 2.0
+
+
+class Group:
+    def __init__(self, runtime: Runtime) -> None:
+        self.nodes: list[str] = []
+        self.ready: list[Ready] = []
+        self.last_steps: list[int] = []
+        self._runtime = runtime
+        self._placement: Any = None
+        self._actors: list[Any] = []
+        self._runs: list[Any] = []
+
+    def place(self, tp: int, timeout: float) -> None:
+        """Reserve room, and start the processes. They are not waited for."""
+        cpus = _EMBEDDED_CPUS if self._runtime.is_embedded else 1
+        self._placement = ray.util.placement_group([{"CPU": cpus}] * tp, strategy="PACK")
+        deadline = time.monotonic() + timeout
+        if not self._placement.wait(min(timeout, 3)):
+            logger.warning("Waiting up to %g s for room on the Ray cluster: %s", timeout, _shortfall(tp))
+            while not self._placement.wait(_POLL_SECONDS):
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"The Ray cluster had no room within {timeout:g} s: {_shortfall(tp)}")
+        actor_class: Any = ray.remote(RankActor)
+        for rank in range(tp):
+            strategy = PlacementGroupSchedulingStrategy(self._placement, placement_group_bundle_index=rank)
+            self._actors.append(actor_class.options(num_cpus=cpus, scheduling_strategy=strategy).remote())
+
+    def start(self, config: GroupConfig) -> Rendezvous:
+        """Load the model and begin to step. Returns where to connect to rank 0."""
+        environment = self._runtime.actor_environment
+        places = self._gather([actor.locate.remote(environment) for actor in self._actors], "starting")
+        self.nodes = [node for node, _ in places]
+        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
+        seats = [
+            Seat(rank, host, tuple(other for other in range(config.tp) if self.nodes[other] == node), cores[node])
+            for rank, (node, host) in enumerate(places)
+        ]
+        seating = [actor.seat.remote(config, seat) for actor, seat in zip(self._actors, seats, strict=True)]
+        rendezvous: Rendezvous = self._gather(seating, "starting")[0]
+        self.ready = self._gather([actor.load.remote(rendezvous) for actor in self._actors], "loading")
+        self._runs = [actor.run.remote() for actor in self._actors]
+        return rendezvous
+
+    def wait(self) -> None:
+        """Until every rank has stopped. If one fails, this raises at once, naming it."""
+        self.last_steps = self._gather(self._runs, "running")
+
+    def remove(self) -> None:
+        for actor in self._actors:
+            with suppress(RayError):
+                ray.kill(actor)
+        if self._placement is not None:
+            with suppress(RayError):
+                ray.util.remove_placement_group(self._placement)
+        self._actors, self._placement = [], None
+
+    def _gather(self, calls: list[Any], doing: str) -> list[Any]:
+        """Each rank's answer. Of several failures, the one reported is the cause, not the others' noticing it."""
+        pending, results, echo, deadline = list(calls), {}, None, 0.0
+        while pending and (echo is None or time.monotonic() < deadline):
+            done, pending = ray.wait(pending, timeout=_POLL_SECONDS)
+            for call in done:
+                try:
+                    results[call] = ray.get(call)
+                except RayError as error:
+                    failure = _explain(calls.index(call), doing, error)
+                    if not isinstance(getattr(error, "cause", None), GroupBroken):
+                        raise failure from None
+                    if echo is None:
+                        echo, deadline = failure, time.monotonic() + _BLAME_SECONDS
+        if echo:
+            raise echo
+        return [results[call] for call in calls]
+
+
+def _explain(rank: int, doing: str, error: RayError) -> ShardstepError:
+    logger.debug("Rank %d failed.", rank, exc_info=error)
+    if not isinstance(error, RayTaskError):
+        return Unavailable(
+            f"Rank {rank} died while {doing}: its process was killed, ran out of memory or lost its node."
+        )
+    kind = "" if isinstance(error.cause, EngineError) else f"{type(error.cause).__name__}: "
+    return Unavailable(f"Rank {rank} failed while {doing}: {kind}{describe(error.cause)}")
+
+
+def _shortfall(tp: int) -> str:
+    free, total = (resources.get("CPU", 0) for resources in (ray.available_resources(), ray.cluster_resources()))
+    return f"tp={tp} needs {tp} CPUs, and {free:g} of {total:g} are free."

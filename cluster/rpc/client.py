@@ -1,0 +1,127 @@
+"""A pool's methods, over gRPC."""
+
+import threading
+import time
+from contextlib import suppress
+from typing import Any, cast
+
+import grpc
+
+from shardstep.cluster.api.checks import Request
+from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable
+from shardstep.cluster.api.frontend import Frontend
+from shardstep.cluster.api.handle import Feed, Handle
+from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, Usage
+from shardstep.cluster.rpc import convert
+from shardstep.proto.v1 import generation_pb2 as pb
+from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
+
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    # Notice a server that has frozen or vanished.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+_CALL_SECONDS = 30.0
+_CANCEL_SECONDS = 2.0
+
+
+class Client(Frontend):
+    """Talks to `shardstep serve` at `host:port`. Each open request has a thread that reads its stream."""
+
+    _max_in_flight = 512
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._channel = grpc.insecure_channel(address, options=_OPTIONS)
+        self._stub = GenerationStub(self._channel)
+        self._lock = threading.RLock()
+        self._readers: dict[Handle, threading.Thread] = {}
+        self._is_closed = False
+
+    def release(self, request_id: str) -> None:
+        self._call(self._stub.Release, pb.ReleaseRequest(request_id=request_id))
+
+    def status(self) -> Status:
+        return convert.status_from_proto(self._call(self._stub.GetStatus, pb.StatusRequest()))
+
+    def close(self, drain: bool = True, timeout: float | None = None) -> None:
+        """Ends only this client's requests; the server goes on."""
+        with self._lock:
+            self._is_closed = True
+            readers = list(self._readers.values())
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            for reader in readers if drain else ():
+                reader.join(None if deadline is None else max(deadline - time.monotonic(), 0))
+        finally:
+            self._channel.close()
+            for reader in readers:
+                reader.join()
+
+    def _start(self, request: Request) -> Handle:
+        message = convert.request_to_proto(request)
+        if message.ByteSize() > convert.MAX_REQUEST_BYTES:
+            raise InvalidRequest(
+                f"The request has {message.ByteSize():,} bytes; the limit is {convert.MAX_REQUEST_BYTES:,}."
+            )
+        with self._lock:
+            self._check_open()
+            call: Any = self._stub.Generate(message)
+        num_choices = dict(call.initial_metadata() or ()).get(convert.CHOICES_HEADER)
+        if num_choices is None:
+            raise self._translate(call)
+        handle = Handle(request.request_id, request.sampling, int(num_choices), lambda: self._cancel(handle, call))
+        with self._lock:
+            reader = self._readers[handle] = threading.Thread(target=self._read, args=(call, Feed(handle)), daemon=True)
+            reader.start()
+        return handle
+
+    def _cancel(self, handle: Handle, call: Any) -> None:
+        """By id, so that the stream still ends with its usage. Once this returns, the id is free, as with a pool."""
+        with suppress(grpc.RpcError, ValueError, TimeoutError):  # ValueError: the channel is closed.
+            self._stub.Cancel(pb.CancelRequest(request_id=handle.request_id), timeout=_CANCEL_SECONDS)
+            handle.result(_CANCEL_SECONDS)
+        call.cancel()
+
+    def _read(self, call: Any, feed: Feed) -> None:
+        with suppress(grpc.RpcError):
+            for message in call:
+                _record(message, feed)
+        if not feed.handle.done():
+            was_cancelled = call.cancelled() or (self._is_closed and call.code() == grpc.StatusCode.CANCELLED)
+            usage = Usage(completion_tokens=sum(len(log.token_ids) for log in feed.logs))
+            error = None if was_cancelled else Error.of(self._translate(call))
+            feed.finish(Summary(usage=usage, error=error), "error" if error else "cancelled")
+        with self._lock:
+            del self._readers[feed.handle]
+
+    def _call(self, method: Any, message: object) -> Any:
+        self._check_open()
+        try:
+            return method(message, timeout=_CALL_SECONDS)
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Unavailable("The client is closed.")
+
+    def _translate(self, call: Any) -> ShardstepError:
+        kind = next((kind for kind, code in convert.STATUS_CODES.items() if code == call.code()), Unavailable)
+        return kind(f"{self._address} is unavailable: {call.details()}" if kind is Unavailable else call.details())
+
+
+def _record(message: pb.Chunk, feed: Feed) -> None:
+    reason = cast(FinishReason, message.finish_reason)
+    with feed.writing() as logs:
+        log = logs[message.index]
+        log.texts.append(message.text)
+        log.token_ids += message.token_ids
+        log.logprobs += message.logprobs
+        log.top_logprobs += map(convert.alternatives_from_proto, message.top_logprobs)
+        log.timestamps += message.timestamps
+        log.finish_reason = reason or None
+        if message.HasField("usage"):
+            feed.finish(convert.summary_from_proto(message), reason)

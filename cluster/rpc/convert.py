@@ -1,0 +1,102 @@
+"""Between the API's types and protobuf messages."""
+
+import json
+import math
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+import grpc
+
+from shardstep.cluster.api.checks import Chat, Prompt, Request
+from shardstep.cluster.api.errors import InvalidRequest, Overloaded, ShardstepError, Unavailable
+from shardstep.cluster.api.results import Chunk, Error, Status, Summary, Timings, Usage, Worker
+from shardstep.cluster.api.sampling import Sampling
+from shardstep.proto.v1 import generation_pb2 as pb
+
+STATUS_CODES: dict[type[ShardstepError], grpc.StatusCode] = {
+    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+}
+MAX_REQUEST_BYTES = 64 << 20
+CHOICES_HEADER = "shardstep-choices"
+"""In the initial metadata once a request is accepted. The model's defaults can make it differ from `n`."""
+
+
+def request_to_proto(request: Request) -> pb.GenerateRequest:
+    prompt: dict[str, Any]
+    if isinstance(request.prompt, Chat):
+        prompt = {"chat": {"messages": request.prompt.messages}}
+    else:
+        prompt = {"text": request.prompt} if isinstance(request.prompt, str) else {"tokens": {"ids": request.prompt}}
+    arguments = {name: json.dumps(values) for name, values in (request.sampling.processor_args or {}).items()}
+    sampling: Any = vars(request.sampling) | {"processor_args": arguments}
+    options = {name: getattr(request, name) for name in ("request_id", "priority", "timeout", "hold")}
+    return pb.GenerateRequest(**prompt, sampling=sampling, **options)
+
+
+def prompt_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
+    match message.WhichOneof("prompt"):
+        case "text":
+            return message.text
+        case "tokens":
+            return list(message.tokens.ids)
+        case "chat":
+            return [{"role": item.role, "content": item.content} for item in message.chat.messages]
+    raise InvalidRequest("The request has no prompt: set one of text, tokens and chat.")
+
+
+def sampling_from_proto(message: pb.Sampling) -> Sampling:
+    try:
+        arguments = {name: json.loads(text) for name, text in message.processor_args.items()}
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"A value of processor_args is not JSON: {error}.") from None
+    return replace(
+        Sampling(**_present(message)),
+        stop=list(message.stop),
+        stop_token_ids=list(message.stop_token_ids),
+        logit_bias=dict(message.logit_bias),
+        processor_args=arguments,
+    )
+
+
+def chunk_to_proto(chunk: Chunk) -> pb.Chunk:
+    values = dict(vars(chunk))
+    for name in ("top_logprobs", "prompt_top_logprobs"):
+        values[name] = [{"logprobs": alternatives} for alternatives in values[name] or ()]
+    for name in ("usage", "timings", "error"):
+        values[name] = values[name] and vars(values[name])
+    values["prompt_logprobs"] = [math.nan if value is None else value for value in chunk.prompt_logprobs or ()]
+    return pb.Chunk(**values)
+
+
+def summary_from_proto(message: pb.Chunk) -> Summary:
+    alternatives = [alternatives_from_proto(item) for item in message.prompt_top_logprobs[1:]]
+    return Summary(
+        usage=Usage(**_present(message.usage)),
+        prompt_logprobs=[None, *message.prompt_logprobs[1:]] if message.prompt_logprobs else None,
+        prompt_top_logprobs=[None, *alternatives] if message.prompt_logprobs else None,
+        seed=message.seed,
+        timings=Timings(**_present(message.timings)),
+        error=Error(message.error.code, message.error.message) if message.HasField("error") else None,
+    )
+
+
+def alternatives_from_proto(message: pb.Alternatives) -> dict[int, float]:
+    """A protobuf map has no order; ours is best first."""
+    return dict(sorted(message.logprobs.items(), key=lambda pair: (-pair[1], pair[0])))
+
+
+def status_to_proto(status: Status) -> pb.Status:
+    return pb.Status(**asdict(status))
+
+
+def status_from_proto(message: pb.Status) -> Status:
+    def read(kind: type, source: object) -> dict[str, Any]:
+        return {field.name: getattr(source, field.name) for field in fields(kind)}
+
+    return replace(Status(**read(Status, message)), workers=[Worker(**read(Worker, item)) for item in message.workers])
+
+
+def _present(message: Any) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}

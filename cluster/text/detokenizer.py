@@ -1,0 +1,53 @@
+"""Text from one token at a time."""
+
+from collections.abc import Callable, Sequence
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MIN_CONTEXT, _MAX_CONTEXT = 4, 16
+
+
+class Detokenizer:
+    """A token's text depends on those before it: its space may be dropped at the start, and it may end a character.
+
+    So a short window of tokens is decoded, and what the newest one adds to it is given out. An incomplete character at
+    the end is held back. The window starts afresh after each whole character, so a token's cost does not grow.
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
+        for length in range(_MIN_CONTEXT, _MAX_CONTEXT):
+            self._window = list(prompt[-length:])
+            self._given = decode(self._window)
+            if _starts_cleanly(self._given):
+                break
+        self._num_settled = len(self._window)
+
+    def add(self, token_id: int) -> str:
+        self._window.append(token_id)
+        text = self._decode(self._window)
+        if text.endswith(_INCOMPLETE):
+            whole = text.rstrip(_INCOMPLETE)
+            return "" if self._given.startswith(whole) else self._advance(whole)
+        new = self._advance(text)
+        fresh = self._window[self._num_settled :]
+        if _starts_cleanly(fresh_text := self._decode(fresh)):
+            self._window, self._given = fresh, fresh_text
+        elif not fresh_text and not new and len(self._window) > _MAX_CONTEXT:
+            del self._window[self._num_settled :]  # A long run of special tokens.
+        self._num_settled = len(self._window)
+        return new
+
+    def flush(self) -> str:
+        """At the end: what was held back, as replacement characters."""
+        return self._advance(self._decode(self._window))
+
+    def _advance(self, text: str) -> str:
+        given, self._given = self._given, text
+        # What was given changes if the prompt ended inside a character, or if a bad byte spoils those before it.
+        while not text.startswith(given):
+            given = given[:-1]
+        return text[len(given) :]
+
+
+def _starts_cleanly(text: str) -> bool:
+    return bool(text) and not text.startswith(_INCOMPLETE)

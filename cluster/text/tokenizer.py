@@ -1,0 +1,56 @@
+"""A model's tokeniser and chat template, behind the three calls that the driver makes."""
+
+from typing import Any
+
+from shardstep.cluster.api.checks import Chat
+from shardstep.cluster.api.errors import InvalidRequest, describe
+
+
+class Tokenizer:
+    """Wraps one of transformers, or None for a model without one. Safe to call from several threads."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._size = 0 if tokenizer is None else len(tokenizer)
+        if self._backend is not None:
+            # A tokeniser file can ask for both. Nothing may be cut or added silently.
+            self._backend.no_truncation()
+            self._backend.no_padding()
+
+    def encode(self, prompt: str | list[int] | Chat) -> list[int]:
+        if isinstance(prompt, list):
+            return prompt
+        if self._tokenizer is None:
+            raise InvalidRequest("This model has no tokeniser, so a prompt must be a list of token ids.")
+        if isinstance(prompt, Chat) and not self._tokenizer.chat_template:
+            raise InvalidRequest("This model has no chat template, so a prompt must be text or token ids.")
+        try:
+            return self._encode_chat(prompt) if isinstance(prompt, Chat) else self._encode_text(prompt)
+        except Exception as error:  # Templates raise what they like, at a role that they do not know for one.
+            raise InvalidRequest(
+                f"The model's tokeniser or chat template refused the prompt: {describe(error)}"
+            ) from error
+
+    def decode(self, token_ids: list[int]) -> str:
+        """Special tokens, and ids that only the model has, give no text."""
+        if self._backend is not None:
+            return str(self._backend.decode(token_ids, skip_special_tokens=True))
+        known = [token_id for token_id in token_ids if token_id < self._size]
+        if not known:
+            return ""
+        return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def _encode_chat(self, chat: Chat) -> list[int]:
+        options = {"add_generation_prompt": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        return list(self._tokenizer.apply_chat_template(chat.messages, **options))
+
+    def _encode_text(self, text: str) -> list[int]:
+        # Text that has been through a template starts with a BOS of its own.
+        bos = self._tokenizer.bos_token
+        token_ids = list(self._tokenizer.encode(text, verbose=False))
+        if bos and text.startswith(bos):
+            plain = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            if token_ids[: len(plain) + 1] == [self._tokenizer.bos_token_id, *plain]:
+                del token_ids[0]
+        return token_ids
