@@ -22,12 +22,12 @@ class Channel:
         address = (rendezvous.host, rendezvous.driver_port)
         try:
             self._socket = socket.create_connection(address, _CONNECT_SECONDS)
+            self._socket.sendall(rendezvous.secret)
         except OSError as error:
             raise Unavailable(f"Cannot reach rank 0 at {address[0]}:{address[1]}: {error}") from error
         self._socket.settimeout(None)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._unsent: SimpleQueue[bytes] = SimpleQueue()
-        self._unsent.put(rendezvous.secret)
         threading.Thread(target=self._write, name="shardstep-commands", daemon=True).start()
 
     def send(self, command: Command | Stop) -> None:

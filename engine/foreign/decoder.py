@@ -23,6 +23,7 @@ def load_modules(spec: ForeignSpec, dtype: DType) -> Any:
         spec.folder,
         dtype=getattr(torch, dtype),
         attn_implementation="eager",
+        experts_implementation="eager",  # The grouped kind takes only some sizes on a CPU.
         trust_remote_code=spec.trust_remote_code,
         use_safetensors=True,
         output_loading_info=True,

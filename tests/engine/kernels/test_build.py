@@ -1,0 +1,54 @@
+import platform
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from shardstep.engine.errors import EngineError
+from shardstep.engine.kernels.native.build import VARIANTS, BuildError, build
+from shardstep.worker.backend import choose_backend
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instructions")
+@pytest.mark.parametrize(
+    ("variant", "instruction"),
+    [(VARIANTS[0], "vdpbf16ps"), (VARIANTS[1], "vfmadd231ps %zmm"), (VARIANTS[2], "vfmadd231ps %ymm")],
+)
+def test_each_variant_compiles_to_its_own_instructions(variant, instruction):
+    listing = subprocess.run(["objdump", "-d", build(variant)], capture_output=True, text=True, check=True).stdout
+    assert instruction in listing
+
+
+@pytest.fixture
+def fake_compiler(tmp_path, monkeypatch):
+    def install(body):
+        script = tmp_path / "compiler"
+        script.write_text(f'#!/bin/bash\n[[ "$*" == *--version ]] && exit\n{body}\n')
+        script.chmod(0o755)
+        monkeypatch.setenv("CXX", str(script))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    return install
+
+
+def test_ranks_that_start_together_build_once(tmp_path, fake_compiler):
+    fake_compiler(f'echo run >> {tmp_path}/runs; sleep 0.3; echo library > "${{@: -1}}"')
+    with ThreadPoolExecutor(4) as threads:
+        (library,) = set(threads.map(build, [VARIANTS[-1]] * 4))
+    assert library.read_text() == "library\n"
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_a_failed_build_names_the_compilers_error(fake_compiler):
+    fake_compiler("echo 'a note' >&2; echo 'error: no such flag' >&2; exit 1")
+    with pytest.raises(BuildError, match="failed: error: no such flag"):
+        build(VARIANTS[-1])
+
+
+def test_without_a_compiler_plain_torch_stands_in_with_a_warning(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    backend = choose_backend("auto", "float32", 1, is_foreign=False)
+    assert backend.name == "sdpa"
+    assert "no C++ compiler" in backend.warning and "slower" in backend.warning
+    with pytest.raises(EngineError, match=r"no C\+\+ compiler"):
+        choose_backend("native", "float32", 1, is_foreign=False)

@@ -1,0 +1,108 @@
+"""The sampler of every backend, against transformers' logits processors."""
+
+from array import array
+
+import pytest
+import torch
+import transformers
+
+from shardstep.engine.collectives.interface import Solo
+from shardstep.engine.core.history import History
+from shardstep.engine.core.messages import NO_TOKEN, SamplingRule, Segment
+from shardstep.engine.sampler import Query, Sampler
+from support.kernels import BACKENDS, make_kernels
+
+pytestmark = pytest.mark.parametrize("backend", [backend for backend in BACKENDS if backend != "eager"])
+
+LOGITS = 2 * torch.randn(77, generator=torch.Generator().manual_seed(0))
+ORDER = LOGITS.argsort(descending=True).tolist()
+PROMPT, OUTPUT = [ORDER[0], ORDER[60]], [ORDER[1], ORDER[2], ORDER[2]]
+
+
+def sample(backend, logits, rules, given_id=None):
+    history, last = History(PROMPT + OUTPUT, len(PROMPT)), array("i", OUTPUT[-1:])
+    segments = [Segment(0, len(history.token_ids) - 1, last, [], rule, range(0), True, history) for rule in rules]
+    sampler = Sampler(logits.expand(len(rules), -1).contiguous(), make_kernels(backend, "float32"), Solo())
+    return list(sampler.sample([Query(segment, given_id) for segment in segments]))
+
+
+def presence_and_frequency(_, scores):
+    return scores - torch.zeros(77).index_put((torch.tensor(OUTPUT[:2]),), torch.tensor([0.5 + 0.7, 0.5 + 2 * 0.7]))
+
+
+@pytest.mark.parametrize(
+    ("rule", "processors"),
+    [
+        ({}, []),
+        ({"temperature": 0.6}, [transformers.TemperatureLogitsWarper(0.6)]),
+        ({"top_k": 5}, [transformers.TopKLogitsWarper(5)]),
+        ({"top_p": 0.7}, [transformers.TopPLogitsWarper(0.7)]),
+        ({"min_p": 0.2}, [transformers.MinPLogitsWarper(0.2)]),
+        ({"presence_penalty": 0.5, "frequency_penalty": 0.7}, [presence_and_frequency]),
+        (
+            {"stop_token_ids": ORDER[:2], "min_length": 6},
+            [transformers.MinLengthLogitsProcessor(6, ORDER[:2])],
+        ),
+        (
+            {
+                "logit_bias": [(ORDER[60], 9.0)],
+                "repetition_penalty": 1.6,
+                "temperature": 1.5,
+                "top_k": 20,
+                "top_p": 0.8,
+            },
+            [
+                transformers.SequenceBiasLogitsProcessor({(ORDER[60],): 9.0}),
+                transformers.RepetitionPenaltyLogitsProcessor(1.6),
+                transformers.TemperatureLogitsWarper(1.5),
+                transformers.TopKLogitsWarper(20),
+                transformers.TopPLogitsWarper(0.8),
+            ],
+        ),
+    ],
+)
+def test_tokens_follow_the_distribution_of_transformers(backend, rule, processors):
+    scores = LOGITS[None].clone()
+    for processor in processors:
+        scores = processor(torch.tensor([PROMPT + OUTPUT]), scores)
+    expected, count = scores[0].softmax(0), 6000
+    samples = sample(
+        backend, LOGITS, [SamplingRule(**{"temperature": 1.0, **rule}, seed=seed) for seed in range(count)]
+    )
+    counts = torch.bincount(torch.tensor([each.token_id for each in samples]), minlength=len(LOGITS))
+    assert not counts[expected == 0].any()
+    deviations = (counts - count * expected).abs() / (count * expected + 1).sqrt()
+    assert deviations.max() < 4
+
+
+def test_rules_mixed_in_a_batch_give_what_each_gives_alone(backend):
+    rules = [
+        SamplingRule(temperature=float(seed % 3), seed=seed, num_alternatives=seed % 4 - 1, **extra)
+        for seed, extra in enumerate(
+            [{}, {"top_p": 0.5}, {"repetition_penalty": 5.0}, {"logit_bias": [(3, 20.0)]}, {"frequency_penalty": 3.0}]
+            * 3
+        )
+    ]
+    assert sample(backend, LOGITS, rules) == [sample(backend, LOGITS, [rule])[0] for rule in rules]
+
+
+def test_logprobs_are_the_models_own_whatever_the_rule(backend):
+    rule = SamplingRule(temperature=0.3, logit_bias=[(ORDER[40], 50.0)], num_alternatives=3, num_prompt_alternatives=0)
+    (sampled,), (scored,) = sample(backend, LOGITS, [rule]), sample(backend, LOGITS, [rule], given_id=5)
+    logprobs = LOGITS.log_softmax(0).tolist()
+    assert sampled[:2] == (ORDER[40], pytest.approx(logprobs[ORDER[40]], abs=1e-5))
+    assert sampled.alternatives == [(token_id, pytest.approx(logprobs[token_id], abs=1e-5)) for token_id in ORDER[:3]]
+    assert scored[:2] == (5, pytest.approx(logprobs[5], abs=1e-5))
+
+
+@pytest.mark.parametrize("rule", [{"top_p": 1e-300}, {"top_k": 1}, {"min_p": 1.0}, {"temperature": 2e-4}])
+def test_the_narrowest_filters_are_greedy(backend, rule):
+    rules = [SamplingRule(**{"temperature": 1.0, **rule}, seed=seed) for seed in range(50)]
+    assert {each.token_id for each in sample(backend, LOGITS, rules)} == {ORDER[0]}
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_give_no_token(backend, value):
+    rules = [SamplingRule(), SamplingRule(temperature=1.0, num_alternatives=2)]
+    for each in sample(backend, LOGITS.index_fill(0, torch.tensor(76), value), rules):
+        assert each.token_id == NO_TOKEN and "not finite" in each.error

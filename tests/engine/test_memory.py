@@ -1,0 +1,62 @@
+import os
+
+import psutil
+import pytest
+
+from shardstep.engine.budget import CacheBudget, count_pages
+from shardstep.engine.cache import PagedCache, PageLayout
+from shardstep.engine.core.limits import CacheShape
+from shardstep.engine.errors import EngineError
+from shardstep.engine.host import free_memory, usable_cores
+from shardstep.engine.model.groups import group_layers
+
+MIB = 1 << 20
+
+
+def cgroups(root, membership, files):
+    for name, content in {"membership": membership, **files}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{content}\n")
+    return root, root / "membership"
+
+
+def test_the_limit_of_an_enclosing_cgroup_v2_counts(tmp_path):
+    files = {
+        "pod/memory.max": 100 * MIB,
+        "pod/memory.current": 70 * MIB,
+        "pod/memory.stat": f"inactive_file {20 * MIB}",
+    }
+    files |= {"pod/app/memory.max": "max", "pod/app/memory.current": MIB}
+    assert free_memory(*cgroups(tmp_path, "0::/pod/app", files)) == 50 * MIB
+
+
+def test_a_container_on_cgroup_v1_sees_its_limit_at_the_top(tmp_path):
+    files = {"memory/memory.limit_in_bytes": 100 * MIB, "memory/memory.usage_in_bytes": 30 * MIB}
+    assert free_memory(*cgroups(tmp_path, "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc", files)) == 70 * MIB
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("50000 100000", 1), ("max 100000", len(os.sched_getaffinity(0)))])
+def test_a_cpu_quota_limits_the_cores(tmp_path, quota, cores):
+    assert usable_cores(*cgroups(tmp_path, "0::/", {"cpu.max": quota})) == cores
+
+
+def test_the_cache_takes_its_fraction_of_what_the_swap_space_leaves():
+    assert count_pages(CacheBudget(0.5, None, swap_gib=0.25), 16, 2, MIB, 1024 * MIB) == (384, 256)
+
+
+def test_cache_tokens_is_room_in_every_layer_group():
+    assert count_pages(CacheBudget(0.5, 100), 16, 3, MIB, 1024 * MIB) == (7 * 3, 0)
+
+
+def test_a_cache_that_does_not_fit_is_refused_with_what_would():
+    with pytest.raises(EngineError, match=r"cache_tokens=100,000 needs 6.10 GiB, .* room for 16,384 tokens"):
+        count_pages(CacheBudget(0.5, 100_000), 16, 1, MIB, 1024 * MIB)
+
+
+def test_the_cache_touches_memory_only_as_it_is_used():
+    before = psutil.Process().memory_info().rss
+    cache = PagedCache(PageLayout(group_layers((None,) * 2), (MIB, MIB)), CacheShape(16, (None,), 1024, 1024))
+    assert cache.num_bytes == 2048 * MIB
+    assert psutil.Process().memory_info().rss - before < 16 * MIB
+    cache.slots[0][:64] = 1
+    assert 48 * MIB < psutil.Process().memory_info().rss - before < 96 * MIB

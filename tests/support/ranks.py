@@ -1,0 +1,108 @@
+"""A real group of ranks on threads instead of Ray actors, which makes a matrix of models and sizes quick."""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from shardstep.cluster.models.resolve import resolve_model
+from shardstep.cluster.options import Options
+from shardstep.cluster.placement.channel import Channel
+from shardstep.cluster.startup import group_config
+from shardstep.engine.core.messages import Admit, Load, SamplingRule
+from shardstep.worker.config import Seat
+from shardstep.worker.rank import Rank
+from shardstep.worker.wire import Stop
+
+
+def make_config(model, **options):
+    options = Options(**{"cache_tokens": 2048, **options})
+    return replace(group_config(resolve_model(model, options), options), collective_timeout=60)
+
+
+def make_seats(tp, on_one_node=True):
+    # One core each: the native thread pool belongs to the process, and here the ranks share one.
+    return [Seat(rank, "127.0.0.1", tuple(range(tp)) if on_one_node else (rank,), max_cores=1) for rank in range(tp)]
+
+
+@dataclass
+class Outcome:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    logits: dict = field(default_factory=dict)
+    """By the position that they were computed at."""
+    cached: int = 0
+    finish_reason: str | None = None
+
+
+class Driver:
+    """Sends prompts down a channel, and collects what comes back."""
+
+    def __init__(self, rendezvous):
+        self.channel = Channel(rendezvous)
+        self.reports = self.channel.reports()
+        self.outcomes = defaultdict(Outcome)
+        self.load = Load()
+        self.next_id = 0
+
+    def admit(self, prompt, count, n=1, **rule):
+        rule = SamplingRule(**{"num_alternatives": 0, **rule})
+        self.channel.send(Admit(self.next_id, prompt, len(prompt), len(prompt) + count, rule, n))
+        self.next_id += n
+        return [self.outcomes[sequence_id] for sequence_id in range(self.next_id - n, self.next_id)]
+
+    def read(self):
+        report = next(self.reports)
+        self.load = report.load
+        for sequence_id, cached in report.started:
+            self.outcomes[sequence_id].cached = cached
+        for sequence_id, sample in report.scored:
+            self.outcomes[sequence_id].scores.append(sample.logprob)
+        for sequence_id, sample, finish_reason in report.outputs:
+            outcome = self.outcomes[sequence_id]
+            outcome.tokens.append(sample.token_id)
+            outcome.logprobs.append(sample.logprob)
+            outcome.finish_reason = finish_reason
+
+    def finish(self, outcomes):
+        while not all(outcome.finish_reason for outcome in outcomes):
+            self.read()
+        return outcomes
+
+    def generate(self, prompts, count, **rule):
+        return self.finish([outcome for prompt in prompts for outcome in self.admit(prompt, count, **rule)])
+
+
+@contextmanager
+def running_group(model, on_one_node=True, prepare=lambda rank: None, **options):
+    """Yields a `Driver`. `prepare` sees each rank once it has loaded."""
+    config = make_config(model, **options)
+    ranks = [Rank(config, seat) for seat in make_seats(config.tp, on_one_node)]
+    rendezvous = ranks[0].open()
+    with ThreadPoolExecutor(config.tp) as threads:
+        ready = list(threads.map(lambda rank: rank.load(rendezvous), ranks))
+        driver = Driver(rendezvous)
+        driver.ranks, driver.ready = ranks, ready
+        _record_logits(ranks[0].runner, driver.outcomes)
+        for rank in ranks:
+            prepare(rank)
+        driver.runs = [threads.submit(rank.run) for rank in ranks]
+        try:
+            yield driver
+        finally:
+            driver.channel.send(Stop.ABORT)
+            driver.channel.close()
+
+
+def _record_logits(runner, outcomes):
+    sample = runner._sampler.sample
+
+    def recording(queries):
+        for row, (segment, given_id) in enumerate(queries):
+            if given_id is None:
+                position = segment.start + len(segment.token_ids) - 1
+                outcomes[segment.sequence_id].logits[position] = runner.logits[row].clone()
+        return sample(queries)
+
+    runner._sampler.sample = recording

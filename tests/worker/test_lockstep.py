@@ -1,0 +1,147 @@
+import os
+import pickle
+import random
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from shardstep.engine.core.messages import Cancel
+from shardstep.engine.errors import GroupBroken
+from shardstep.worker import rank as rank_module
+from shardstep.worker.control import Control, Diverged
+from shardstep.worker.link import accept_driver, listen
+from shardstep.worker.wire import Stop
+from support import rank_process
+from support.models import random_ids
+from support.ranks import Driver, make_config, make_seats, running_group
+
+both_collectives = pytest.mark.parametrize("on_one_node", [True, False], ids=["shared_memory", "distributed"])
+
+
+def tell_all(processes, values):
+    for process, value in zip(processes, values, strict=True):
+        pickle.dump(value, process.stdin)
+        process.stdin.flush()
+    return [pickle.load(process.stdout) for process in processes]
+
+
+def test_ranks_with_different_hash_seeds_clocks_and_memory_make_the_same_plans(tiny):
+    config = make_config(
+        tiny("gemma2"), tp=3, cache_tokens=None, memory_fraction=4e-5, page_size=4, max_batch_tokens=24
+    )
+    with ExitStack() as stack:
+        processes = []
+        for rank in range(3):
+            environment = os.environ | {"PYTHONHASHSEED": str(rank + 1)}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            processes.append(
+                stack.enter_context(
+                    subprocess.Popen([sys.executable, "-P", rank_process.__file__], env=environment, **pipes)
+                )
+            )
+            stack.callback(processes[-1].kill)
+        rendezvous = tell_all(processes, [(config, seat, (4 - seat.rank) << 30) for seat in make_seats(3)])[0]
+        ready = tell_all(processes, [rendezvous] * 3)
+        driver, rng, deadlines = Driver(rendezvous), random.Random(0), []
+        for sequence_id in range(200):
+            driver.admit(random_ids(rng.randint(1, 20), sequence_id % 9), 30, temperature=1.0, seed=rng.getrandbits(53))
+            if sequence_id % 10:
+                deadlines.append(threading.Timer(rng.uniform(0.001, 0.2), driver.channel.send, [Cancel(sequence_id)]))
+                deadlines[-1].start()
+        for deadline in deadlines:
+            deadline.join()
+        driver.finish([driver.outcomes[sequence_id] for sequence_id in range(0, 200, 10)])
+        driver.channel.send(Stop.DRAIN)
+        driver.channel.close()
+        endings = [pickle.load(process.stdout) for process in processes]
+    assert len({rank.shape for rank in ready}) == 1
+    assert ready[0].collectives == "SharedMemory"
+    assert endings[0] == endings[1] == endings[2]
+    _, plans, heavy_imports = endings[0]
+    assert len(plans) > 100 and driver.load.preemptions > 0
+    assert heavy_imports == []
+
+
+@both_collectives
+def test_a_drain_finishes_the_work_and_stops_every_rank_on_one_step(tiny, on_one_node):
+    with running_group(tiny("llama"), on_one_node, tp=3) as group:
+        outcomes = group.admit([1, 2, 3], 25)
+        group.channel.send(Stop.DRAIN)
+        assert len(group.finish(outcomes)[0].tokens) == 25
+        assert next(group.reports, None) is None
+    assert len({run.result() for run in group.runs}) == 1
+
+
+@both_collectives
+def test_any_rank_can_abort_all_on_one_step(tiny, monkeypatch, on_one_node):
+    class Impatient(Control):
+        def exchange(self, digest, is_idle):
+            if self._group.rank == 2 and not is_idle:
+                self.request_stop(Stop.ABORT)
+            return super().exchange(digest, is_idle)
+
+    monkeypatch.setattr(rank_module, "Control", Impatient)
+    with running_group(tiny("llama"), on_one_node, tp=3) as group:
+        group.admit([1, 2, 3], 200)
+        assert len(list(group.reports)) == 1
+    assert len({run.result() for run in group.runs}) == 1
+
+
+def test_a_lost_driver_stops_the_ranks(tiny):
+    with running_group(tiny("llama"), tp=2) as group:
+        group.admit([1], 200)
+        group.read()
+        group.channel.close()
+        assert group.runs[0].result(timeout=30) == group.runs[1].result(timeout=30)
+
+
+@both_collectives
+def test_ranks_whose_plans_differ_stop_before_the_forward_pass(tiny, on_one_node):
+    executed = []
+
+    def prepare(rank):
+        rank.runner.execute = lambda plan: executed.extend(plan.segments) or []
+        if rank._seat.rank == 1:
+            rank.scheduler._tables.pool.allocate()
+
+    with running_group(tiny("llama"), on_one_node, prepare, tp=2) as group:
+        group.admit([1, 2, 3], 5)
+        assert list(group.reports) == []
+    errors = [run.exception() for run in group.runs]
+    assert any(isinstance(error, Diverged) and "rank 1: step" in str(error) for error in errors)
+    assert all(errors) and not executed
+
+
+def test_a_rank_that_raises_releases_those_that_wait_for_it(tiny):
+    def prepare(rank):
+        if rank._seat.rank == 1:
+            rank.runner._body = lambda rows: 1 / 0
+
+    with running_group(tiny("llama"), prepare=prepare, tp=3) as group:
+        group.admit([1, 2, 3], 5)
+        assert list(group.reports) == []
+    assert [type(run.exception()) for run in group.runs] == [GroupBroken, ZeroDivisionError, GroupBroken]
+
+
+def test_a_payload_larger_than_the_mailbox_arrives_whole(tiny):
+    with running_group(tiny("llama"), tp=2) as group:
+        big, small = (group.generate([[1]], 5, stop_token_ids=ids)[0] for ids in (list(range(10**5, 10**6)), []))
+    assert big.tokens == small.tokens
+
+
+def test_rank_0_admits_only_a_connection_with_the_secret():
+    listener = listen("127.0.0.1")
+    address = listener.getsockname()
+    with ThreadPoolExecutor(1) as threads:
+        accepted = threads.submit(accept_driver, listener, b"right", 30)
+        with socket.create_connection(address) as stranger, socket.create_connection(address) as driver:
+            stranger.sendall(b"wrong")
+            assert stranger.recv(1) == b""
+            driver.sendall(b"right!")
+            with accepted.result() as connection:
+                assert connection.recv(1) == b"!"
