@@ -45,7 +45,7 @@ class Options(BaseModel):
     memory_fraction: float = Field(
         0.5, gt=0, le=1, description="The cache's share of the memory that the weights leave."
     )
-    page_size: int = Field(16, ge=1, le=4096, description="Tokens a page.")
+    page_size: int | None = Field(None, ge=1, le=4096, description="Tokens a page. Default: 8 or 16, to suit the CPU.")
     prefix_cache: bool = Field(True, description="Share and keep the pages of common prefixes.")
     swap_gib: float = Field(
         0, ge=0, description="Memory a host for preempted requests' pages; else they are recomputed."

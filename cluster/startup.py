@@ -73,7 +73,6 @@ def group_config(model: "Model", options: Options) -> GroupConfig:
         tp=options.tp,
         attention=options.attention,
         limits=Limits(
-            page_size=options.page_size,
             max_batch_tokens=options.max_batch_tokens,
             max_batch_requests=options.max_batch_requests,
             prefix_cache=options.prefix_cache,
@@ -81,6 +80,7 @@ def group_config(model: "Model", options: Options) -> GroupConfig:
             admission_margin=options.admission_margin,
         ),
         cache=CacheBudget(options.memory_fraction, options.cache_tokens, options.swap_gib),
+        page_size=options.page_size,
         logits_processors=options.logits_processors,
     )
 

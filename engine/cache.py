@@ -14,6 +14,7 @@ from shardstep.engine.kernels.interface import AttentionLayer, Batch, CacheView,
 from shardstep.engine.model.groups import LayerGroups, group_layers
 
 _CACHE_LINE = 64  # Kernels may read this far past the last page.
+_ALIASING_BYTES = 32 << 10
 
 Moves = list[tuple[int, int]]
 
@@ -31,7 +32,8 @@ def lay_out_page(layers: Sequence[AttentionLayer], kernels: Kernels[Any], page_s
     slot_bytes = [0] * groups.size
     for layer, (_, slot) in zip(layers, groups.places, strict=True):
         slot_bytes[slot] = max(slot_bytes[slot], layer.num_kv_heads * kernels.page_bytes(layer.head_size, page_size))
-    return PageLayout(groups, tuple(slot_bytes))
+    # At a stride of a large power of two, one head's pages would all compete for the same sets of the CPU's caches.
+    return PageLayout(groups, tuple(size + size // 32 if size % _ALIASING_BYTES == 0 else size for size in slot_bytes))
 
 
 class PagedCache:

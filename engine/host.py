@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -40,8 +41,11 @@ def usable_cores(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) -> i
 
 
 def reserve(num_bytes: int) -> mmap.mmap:
-    """Zeroed memory that costs nothing until it is written."""
-    return mmap.mmap(-1, num_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    """Zeroed memory that costs nothing until it is written, in huge pages where the kernel has them."""
+    memory = mmap.mmap(-1, num_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[Path]:

@@ -21,6 +21,8 @@ class GroupConfig:
     attention: Attention
     limits: Limits
     cache: CacheBudget
+    page_size: int | None
+    """None leaves it to the kernels."""
     logits_processors: tuple[str, ...] = ()
     collective_timeout: float = 600.0
 

@@ -53,8 +53,9 @@ class Rank:
             for path in config.logits_processors if seat.rank == 0 else ():
                 import_processor(path)
             model = self._load_model(backend.kernels)
-            layout = lay_out_page(model.layers, backend.kernels, config.limits.page_size)
-            self.cache = PagedCache(layout, self._agree_on_shape(layout))
+            page_size = config.page_size or max(self._group.all_reduce_words([backend.kernels.page_size]))[0]
+            layout = lay_out_page(model.layers, backend.kernels, page_size)
+            self.cache = PagedCache(layout, self._agree_on_shape(layout, page_size))
             self.runner = Runner(model, config.spec, self.cache, backend.kernels, self._group, config.limits)
             self.scheduler = Scheduler(config.limits, self.cache.shape)
         return Ready(
@@ -95,9 +96,9 @@ class Rank:
         weights = WeightLoader(config.weight_paths, sharding, self._seat.rank, kernels).load()
         return Decoder(weights, sharding, kernels, self._group, config.limits.max_batch_tokens)
 
-    def _agree_on_shape(self, layout: PageLayout) -> CacheShape:
+    def _agree_on_shape(self, layout: PageLayout, page_size: int) -> CacheShape:
         """The smallest counts among the ranks. The first exchange also waits until all their weights are in memory."""
-        page_size, windows = self._config.limits.page_size, layout.groups.windows
+        windows = layout.groups.windows
         table = self._group.all_reduce_words([sum(layout.slot_bytes)])
         page_bytes = sum(table[rank][0] for rank in self._seat.neighbours)
         counts = count_pages(self._config.cache, page_size, len(windows), page_bytes, free_memory())

@@ -1,5 +1,6 @@
 """The Ray actor: a thin shell around a rank."""
 
+import gc
 import os
 
 import ray
@@ -23,4 +24,5 @@ class RankActor:
         return self._rank.load(rendezvous)
 
     def run(self) -> int:
+        gc.freeze()  # Else the collector walks all of torch's objects now and then, in the middle of a step.
         return self._rank.run()

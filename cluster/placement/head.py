@@ -18,6 +18,7 @@ import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _OBJECT_STORE_BYTES = 80 << 20  # Near Ray's minimum: nothing of ours goes through it.
+_IDLE_HELPERS = ("log_monitor.py", "monitor.py", "dashboard.py")
 _SYSTEM_CONFIG = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
@@ -46,12 +47,21 @@ def main(folder: Path) -> NoReturn:
             _temp_dir=str(folder),
             _system_config=_SYSTEM_CONFIG,
         )
+        _end_idle_helpers()
         print("address", ray.get_runtime_context().gcs_address, flush=True)
         threading.Event().wait()
     except Exception as error:
         print("error", *f"{type(error).__name__}: {error}".split(), flush=True)
     finally:
         _end(folder)
+
+
+def _end_idle_helpers() -> None:
+    """They serve nobody here, and each time one wakes it stalls a step: about 1% of the speed on two cores."""
+    for process in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(Path(argument).name in _IDLE_HELPERS for argument in process.cmdline()):
+                process.kill()
 
 
 def _end_with_driver(folder: Path) -> NoReturn:

@@ -9,7 +9,6 @@ Policy = Literal["fifo", "prefill_first"]
 
 @dataclass(frozen=True)
 class Limits:
-    page_size: int
     max_batch_tokens: int
     max_batch_requests: int
     prefix_cache: bool = True

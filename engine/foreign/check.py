@@ -20,7 +20,8 @@ from shardstep.engine.model.spec import DType, ForeignSpec
 from shardstep.engine.runner import Runner
 
 # Chunks that end inside pages, and a step that holds the end of one prompt and the start of the next.
-_LIMITS = Limits(page_size=4, max_batch_tokens=17, max_batch_requests=2, prefix_cache=False)
+_PAGE_SIZE = 4
+_LIMITS = Limits(max_batch_tokens=17, max_batch_requests=2, prefix_cache=False)
 _PROMPT_LENGTHS = (44, 23)
 # The mean error of a logprob, as a share of the spread of the logits. In 16 bits the model's own pass is that rough.
 _TOLERANCE = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.08}
@@ -52,8 +53,8 @@ def load_foreign(spec: ForeignSpec, dtype: DType, kernels: Kernels[Any]) -> Fore
 
 
 def _score(decoder: ForeignDecoder, spec: ForeignSpec, kernels: Kernels[Any], prompts: list[Tensor]) -> list[Sample]:
-    layout = lay_out_page(decoder.layers, kernels, _LIMITS.page_size)
-    shape = CacheShape(_LIMITS.page_size, layout.groups.windows, sum(_PROMPT_LENGTHS) * len(layout.groups.windows))
+    layout = lay_out_page(decoder.layers, kernels, _PAGE_SIZE)
+    shape = CacheShape(_PAGE_SIZE, layout.groups.windows, sum(_PROMPT_LENGTHS) * len(layout.groups.windows))
     runner = Runner(decoder, spec, PagedCache(layout, shape), kernels, Solo(), _LIMITS)
     scheduler, rule, samples = Scheduler(_LIMITS, shape), SamplingRule(num_prompt_alternatives=0), []
     for index, prompt in enumerate(prompts):

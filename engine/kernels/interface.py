@@ -107,6 +107,8 @@ class SamplerBuffers:
 class Kernels(Protocol[Matrix]):
     weight_bytes: int
     """The size of all that `pack` has made."""
+    page_size: int
+    """The smallest that it is quick with. The smaller the pages, the more of a common prefix is shared."""
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False) -> Matrix:
         """Copy a [width, depth] matrix. If it is gated, the first half of its rows gates the second."""

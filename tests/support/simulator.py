@@ -120,7 +120,7 @@ def _simulate(rng):
     windows = rng.choice([(None,), (None,), (5,), (None, 3), (8, 8, None), (1, 6)])
     shape = CacheShape(rng.choice([1, 2, 4]), windows, rng.randint(6, 14) * len(windows), rng.choice([0, 0, 8, 200]))
     policy, margin = rng.choice(["fifo", "prefill_first"]), rng.choice([0, 0.2])
-    limits = Limits(shape.page_size, rng.choice([1, 3, 8, 64]), rng.randint(1, 8), rng.random() < 0.85, policy, margin)
+    limits = Limits(rng.choice([1, 3, 8, 64]), rng.randint(1, 8), rng.random() < 0.85, policy, margin)
     overlaps = rng.random() < 0.5
     ranks = [FakeRank(limits, shape, overlaps) for _ in range(2)]
     admits, script = _random_script(rng, shape.max_length(40))

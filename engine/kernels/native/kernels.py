@@ -1,8 +1,6 @@
 """The kernel interface over the compiled library: packing weights, and binding ops."""
 
-import mmap
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -23,6 +21,7 @@ _PACKED_AT_ONCE = 4096  # Columns: bounds the copies that packing makes.
 class NativeKernels:
     def __init__(self, library: Library, dtype: DType) -> None:
         self.weight_bytes = 0
+        self.page_size = max(library.panel_width() // 2, 8)  # One vector of keys.
         self._library = library
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._is_bf16 = dtype == "bfloat16"
@@ -168,12 +167,9 @@ class NativeKernels:
         return -(-outer // self._per_word) * inner
 
     def _allocate(self, num_bytes: int) -> Tensor:
-        """Zeroed words. Matrices lie one after another in huge pages, since a decode step streams through them all."""
+        """Zeroed words. Matrices lie one after another, since a decode step streams through them all."""
         if len(self._arena) < max(num_bytes, 1):
-            memory = reserve(max(num_bytes, _ARENA_BYTES))
-            with suppress(OSError):  # Not every kernel has them.
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._arena = torch.frombuffer(memory, dtype=torch.uint8)
+            self._arena = torch.frombuffer(reserve(max(num_bytes, _ARENA_BYTES)), dtype=torch.uint8)
         taken, self._arena = self._arena[:num_bytes], self._arena[num_bytes:]
         self.weight_bytes += num_bytes
         return taken.view(torch.int32)

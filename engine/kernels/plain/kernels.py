@@ -15,6 +15,7 @@ from shardstep.engine.model.spec import IDENTITY, Activation, DType, Rotary
 class PlainKernels:
     def __init__(self, dtype: DType, use_sdpa: bool = True) -> None:
         self.weight_bytes = 0
+        self.page_size = 16
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._attend = attend_sdpa if use_sdpa else attend_eager
 

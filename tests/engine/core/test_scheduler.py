@@ -12,7 +12,7 @@ from support.simulator import FakeRank
 
 
 def make_rank(pages=100, swap_pages=0, windows=(None,), tokens=64, requests=16, **limits):
-    return FakeRank(Limits(4, tokens, requests, **limits), CacheShape(4, windows, pages, swap_pages))
+    return FakeRank(Limits(tokens, requests, **limits), CacheShape(4, windows, pages, swap_pages))
 
 
 def admit(sequence_id, prompt, new=4, **options):

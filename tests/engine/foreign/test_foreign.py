@@ -58,7 +58,7 @@ LLAMA4 = {"head_dim": 10, "intermediate_size_mlp": 32, "num_local_experts": 2, "
             LLAMA4 | {"layer_types": ["full_attention"] * 3, "floor_scale": 4, "attn_scale": 1.0},
             "would differ from those of its own forward pass",
         ),
-        ("falcon", {}, "attention registry"),
+        ("gpt_neox_japanese", {"hidden_size": 96}, "attention registry"),
     ],
 )
 def test_a_model_that_would_be_silently_wrong_is_refused_at_load(tmp_path, monkeypatch, model_type, changes, cause):

@@ -3,6 +3,8 @@
 // A task takes up to TILE_ROWS queries of one sequence that share a KV head: the heads of one token, or of neighbouring
 // tokens. For each query it finds all scores, then their softmax, then the weighted values in order of position. No
 // step of that depends on the other queries, on the page size or on how the prompt was cut into chunks.
+//
+// Decode is bound by memory. So the scores fetch the values, and the values fetch the keys of the next task.
 #include <algorithm>
 #include <vector>
 
@@ -16,7 +18,7 @@ namespace {
 struct History {
     const Attention &op;
     const int32_t *pages;
-    long kv_head;
+    long kv_head, origin = 0, num_pages = 0;  // `origin` is the position at which `pages` starts
 
     uint32_t *keys(long page) const {
         return op.cache + (long)pages[page] * op.page_words + kv_head * (op.key_words + op.value_words);
@@ -34,6 +36,15 @@ struct Task {
     int kv_head, first_query, num_queries;
 };
 
+int first_seen(const Attention &op, int row) { return op.window ? std::max(op.positions[row] - op.window + 1, 0) : 0; }
+
+// From the first page that the task's first query sees.
+History history_of(const Attention &op, Task task) {
+    const int row = task.first_query / (op.num_heads / op.num_kv_heads), first_page = first_seen(op, row) / op.page_size;
+    const long num_pages = op.positions[row] / op.page_size + 1 - first_page;
+    return {op, op.page_tables + op.table_starts[row] + first_page, task.kv_head, first_page * op.page_size, num_pages};
+}
+
 void rotate(float *__restrict head, const float *__restrict rotation, int half) {
     for (int i = 0; i < half; i++) {
         const float a = head[i], b = head[half + i], cos = rotation[i], sin = rotation[half + i];
@@ -42,16 +53,30 @@ void rotate(float *__restrict head, const float *__restrict rotation, int half) 
     }
 }
 
-// Set [outer][inner] of a block whose inner axis has `width` entries.
 template <class Format>
-INLINE void put(uint32_t *block, long width, unsigned outer, unsigned inner, float value) {
-    if constexpr (Format::PER_WORD == 1) ((float *)block)[outer * width + inner] = value;
-    else ((uint16_t *)block)[(outer / 2 * width + inner) * 2 + outer % 2] = to_bf16(value);
+void write_head(const Attention &op, const float *key, const float *value, uint32_t *keys, uint32_t *values, long slot) {
+    const long size = op.head_size, page_size = op.page_size, num_words = ceil_div(size, Format::PER_WORD);
+    if constexpr (Format::PER_WORD == 2) {
+        static thread_local Scratch scratch;
+        uint16_t *halves = (uint16_t *)scratch.floats(size + LANES), *row = (uint16_t *)(values + slot / 2 * size);
+        store_bf16(halves, value, size);
+        for (long d = 0; d < size; d++) row[2 * d + slot % 2] = halves[d];
+        store_bf16(halves, key, size);
+        key = (const float *)halves;
+    } else {
+        memcpy(values + slot * size, value, size * 4);
+    }
+    for (long word = 0; word < num_words; word++) memcpy(keys + word * page_size + slot, key + word, 4);
 }
 
 template <class Format>
 void write_token(const Attention &op, int row) {
     const int size = op.head_size, page = op.positions[row] / op.page_size, slot = op.positions[row] % op.page_size;
+    const int32_t *pages = op.page_tables + op.table_starts[row];
+    // A key is spread over a whole page's lines, and stores would wait for them one by one.
+    for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++)
+        for (long word = slot; word < op.key_words; word += op.page_size)
+            fetch(History{op, pages, kv_head}.keys(page) + word);
     float *heads = row_of(op.qkv, row);
     for (int head = 0; head < op.num_heads + op.num_kv_heads; head++) {
         const Norm &norm = head < op.num_heads ? op.query_norm : op.key_norm;
@@ -59,11 +84,9 @@ void write_token(const Attention &op, int row) {
         if (op.num_frequencies) rotate(heads + head * size, row_of(op.rotation, row), op.num_frequencies);
     }
     for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++) {
-        const History history = {op, op.page_tables + op.table_starts[row], kv_head};
+        const History history = {op, pages, kv_head};
         const float *key = heads + (op.num_heads + kv_head) * size, *value = key + op.num_kv_heads * size;
-        uint32_t *keys = history.keys(page), *values = history.values(page);
-        for (int d = 0; d < size; d++) put<Format>(keys, op.page_size, d, slot, key[d]);
-        for (int d = 0; d < size; d++) put<Format>(values, size, slot, d, value[d]);
+        write_head<Format>(op, key, value, history.keys(page), history.values(page), slot);
     }
 }
 
@@ -72,7 +95,7 @@ template <class Format, int Count>
 __attribute__((noinline)) void score_keys(const History &history, Rows queries, long num_keys, Rows scores) {
     constexpr int VECTORS = tile_vectors(Count);
     const Attention &op = history.op;
-    const long page_size = op.page_size, last_page = (num_keys - 1) / page_size;
+    const long page_size = op.page_size, key_words = op.key_words;
     for (long page = 0, slot = 0; page * page_size + slot < num_keys;) {
         const uint32_t *columns[VECTORS];
         long starts[VECTORS];
@@ -82,8 +105,8 @@ __attribute__((noinline)) void score_keys(const History &history, Rows queries, 
             if ((slot += LANES) >= page_size) page++, slot = 0;
         }
         Tile<Format, Count, VECTORS> tile;
-        const Lookahead ahead = {(const char *)history.keys(std::min(page, last_page)), 64};
-        tile.accumulate(queries.data, queries.stride, columns, page_size, op.head_size, ahead);
+        const auto fetch_values = [&](const uint32_t *keys) { fetch(keys + key_words); };
+        tile.accumulate(queries.data, queries.stride, columns, page_size, op.head_size, fetch_values);
         UNROLL for (int v = 0; v < VECTORS; v++)
             UNROLL for (int i = 0; i < Count; i++)
                 if (starts[v] < num_keys) store(row_of(scores, i) + starts[v], tile.sums[i][v]);
@@ -92,8 +115,8 @@ __attribute__((noinline)) void score_keys(const History &history, Rows queries, 
 
 // The weighted values of dimensions `first` onwards, as many as a tile holds.
 template <class Format, int Count>
-__attribute__((noinline)) void sum_values(const History &history, Rows weights, const Span *spans, long first,
-                                          Vec (*sums)[tile_vectors(Count)]) {
+__attribute__((noinline)) void sum_values(const History &history, const History &next, Rows weights, const Span *spans,
+                                          long first, Vec (*sums)[tile_vectors(Count)]) {
     constexpr int VECTORS = tile_vectors(Count);
     const long page_size = history.op.page_size, size = history.op.head_size;
     long offsets[VECTORS];
@@ -124,8 +147,9 @@ __attribute__((noinline)) void sum_values(const History &history, Rows weights, 
         const uint32_t *columns[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++)
             columns[v] = history.values(page) + slot / Format::PER_WORD * size + offsets[v];
-        const Lookahead ahead = {(const char *)history.values(key + count < to ? page + 1 : page), 64};
-        tile.accumulate(weights.data + key, weights.stride, columns, size, count, ahead);
+        const long to_next = page < next.num_pages ? next.keys(page) - history.values(page) : 0;
+        const auto fetch_next_keys = [&](const uint32_t *values) { fetch(values + to_next); };
+        tile.accumulate(weights.data + key, weights.stride, columns, size, count, fetch_next_keys);
         key += count;
     }
     UNROLL for (int i = 0; i < Count; i++)
@@ -145,13 +169,11 @@ float soften(const Attention &op, float *scores, long count, int head) {
 }
 
 template <class Format, int Count>
-void attend(const Attention &op, Task task) {
+void attend(const Attention &op, Task task, Task next_task) {
     constexpr int VECTORS = tile_vectors(Count);
     static thread_local Scratch query_scratch, score_scratch;
-    const int group = op.num_heads / op.num_kv_heads, size = op.head_size, first_row = task.first_query / group;
-    const auto first_seen = [&](int row) { return op.window ? std::max(op.positions[row] - op.window + 1, 0) : 0; };
-    const int first_page = first_seen(first_row) / op.page_size, origin = first_page * op.page_size;
-    const History history = {op, op.page_tables + op.table_starts[first_row] + first_page, task.kv_head};
+    const int group = op.num_heads / op.num_kv_heads, size = op.head_size;
+    const History history = history_of(op, task), next = history_of(op, next_task);
     const Rows queries = {query_scratch.floats(Count * size), size};
     Span spans[Count];
     int heads[Count];
@@ -159,7 +181,7 @@ void attend(const Attention &op, Task task) {
     for (int i = 0; i < Count; i++) {
         const int row = (task.first_query + i) / group;
         heads[i] = task.kv_head * group + (task.first_query + i) % group;
-        spans[i] = {first_seen(row) - origin, op.positions[row] + 1 - origin};
+        spans[i] = {first_seen(op, row) - history.origin, op.positions[row] + 1 - history.origin};
         outs[i] = row_of(op.out, row) + heads[i] * size;
         memcpy(row_of(queries, i), row_of(op.qkv, row) + heads[i] * size, size * 4l);
     }
@@ -170,7 +192,7 @@ void attend(const Attention &op, Task task) {
         totals[i] = soften(op, row_of(scores, i) + spans[i].first, spans[i].end - spans[i].first, heads[i]);
     for (long first = 0; first < size; first += VECTORS * LANES) {
         Vec sums[Count][VECTORS];
-        sum_values<Format, Count>(history, scores, spans, first, sums);
+        sum_values<Format, Count>(history, next, scores, spans, first, sums);
         for (int i = 0; i < Count; i++)
             for (long v = 0, d = first; v < VECTORS && d < size; v++, d += LANES)
                 store_some(outs[i] + d, sums[i][v] / totals[i], size - d);
@@ -194,9 +216,11 @@ void write_and_attend(const Attention &op, int rows) {
     static thread_local std::vector<Task> task_list;
     list_tasks(op, rows, task_list);
     const Task *tasks = task_list.data();
+    const int num_tasks = task_list.size();
     parallel_rows(rows, [&](int row) { write_token<Format>(op, row); });
-    parallel_for(task_list.size(), [&](int index) {
-        with_rows(tasks[index].num_queries, [&](auto constant) { attend<Format, constant>(op, tasks[index]); });
+    parallel_for(num_tasks, [&](int index) {
+        const Task task = tasks[index], next = tasks[std::min(index + 1, num_tasks - 1)];
+        with_rows(task.num_queries, [&](auto constant) { attend<Format, constant>(op, task, next); });
     });
 }
 

@@ -11,8 +11,10 @@ namespace {
 
 // A task is a strip of two panels times a block of rows. The block stays in the L2 cache while the strips pass by.
 constexpr int STRIP_VECTORS = 2 * PANEL_VECTORS;
-constexpr long BLOCK_BYTES = 256 << 10;
+constexpr long BLOCK_BYTES = 160 << 10;
 constexpr long MIN_BLOCK_TILES = 8;
+// The first tiles of a task fetch the next strip, enough of them to hide its time. The rest are spared the instructions.
+constexpr int FETCHING_TILES = BF16_DOT ? 8 : LANES / 4 + 1;
 
 // The rows that a matmul works on: the first `count`, or those listed, whose inputs may be shared by `fan_out` in a row.
 struct Selection {
@@ -21,7 +23,7 @@ struct Selection {
     int fan_out = 1;
 
     long output(long i) const { return listed ? listed[i] : i; }
-    long input(long i) const { return output(i) / fan_out; }
+    long input(long i) const { return listed ? listed[i] / fan_out : i; }
 };
 
 // The inputs as the tiles read them: adjacent, normalised, and as bf16 pairs if they go through dot products.
@@ -41,100 +43,118 @@ Rows prepare_inputs(const Linear &op, Selection rows, bool as_pairs) {
         } else if (!as_pairs) {
             memcpy(row_of(inputs, row), x, depth * 4);
         }
-        if (!as_pairs) return;
-        uint16_t *halves = (uint16_t *)row_of(inputs, row);
-        for (long i = 0; i < depth; i++) halves[i] = to_bf16(x[i]);
-        if (depth % 2) halves[depth] = 0;
+        if (as_pairs) store_bf16((uint16_t *)row_of(inputs, row), x, depth);
     });
     return inputs;
 }
 
 INLINE Vec at_most(Vec x, float limit) { return select(x > limit, splat(limit), x); }
 
-INLINE Vec activate(Vec x, const Activation &activation) {
-    switch (activation.kind) {
-        case SILU: return x / (1.0f + exponential(-x));
-        // (1 + tanh u) / 2 is the logistic function of 2u.
-        case GELU_TANH: return x / (1.0f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
-        case SOFT_CAP: return soft_cap(x, activation.limit);
-        case CLAMPED_SILU:
-            x = at_most(x, activation.limit);
-            return x / (1.0f + exponential(-activation.slope * x));
-        case RELU: return select(x < 0.0f, Vec{}, x);
-        case GELU:
-            for (int i = 0; i < LANES; i++) x[i] = 0.5f * x[i] * (1 + std::erf(x[i] * 0.70710678f));
-            return x;
-        default: return x;
-    }
-}
+INLINE Vec logistic_gate(Vec x, Vec argument) { return x / (1.0f + exponential(-argument)); }
 
-INLINE Vec gated(Vec x, const Activation &activation) {
-    return activation.kind == CLAMPED_SILU ? 1.0f - at_most(-at_most(x, activation.limit), activation.limit) : x;
-}
-
-// Turn one row of a strip's sums into output.
-INLINE void finish(const Linear &op, const Vec *sums, long strip, float *out) {
-    const Matrix &matrix = op.matrix;
-    const int step = matrix.is_gated ? 2 : 1;
-    long column = strip * (matrix.is_gated ? STRIP_VECTORS / 2 : STRIP_VECTORS) * LANES;
-    const auto biased = [&](int v) {
-        return matrix.bias ? sums[v] + load(matrix.bias + (strip * STRIP_VECTORS + v) * LANES) : sums[v];
+// Apply the activation to every `step`th vector. The choice is made outside the loops, so that their steps overlap.
+INLINE void activate(Vec *sums, int count, int step, const Activation &activation) {
+    const float limit = activation.limit, slope = activation.slope;
+    const auto each = [&](auto function) {
+        for (int v = 0; v < count; v += step) sums[v] = function(sums[v]);
     };
-    for (int v = 0; v < STRIP_VECTORS && column < matrix.width; v += step, column += LANES) {
-        Vec value = activate(biased(v), op.activation);
-        if (matrix.is_gated) value *= gated(biased(v + 1), op.activation);
-        if (op.accumulate) value += load_some(out + column, matrix.width - column);
-        store_some(out + column, value, matrix.width - column);
+    switch (activation.kind) {
+        case SILU: return each([](Vec x) { return logistic_gate(x, x); });
+        // (1 + tanh u) / 2 is the logistic function of 2u.
+        case GELU_TANH: return each([](Vec x) { return logistic_gate(x, 1.59576912f * (x + 0.044715f * x * x * x)); });
+        case RELU: return each([](Vec x) { return select(x < 0.0f, Vec{}, x); });
+        case SOFT_CAP: return each([&](Vec x) { return soft_cap(x, limit); });
+        case CLAMPED_SILU:
+            for (int v = 1; v < count && step == 2; v += 2) sums[v] = 1.0f - at_most(-at_most(sums[v], limit), limit);
+            return each([&](Vec x) { return logistic_gate(at_most(x, limit), slope * at_most(x, limit)); });
+        case GELU:
+            return each([](Vec x) {
+                for (int i = 0; i < LANES; i++) x[i] = 0.5f * x[i] * (1 + std::erf(x[i] * 0.70710678f));
+                return x;
+            });
     }
 }
+
+// Turn a tile's sums into output. Each of `outs` is where the strip starts in a row, with `width` columns from there on.
+template <bool IS_GATED>
+INLINE void finish(const Linear &op, Vec *sums, int rows, long strip, float *const *outs, long width) {
+    constexpr int STEP = IS_GATED ? 2 : 1;
+    if (const float *bias = op.matrix.bias)
+        for (int v = 0; v < rows * STRIP_VECTORS; v++)
+            sums[v] += load(bias + (strip * STRIP_VECTORS + v % STRIP_VECTORS) * LANES);
+    activate(sums, rows * STRIP_VECTORS, STEP, op.activation);
+    const bool accumulates = op.accumulate;
+    for (int row = 0; row < rows; row++, sums += STRIP_VECTORS)
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v += STEP) {
+            const long column = v / STEP * LANES;
+            if (column >= width) continue;
+            Vec value = IS_GATED ? sums[v] * sums[v + 1] : sums[v];
+            if (accumulates) value += load_some(outs[row] + column, width - column);
+            store_some(outs[row] + column, value, width - column);
+        }
+}
+
+// Memory to fetch while the tiles compute: from `next` on, `pace` bytes for each cache line that they read.
+struct Lookahead {
+    const char *next;
+    long pace;
+};
 
 // Rows x a whole strip, in as many passes as the registers require. Not inlined, so that it has them all to itself.
 template <class Format, int Rows>
 __attribute__((noinline)) void multiply_strip(const float *x, long x_stride, const uint32_t *strip, long panel_size,
-                                              long depth, Lookahead ahead, Vec (*sums)[STRIP_VECTORS]) {
+                                              long depth, Lookahead ahead, Vec *sums) {
     constexpr int VECTORS = tile_vectors(Rows);
     for (int first = 0; first < STRIP_VECTORS; first += VECTORS) {
         const uint32_t *panel = strip + first / PANEL_VECTORS * panel_size, *columns[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++)
             columns[v] = panel + v / PANEL_VECTORS * panel_size + v % PANEL_VECTORS * LANES;
         Tile<Format, Rows, VECTORS> tile;
-        tile.accumulate(x, x_stride, columns, PANEL_WIDTH, depth, ahead);
-        ahead.next += ahead.pace * (panel_size / 16);
+        const auto fetch_ahead = [&](const void *) { fetch(ahead.next += ahead.pace); };
+        if (Rows >= TILE_ROWS - 1 && !ahead.pace) tile.accumulate(x, x_stride, columns, PANEL_WIDTH, depth, [](auto) {});
+        else tile.accumulate(x, x_stride, columns, PANEL_WIDTH, depth, fetch_ahead);
         UNROLL for (int row = 0; row < Rows; row++)
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[row][first + v] = tile.sums[row][v];
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[row * STRIP_VECTORS + first + v] = tile.sums[row][v];
     }
 }
 
 template <class Format>
-void multiply(const Linear &op, Selection selection, Rows x, long depth) {
-    const long rows = selection.count;
-    const long panel_size = panel_words(op.matrix);
-    const long num_strips = ceil_div(op.matrix.width * (op.matrix.is_gated ? 2 : 1), STRIP_VECTORS * LANES);
-    const long num_tiles = ceil_div(rows, TILE_ROWS);
-    const long block_tiles = std::max(MIN_BLOCK_TILES, BLOCK_BYTES / (TILE_ROWS * depth * 4));
-    const long num_blocks = ceil_div(num_tiles, block_tiles);
+void multiply(const Linear &op, Selection rows, Rows x, long depth) {
+    const long panel_size = panel_words(op.matrix), strip_width = (op.matrix.is_gated ? 1 : 2) * PANEL_WIDTH;
+    const int num_strips = ceil_div(op.matrix.width, strip_width), num_tiles = ceil_div(rows.count, TILE_ROWS);
+    const int num_blocks = ceil_div(num_tiles, std::max(MIN_BLOCK_TILES, BLOCK_BYTES / (TILE_ROWS * depth * 4)));
+    // Rows are dealt out evenly, the first tiles taking one more: a last tile of one row would wait on its own sums.
+    const int least_rows = rows.count / num_tiles, num_larger = rows.count % num_tiles;
     parallel_for(num_blocks * num_strips, [&](int task) {
-        const long block = task / num_strips, strip = task % num_strips;
-        const long first_tile = num_tiles * block / num_blocks, end_tile = num_tiles * (block + 1) / num_blocks;
-        const uint32_t *words = op.matrix.words + 2 * strip * panel_size;
-        // The next strip is fetched at an even pace while the tiles go over this one.
-        const long pace = ceil_div(64, end_tile - first_tile);
-        Lookahead ahead = {(const char *)(words + 2 * panel_size), pace};
-        for (long tile = first_tile; tile < end_tile; tile++, ahead.next += pace * (2 * panel_size / 16)) {
-            // Rows are dealt out evenly: a last tile of one row would wait on its own sums.
-            const int first_row = rows * tile / num_tiles, count = rows * (tile + 1) / num_tiles - first_row;
-            Vec sums[TILE_ROWS][STRIP_VECTORS];
+        const int block = task / num_strips, strip = task % num_strips;
+        const int first_tile = num_tiles * block / num_blocks, end_tile = num_tiles * (block + 1) / num_blocks;
+        const long column = strip * strip_width, width = op.matrix.width - column;
+        const uint32_t *words = op.matrix.words + 2 * panel_size * strip;
+        const int num_fetching = std::min(end_tile - first_tile, FETCHING_TILES), pace = ceil_div(64, num_fetching);
+        for (int tile = first_tile; tile < end_tile; tile++) {
+            const int turn = tile - first_tile;
+            const char *next_strip = (const char *)(words + 2 * panel_size);
+            const Lookahead ahead = {next_strip + turn * pace * (2 * panel_size / 16), turn < num_fetching ? pace : 0};
+            const int first_row = tile * least_rows + std::min(tile, num_larger);
+            const int count = least_rows + (tile < num_larger);
+            float *outs[TILE_ROWS];
+            for (int row = 0; row < count; row++) {
+                outs[row] = row_of(op.out, rows.output(first_row + row)) + column;
+                for (int line = 0; line < strip_width; line += 16) fetch(outs[row] + line);
+            }
+            Vec sums[TILE_ROWS * STRIP_VECTORS];
             with_rows(count, [&](auto constant) {
                 multiply_strip<Format, constant>(row_of(x, first_row), x.stride, words, panel_size, depth, ahead, sums);
             });
-            for (int row = 0; row < count; row++)
-                finish(op, sums[row], strip, row_of(op.out, selection.output(first_row + row)));
+            if (op.matrix.is_gated) finish<true>(op, sums, count, strip, outs, width);
+            else finish<false>(op, sums, count, strip, outs, width);
         }
     });
 }
 
 void apply(const Linear &op, Selection rows) {
     const long depth = op.matrix.depth;
+    if (!rows.count) return;
     if (!op.matrix.is_bf16) multiply<Fp32>(op, rows, prepare_inputs(op, rows, false), depth);
     else if constexpr (BF16_DOT) multiply<Bf16Dot>(op, rows, prepare_inputs(op, rows, true), ceil_div(depth, 2));
     else multiply<Bf16>(op, rows, prepare_inputs(op, rows, false), depth);
@@ -158,7 +178,7 @@ int expert_linear(const void *args, int rows) {
     for (int expert = 0; expert < op.num_experts; expert++) {
         std::vector<int32_t> &routes = routes_of[expert];
         one.matrix = op.matrices[expert];
-        if (!routes.empty()) apply(one, {(int)routes.size(), routes.data(), op.shares_input ? op.routes.count : 1});
+        apply(one, {(int)routes.size(), routes.data(), op.shares_input ? op.routes.count : 1});
         routes.clear();
     }
     return STATUS_OK;

@@ -40,9 +40,16 @@ INLINE void store(void *to, Vec v) { memcpy(to, &v, sizeof v); }
 // The first `count` lanes from memory, and `fill` in the rest.
 INLINE Vec load_some(const float *from, long count, float fill = 0) {
     if (count >= LANES) return load(from);
+#if LANES == 16 && defined(__AVX512F__)
+    return _mm512_mask_loadu_ps(splat(fill), (1u << count) - 1, from);
+#elif LANES == 8 && defined(__AVX2__)
+    const Mask is_wanted = Mask{0, 1, 2, 3, 4, 5, 6, 7} < (int)count;
+    return is_wanted ? (Vec)_mm256_maskload_ps(from, (__m256i)is_wanted) : splat(fill);
+#else
     float lanes[LANES];
     for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : fill;
     return load(lanes);
+#endif
 }
 
 INLINE void store_some(float *to, Vec v, long count) {
@@ -67,6 +74,17 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #endif
 }
 
+// The same, for a sum that must stay in its register. Given the choice, GCC overwrites an input instead, and then runs
+// out of registers in a tile: that costs a third of the speed.
+INLINE Vec add_product(Vec a, Vec b, Vec sum) {
+#if (LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__AVX2__))
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return multiply_add(a, b, sum);
+#endif
+}
+
 INLINE Vec low_halves(Vec pairs) { return (Vec)((Words)pairs << 16); }
 INLINE Vec high_halves(Vec pairs) { return (Vec)((Words)pairs & 0xffff0000u); }
 
@@ -79,11 +97,19 @@ INLINE Vec dot_pairs(Vec a, Vec b, Vec sum) {
 #endif
 }
 
-// To nearest, ties to even.
-INLINE uint16_t to_bf16(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, 4);
-    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+// The nearest bf16, ties to even, in the low half of each lane.
+INLINE Words to_bf16(Vec v) {
+    const Words bits = (Words)v;
+    return v != v ? Words{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Writes whole vectors: `to` needs room for them, and what follows `count` is zeros.
+INLINE void store_bf16(uint16_t *to, const float *from, long count) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+    for (long i = 0; i < count; i += LANES) {
+        const Halves halves = __builtin_convertvector(to_bf16(load_some(from + i, count - i)), Halves);
+        memcpy(to + i, &halves, sizeof halves);
+    }
 }
 
 INLINE float sum_lanes(Vec v) {

@@ -15,7 +15,7 @@ constexpr int tile_vectors(int rows) { return REGISTERS >= 32 || rows <= 3 ? 4 :
 struct Fp32 {
     static constexpr int PER_WORD = 1;
     static INLINE Vec unpack(Vec words, int) { return words; }
-    static INLINE Vec add_product(Vec x, Vec w, Vec sum) { return multiply_add(x, w, sum); }
+    static INLINE Vec add_product(Vec x, Vec w, Vec sum) { return ::add_product(x, w, sum); }
 };
 
 struct Bf16 : Fp32 {
@@ -28,26 +28,24 @@ struct Bf16Dot : Fp32 {
     static INLINE Vec add_product(Vec x, Vec w, Vec sum) { return dot_pairs(x, w, sum); }
 };
 
-// Memory to fetch while a tile computes: from `next` on, `pace` bytes for each cache line that the tile reads.
-struct Lookahead {
-    const char *next;
-    long pace;
-};
+// Start to bring a cache line near, without waiting for it. Any address will do.
+INLINE void fetch(const void *address) {
+    __builtin_prefetch(address, 0, 2);
+    asm volatile("");  // Else GCC takes a lambda that only fetches for one without effect, and drops its calls.
+}
 
 template <class Format, int Rows, int Vectors>
 struct Tile {
     Vec sums[Rows][Vectors] = {};
 
     // sums[row][v] += x[row * x_stride + d] * columns[v][d], for d below depth. Words of a column lie `stride` apart.
+    // `look_ahead` is told of each cache line that is read, so that it can fetch what comes later at the same pace.
+    template <class LookAhead>
     INLINE void accumulate(const float *x, long x_stride, const uint32_t *const (&columns)[Vectors], long stride,
-                           long depth, Lookahead ahead) {
-        constexpr int LINES = ceil_div(Vectors * LANES, 16);
+                           long depth, LookAhead look_ahead) {
         long offset = 0;
         for (const float *last = x + depth - Format::PER_WORD; x <= last; offset += stride) {
-            UNROLL for (int line = 0; line < LINES; line++) {
-                __builtin_prefetch(ahead.next, 0, 2);
-                ahead.next += ahead.pace;
-            }
+            UNROLL for (int v = 0; v < Vectors; v += 16 / LANES) look_ahead(columns[v] + offset);
             UNROLL for (int half = 0; half < Format::PER_WORD; half++) add(x++, x_stride, columns, offset, half);
         }
         if (depth % Format::PER_WORD) add(x, x_stride, columns, offset, 0);
@@ -55,22 +53,16 @@ struct Tile {
 
   private:
     INLINE void add(const float *x, long x_stride, const uint32_t *const (&columns)[Vectors], long offset, int half) {
-        // Hide that both halves read the same words: keeping them would push sums out of 16 registers.
-        if (REGISTERS < 32 && half) asm("" : "+r"(offset));
-        if constexpr (Rows >= Vectors) {
-            Vec w[Vectors];
-            UNROLL for (int v = 0; v < Vectors; v++) w[v] = Format::unpack(load(columns[v] + offset), half);
+        constexpr int HELD = REGISTERS >= 32 ? Vectors : 2;  // vectors of columns in registers at a time
+        UNROLL for (int first = 0; first < Vectors; first += HELD) {
+            // Have words and inputs read again: keeping them would push sums out of 16 registers.
+            if (REGISTERS < 32 && (half || first)) asm volatile("" ::: "memory");
+            Vec w[HELD];
+            UNROLL for (int v = 0; v < HELD; v++) w[v] = Format::unpack(load(columns[first + v] + offset), half);
             UNROLL for (int row = 0; row < Rows; row++) {
                 const Vec input = splat(x[row * x_stride]);
-                UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] = Format::add_product(input, w[v], sums[row][v]);
-            }
-        } else {  // The same products, holding the fewer inputs in registers instead of the columns.
-            Vec inputs[Rows];
-            UNROLL for (int row = 0; row < Rows; row++) inputs[row] = splat(x[row * x_stride]);
-            UNROLL for (int v = 0; v < Vectors; v++) {
-                const Vec w = Format::unpack(load(columns[v] + offset), half);
-                UNROLL for (int row = 0; row < Rows; row++)
-                    sums[row][v] = Format::add_product(inputs[row], w, sums[row][v]);
+                UNROLL for (int v = 0; v < HELD; v++)
+                    sums[row][first + v] = Format::add_product(input, w[v], sums[row][first + v]);
             }
         }
     }
