@@ -3,7 +3,10 @@ from functools import cache
 
 import pytest
 
+from shardstep import Client, Pool
+from shardstep.cluster.placement.runtime import Runtime
 from support import models
+from support.pools import PROCESSORS, is_empty, serving, wait_until
 
 for name in list(os.environ):
     if name.startswith("SHARDSTEP_") or name == "RAY_ADDRESS":
@@ -20,3 +23,34 @@ def tiny(tmp_path_factory):
         return models.save(models.make_model(model_type, **changes), tmp_path_factory.mktemp(name))
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def ray_runtime():
+    """Keeps one embedded Ray for all the pools of this process."""
+    runtime = Runtime.acquire(None)
+    runtime.connect()
+    yield runtime
+    runtime.release()
+
+
+@pytest.fixture(scope="session")
+def pool(ray_runtime, tiny):
+    options = {"tp": 2, "cache_tokens": 2048, "page_size": 4, "logits_processors": PROCESSORS}
+    with Pool(tiny("llama"), **options) as shared:
+        yield shared
+        assert shared.status().state == "serving"
+
+
+@pytest.fixture(scope="session")
+def server(pool):
+    with serving(pool) as address:
+        yield address
+
+
+@pytest.fixture(params=["pool", "client"])
+def frontend(request, pool, server):
+    """The shared pool, directly and over gRPC. No test may leave anything of its own in it."""
+    with Client(server) as client:
+        yield pool if request.param == "pool" else client
+    wait_until(lambda: is_empty(pool))

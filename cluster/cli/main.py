@@ -140,6 +140,21 @@ def _open(server: str | None, flags: dict[str, Any]) -> "Frontend":
     return Pool(**options)
 
 
+def run(arguments: list[str]) -> int:
+    """Returns the exit code."""
+    try:
+        return int(commands.main(arguments, "shardstep", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except ShardstepError as error:
+        logger.error("error: %s", error)
+        return WRONG_USAGE if isinstance(error, InvalidOption) else FAILED
+    except click.Abort:
+        logger.error("Interrupted.")
+        return 128 + signal.SIGINT
+
+
 def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("shardstep: %(message)s"))
@@ -147,15 +162,4 @@ def main() -> None:
     logging.getLogger("shardstep").setLevel(logging.INFO)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind and clean up, as on Ctrl-C.
-    try:
-        code = commands.main(standalone_mode=False)
-    except click.ClickException as error:
-        error.show()
-        code = error.exit_code
-    except ShardstepError as error:
-        logger.error("error: %s", error)
-        code = WRONG_USAGE if isinstance(error, InvalidOption) else FAILED
-    except click.Abort:
-        logger.error("Interrupted.")
-        code = 128 + signal.SIGINT
-    sys.exit(code)
+    sys.exit(run(sys.argv[1:]))

@@ -17,8 +17,12 @@ class Detokenizer:
         self._decode = decode
         for length in range(_MIN_CONTEXT, _MAX_CONTEXT):
             self._window = list(prompt[-length:])
-            self._given = decode(self._window)
-            if _starts_cleanly(self._given):
+            self._given = self._whole = decode(self._window)
+            if self._given.endswith(_INCOMPLETE):
+                # Some decoders give up on a whole run of bytes if its last character is incomplete.
+                shorter = (decode(self._window[: len(self._window) - cut]) for cut in range(_MIN_CONTEXT))
+                self._whole = max((text.rstrip(_INCOMPLETE) for text in shorter), key=len)
+            if _starts_cleanly(self._whole):
                 break
         self._num_settled = len(self._window)
 
@@ -42,11 +46,16 @@ class Detokenizer:
         return self._advance(self._decode(self._window))
 
     def _advance(self, text: str) -> str:
-        given, self._given = self._given, text
         # What was given changes if the prompt ended inside a character, or if a bad byte spoils those before it.
-        while not text.startswith(given):
-            given = given[:-1]
-        return text[len(given) :]
+        num_old = max(_common_length(text, self._given), _common_length(text, self._whole))
+        self._given, self._whole = text, ""
+        return text[num_old:]
+
+
+def _common_length(text: str, given: str) -> int:
+    while not text.startswith(given):
+        given = given[:-1]
+    return len(given)
 
 
 def _starts_cleanly(text: str) -> bool:

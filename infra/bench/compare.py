@@ -27,7 +27,7 @@ Rates = dict[str, dict[str, list[float]]]
 
 @dataclass(frozen=True)
 class Entrant:
-    """One `[[peer]]` of the peers file. Several may share a name, to give an engine other settings for some workloads."""
+    """One `[[peer]]` of the peers file. Several may share a name, to vary an engine's settings by workload."""
 
     name: str
     engine: str

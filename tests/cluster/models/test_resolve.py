@@ -1,0 +1,125 @@
+"""What the driver makes of a model's files. None of this needs a rank."""
+
+import json
+import shutil
+
+import pytest
+
+from shardstep import Sampling, ShardstepError
+from shardstep.cluster.api.checks import check_request
+from shardstep.cluster.models.resolve import resolve_model
+from shardstep.cluster.options import Options
+from shardstep.cluster.requests.admission import Admission
+from shardstep.cluster.startup import _check_before_fetching
+from support.models import EOS, rope
+
+
+@pytest.fixture
+def changed(tiny, tmp_path):
+    def change(family="llama", file="config.json", **changes):
+        shutil.copytree(tiny(family), tmp_path, dirs_exist_ok=True)
+        (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | changes))
+        return str(tmp_path)
+
+    return change
+
+
+def assert_refused(folder, cause, **options):
+    with pytest.raises(ShardstepError, match=cause) as caught:
+        model = resolve_model(folder, Options(**options))
+        _check_before_fetching(model, Options(**options), runs_here=True)
+        model.files.fetch_weights()
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantization_config"),
+        ({"hidden_act": "mish"}, {}, "activation mish"),
+        (rope("proportional"), {}, "rope_type=proportional"),
+        (rope("default", partial_rotary_factor=0.5), {}, "partial_rotary_factor"),
+        ({"model_type": "nonesuch"}, {}, "model type nonesuch"),
+        ({"model_type": "t5"}, {}, "is_encoder_decoder"),
+        ({"model_type": "vit"}, {}, "not a causal language model"),
+        ({"model_type": "llama4_text"}, {}, "attention_chunk_size, attn_temperature_tuning"),
+        ({"model_type": "qwen3_next"}, {}, "linear_attention layers"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, {}, "does not generate text"),
+        ({"hidden_size": "wide"}, {}, "hidden_size"),
+        ({"model_type": "olmo2"}, {"tp": 2}, "only tp=1"),
+        ({}, {"tp": 7}, "from 1 to 6"),
+        ({}, {"max_context": 300}, "more than the model's 256"),
+        ({}, {"revision": "main"}, "is a folder"),
+        ({}, {"logits_processors": ["no.such:thing"]}, "Cannot import the logits processor no.such:thing"),
+        ({"intermediate_size": 10**11}, {}, r"does not fit in memory: it needs [\d,.]+ GiB .* is free"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name_in_one_line(changed, changes, options, cause):
+    assert_refused(changed(**changes), cause, **options)
+
+
+def test_longrope_is_served_only_where_its_frequencies_are_constant(tiny):
+    assert resolve_model(tiny("phi3_longrope"), Options()).max_context == 64
+    assert_refused(tiny("phi3_longrope"), "64 before longrope changes", max_context=65)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", "{", "Cannot read .*config.json"),
+        ("generation_config.json", "[]", "does not hold a JSON object"),
+        ("generation_config.json", '{"top_p": 7}', "generation config .* top_p"),
+        ("tokenizer.json", "{}", "Cannot load the tokeniser"),
+        ("model.safetensors", None, "has no model.safetensors"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(changed, tmp_path, file, content, cause):
+    folder = changed()
+    (tmp_path / file).unlink() if content is None else (tmp_path / file).write_text(content)
+    assert_refused(folder, cause)
+
+
+def test_a_name_that_is_neither_folder_nor_repository_is_refused():
+    assert_refused("/no/such/folder", "neither a folder nor a valid name")
+
+
+def command_for(folder, prompt="abc", **fields):
+    model = resolve_model(folder, Options())
+    admission = Admission(model.tokenizer, model.defaults, model.spec.vocab_size, 256, 256)
+    return admission.resolve(check_request(prompt, Sampling(**fields), None, 0, None, None))[1]
+
+
+def test_without_stated_defaults_a_request_samples_plainly_up_to_the_context(tiny):
+    command = command_for(tiny("llama"))
+    assert (command.rule[:4], command.max_length, command.rule.stop_token_ids) == ((1.0, 0, 1.0, 0.0), 256, [EOS])
+
+
+def test_unset_fields_take_what_the_generation_config_states(changed):
+    stated = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1, "max_new_tokens": 7}
+    folder = changed(file="generation_config.json", do_sample=True, eos_token_id=[EOS, 5], **stated)
+    command = command_for(folder, top_k=0, stop_token_ids=[9])
+    assert (command.rule[:3], command.rule.repetition_penalty, command.max_length) == ((0.6, 0, 0.9), 1.1, 3 + 7)
+    assert command.rule.stop_token_ids == [5, 9, EOS]
+    assert command_for(folder, ignore_eos=True, stop_token_ids=[9]).rule.stop_token_ids == [9]
+    assert command_for(folder, do_sample=False).rule.temperature == 0
+
+
+def test_a_callers_temperature_counts_even_if_the_model_does_not_sample(changed):
+    folder = changed(file="generation_config.json", do_sample=False)
+    given = [{}, {"temperature": 0.7}, {"do_sample": True}]
+    assert [command_for(folder, **fields).rule.temperature for fields in given] == [0, 0.7, 1]
+
+
+def test_a_stated_default_that_we_lack_is_warned_of_by_name(changed, caplog):
+    resolve_model(changed(file="generation_config.json", no_repeat_ngram_size=3), Options())
+    assert "no_repeat_ngram_size" in caplog.text
+
+
+def test_a_model_without_a_tokeniser_takes_only_ids(changed, tmp_path):
+    folder = changed()
+    for path in tmp_path.glob("tokenizer*"):
+        path.unlink()
+    assert command_for(folder, [1, 2]).token_ids == [1, 2]
+    with pytest.raises(ShardstepError, match="no tokeniser"):
+        command_for(folder)

@@ -1,0 +1,53 @@
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import compare
+import shardstep
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_wheel_works_outside_the_checkout(tiny, tmp_path):
+    target = tmp_path / "site"
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--target"]
+    subprocess.run([*install, target, ROOT], check=True)
+    assert (target / "shardstep/proto/v1/generation.proto").is_file() and (target / "shardstep/py.typed").is_file()
+    script = "import sys, shardstep.cluster.cli.main as cli; print(cli.__file__); cli.main()"
+    arguments = ["generate", "a", "--model", tiny("llama"), "--max-tokens", "3", "--ignore-eos", "--logprobs", "0"]
+    environment = os.environ | {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
+    output = subprocess.check_output([sys.executable, "-S", "-c", script, *arguments], cwd=tmp_path, env=environment)
+    module, result = output.splitlines()
+    assert module.decode().startswith(str(target))
+    assert json.loads(result)["usage"]["completion_tokens"] == 3
+
+
+def test_every_public_name_exists():
+    assert [getattr(shardstep, name).__name__ for name in shardstep.__all__] == shardstep.__all__
+
+
+def test_the_benchmark_runs_beside_a_peer(tiny, tmp_path):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"question": f"{i}?", "answer": "yes"}) + "\n" for i in range(105)))
+    (tmp_path / "peers.toml").write_text(
+        '[[peer]]\nname = "Other"\nengine = "transformers"\nsettings = { dtype = "float32" }'
+    )
+    flags = [
+        "--model",
+        tiny("llama"),
+        "--only",
+        "chat",
+        "fewshot",
+        "--repeats",
+        "1",
+        "--peers",
+        tmp_path / "peers.toml",
+    ]
+    table = subprocess.check_output([sys.executable, compare.__file__, rows, rows, *flags], text=True).splitlines()
+    ours, other, ratios = ([float(cell) for cell in line.split("|")[2:-1]] for line in table[2:])
+    assert ratios == pytest.approx([a / b for a, b in zip(ours, other, strict=True)], rel=0.05)

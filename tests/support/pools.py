@@ -1,0 +1,48 @@
+import asyncio
+import threading
+import time
+from contextlib import contextmanager
+
+from shardstep import Sampling
+from shardstep.cluster.rpc.server import Server
+
+PROCESSORS = ["support.processors:force", "support.processors:slow", "transformers:NoRepeatNGramLogitsProcessor"]
+SLOW = Sampling(ignore_eos=True, processor_args={"slow": {"seconds": 0.05}})
+"""Runs for over ten seconds, so that a test can act while it is open."""
+
+
+def greedy(max_tokens, **fields):
+    return Sampling(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, **fields})
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def is_empty(pool):
+    status = pool.status()
+    return (status.running, status.waiting, status.pages_in_use) == (0, 0, 0)
+
+
+@contextmanager
+def serving(pool):
+    """The real server on a free loopback port, on a thread of its own. Yields its address."""
+
+    async def start():
+        server = Server(pool, "127.0.0.1", 0)
+        await server.start()
+        return server
+
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    server = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    try:
+        yield server.address
+    finally:
+        asyncio.run_coroutine_threadsafe(server._server.stop(0), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()

@@ -1,0 +1,17 @@
+"""Logits processors as a user would write them."""
+
+import time
+
+
+def force(token_ids, after):
+    """Makes the output be `token_ids`, for a prompt of `after` tokens."""
+
+    def process(input_ids, scores):
+        scores[0, token_ids[input_ids.shape[1] - after]] += 1000
+        return scores
+
+    return process
+
+
+def slow(seconds):
+    return lambda input_ids, scores: time.sleep(seconds) or scores
