@@ -54,7 +54,8 @@ def _process(row: NDArray[numpy.float32], segment: Segment) -> str | None:
             scores.copy_(make_processor(path, arguments)(token_ids, scores).reshape(scores.shape))
         except (Exception, SystemExit) as error:  # A user's code may do anything, and must harm only its own request.
             row[:] = numpy.nan
-            return f"The logits processor {path} failed: {type(error).__name__}: {error}"
+            cause = f"{type(error).__name__}: {error}"[:400]
+            return f"The logits processor {path} failed: {cause}".encode(errors="backslashreplace").decode()
     return None
 
 

@@ -25,12 +25,15 @@ class Backend:
 
 
 def choose_backend(attention: Attention, dtype: DType, num_threads: int, is_foreign: bool) -> Backend:
-    variant = runnable_variants()[0]
-    library, obstacle = None, "they have no float16 (use bfloat16 or float32)" if dtype == "float16" else None
-    try:
-        library = load_library(build(variant))
-    except (BuildError, OSError) as error:
-        obstacle = str(error)
+    library, obstacle = None, None
+    for variant in runnable_variants():  # An old compiler may lack the newest instructions.
+        try:
+            library, obstacle = load_library(build(variant)), None
+            break
+        except (BuildError, OSError) as error:
+            obstacle = str(error)
+    if dtype == "float16":
+        obstacle = "they have no float16 (use bfloat16 or float32)"
     if attention in ("auto", "native") and library and not obstacle:
         # Only one of the two may have threads: the other's would spin beside them.
         torch.set_num_threads(num_threads if is_foreign else 1)

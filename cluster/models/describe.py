@@ -37,7 +37,9 @@ def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpe
             files.folder, trust_remote_code=trust_remote_code and not is_ours
         )
         _refuse_unsupported(config, files.name)
-        return FAMILIES[config.model_type](config) if is_ours else _foreign(config, files, trust_remote_code), config
+        # transformers may have chosen another type than the stored one.
+        family = FAMILIES.get(config.model_type)
+        return _checked(family(config), files.name) if family else _foreign(config, files, trust_remote_code), config
     except ShardstepError:
         raise
     except Exception as error:
@@ -54,8 +56,20 @@ def _refuse_unsupported(config: Any, name: str) -> None:
     for architecture in config.architectures or ():
         if any(task in architecture for task in ("Classification", "QuestionAnswering", "MaskedLM")):
             raise ShardstepError(f"{name} is not supported: a {architecture} does not generate text.")
-    if config.model_type in FAMILIES and text.num_attention_heads % getattr(text, "num_key_value_heads", 1):
+
+
+def _checked(spec: ModelSpec, name: str) -> ModelSpec:
+    """The kernels trust these."""
+    if spec.num_heads % spec.num_kv_heads:
         raise ShardstepError(f"The num_attention_heads of {name} is not a multiple of its num_key_value_heads.")
+    for layer in spec.layers:
+        if layer.experts and not 0 < layer.experts.per_token <= layer.experts.count:
+            raise ShardstepError(
+                f"The num_experts_per_tok of {name} must be from 1 to its {layer.experts.count} experts."
+            )
+        if layer.window is not None and layer.window < 1:
+            raise ShardstepError(f"The sliding_window of {name} is {layer.window}; it must be at least 1.")
+    return spec
 
 
 def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool) -> ForeignSpec:

@@ -28,8 +28,12 @@ def mistral(config: Config) -> ModelSpec:
     return _base(config, config.sliding_window)
 
 
+def ministral(config: Config) -> ModelSpec:
+    return _base(config, config.sliding_window, config.layer_types)
+
+
 def qwen2(config: Config) -> ModelSpec:
-    return replace(_base(config, config.sliding_window, config.layer_types), has_qkv_bias=True)
+    return replace(ministral(config), has_qkv_bias=True)
 
 
 def qwen3(config: Config) -> ModelSpec:
@@ -65,10 +69,15 @@ def gemma3_text(config: Config) -> ModelSpec:
 
 
 def gemma3(config: Config) -> ModelSpec:
-    """The text part of a checkpoint that also has a vision tower."""
+    """The text part of a checkpoint that also has a vision tower. In transformers, that model caps no logits."""
     spec = gemma3_text(config.text_config)
     prefixes = ("language_model.model.", "model.language_model.", "language_model.")
-    return replace(spec, names=replace(spec.names, prefixes=prefixes), has_tied_head=config.tie_word_embeddings)
+    return replace(
+        spec,
+        names=replace(spec.names, prefixes=prefixes),
+        has_tied_head=config.tie_word_embeddings,
+        logit_soft_cap=None,
+    )
 
 
 def mixtral(config: Config) -> ModelSpec:
@@ -90,7 +99,7 @@ def qwen3_moe(config: Config) -> ModelSpec:
 
 def gpt_oss(config: Config) -> ModelSpec:
     return replace(
-        _with_experts(_base(config, config.sliding_window, config.layer_types), config),
+        _with_experts(ministral(config), config),
         names=Names(
             sinks="self_attn.sinks",
             router="mlp.router",
@@ -142,9 +151,9 @@ def gpt2(config: Config) -> ModelSpec:
     )
 
 
+_DENSE = (llama, mistral, ministral, qwen2, qwen3, phi3, gemma2, gemma3_text, gemma3, gpt2)
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
-    family.__name__: family
-    for family in (llama, mistral, qwen2, qwen3, phi3, gemma2, gemma3_text, gemma3, mixtral, qwen3_moe, gpt_oss, gpt2)
+    family.__name__: family for family in (*_DENSE, mixtral, qwen3_moe, gpt_oss)
 }
 """By `model_type`."""
 

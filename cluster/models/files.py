@@ -1,6 +1,7 @@
 """A model's files, from a folder or from the hub."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,12 @@ class ModelFiles:
 
     def __init__(self, name: str, revision: str | None, with_code: bool) -> None:
         self.name = name
-        self._is_local = Path(name).expanduser().is_dir()
+        self._is_local = os.path.isdir(os.path.expanduser(name))  # Unlike Path, these raise nothing for an odd name.
         if self._is_local and revision:
             raise ShardstepError(f"revision={revision} is for models on the hub, and {name} is a folder.")
         patterns = [*_DESCRIPTIONS, "*.py"] if with_code else _DESCRIPTIONS
         self.folder = Path(name).expanduser().resolve() if self._is_local else self._fetch(revision, patterns)
-        if not (self.folder / "config.json").is_file():
+        if not os.path.isfile(self.folder / "config.json"):
             raise ShardstepError(f"{name} has no config.json, so it is not a transformers model.")
 
     def read_json(self, name: str) -> dict[str, Any]:

@@ -48,6 +48,7 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}  # In order of admission.
         self._waiting = WaitingQueue()
         self._held: OrderedDict[int, Sequence] = OrderedDict()
+        self._num_held_pages = 0  # A shared page counts once for each holder.
         self._started: list[Started] = []
         self._num_steps = self._num_preemptions = self._num_swaps = 0
         self._digest = xxh3_64()
@@ -70,7 +71,7 @@ class Scheduler:
         elif command.sequence_id in self._sequences:
             self._end(self._sequences[command.sequence_id], command.as_finished)
         elif command.sequence_id in self._held and not command.as_finished:
-            self._tables.release(self._held.pop(command.sequence_id))
+            self._end_hold(command.sequence_id)
 
     def plan(self) -> Plan:
         """Decide the next step. At most one earlier plan may be uncommitted."""
@@ -122,10 +123,8 @@ class Scheduler:
         while sequence.id in self._running:
             if room := self._tables.room_for(sequence):
                 return min(count, room)
-            if len(self._running) > 1:
+            if not self._break_hold(is_last_resort=len(self._running) == 1):
                 self._preempt_youngest(draft)
-            else:
-                self._break_hold()
         return 0
 
     def _preempt_youngest(self, draft: _Draft) -> None:
@@ -139,9 +138,17 @@ class Scheduler:
         self._num_preemptions += 1
         draft.has_preempted = True
 
-    def _break_hold(self) -> None:
-        """The last resort, when held pages are all that keeps any request from running."""
-        self._tables.release(self._held.popitem(last=False)[1])
+    def _break_hold(self, is_last_resort: bool) -> bool:
+        """Pages are short: give up the oldest hold if holds take half the cache, or if else nothing could run."""
+        must_break = bool(self._held) and (is_last_resort or 2 * self._num_held_pages > self._shape.num_pages)
+        if must_break:
+            self._end_hold(next(iter(self._held)))
+        return must_break
+
+    def _end_hold(self, sequence_id: int) -> None:
+        sequence = self._held.pop(sequence_id)
+        self._num_held_pages -= len(self._tables.live_pages(sequence))
+        self._tables.release(sequence)
 
     def _admit_waiting(self, draft: _Draft) -> None:
         tables, limits = self._tables, self._limits
@@ -150,11 +157,11 @@ class Scheduler:
             hit = None if sequence.is_swapped else tables.find_prefix(sequence)
             # All its known tokens must fit, not just this chunk: a prefill that is preempted halfway is wasted.
             spare = tables.pool.num_free - tables.pages_to_start(sequence, hit, limits.max_batch_tokens)
-            if self._running and spare < int(limits.admission_margin * self._shape.num_pages):
-                return
-            if spare < 0 and self._held:
-                self._break_hold()
-                continue
+            if spare < (int(limits.admission_margin * self._shape.num_pages) if self._running else 0):
+                if self._break_hold(is_last_resort=not self._running):
+                    continue
+                if self._running:
+                    return
             self._waiting.admit(sequence)
             self._running[sequence.id] = sequence
             if hit is None:
@@ -210,5 +217,6 @@ class Scheduler:
         if is_finished and was_running and sequence.holds_pages:
             self._tables.tidy(sequence)
             self._held[sequence.id] = sequence
+            self._num_held_pages += len(self._tables.live_pages(sequence))
         else:
             self._tables.release(sequence)

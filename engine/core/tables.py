@@ -93,7 +93,7 @@ class PageTables:
     def pages_to_start(self, sequence: Sequence, hit: Hit | None, max_chunk: int) -> int:
         """How many free pages it takes to compute all its known tokens, from a hit or else from the swap space."""
         if hit is None:
-            length, taken = len(sequence.tables[0]), len(self._live_pages(sequence))
+            length, taken = len(sequence.tables[0]), len(self.live_pages(sequence))
         else:
             length, taken = hit.length, sum(map(self.pool.count_idle, hit.pages))
         new = self._shape.pages_for(len(sequence.token_ids)) - length
@@ -121,7 +121,7 @@ class PageTables:
         return [(old[length], new[length]) for old, new in zip(parent.tables, child.tables, strict=True) if offset]
 
     def can_swap_out(self, sequence: Sequence) -> bool:
-        return 0 < len(self._live_pages(sequence)) <= self.swap_pool.num_free
+        return 0 < len(self.live_pages(sequence)) <= self.swap_pool.num_free
 
     def swap(self, sequence: Sequence) -> list[tuple[int, int]]:
         """Move its pages to the swap space, or back."""
@@ -136,12 +136,12 @@ class PageTables:
         return moves
 
     def release(self, sequence: Sequence) -> None:
-        (self.swap_pool if sequence.is_swapped else self.pool).release(self._live_pages(sequence))
+        (self.swap_pool if sequence.is_swapped else self.pool).release(self.live_pages(sequence))
         self.adopt(sequence, Hit(0, [[] for _ in sequence.tables]))
         sequence.duplicates.clear()
         sequence.is_swapped = False
 
-    def _live_pages(self, sequence: Sequence) -> list[int]:
+    def live_pages(self, sequence: Sequence) -> list[int]:
         return [table[index] for index, table in self._live_entries(sequence)]
 
     def _live_entries(self, sequence: Sequence) -> list[tuple[int, array[int]]]:

@@ -71,8 +71,17 @@ class WeightLoader(Generic[Matrix]):
             position_embedding=self._table(position_name, spec.max_positions, positions) if position_name else None,
             layers=[(self._attention(layer), self._mlp(layer)) for layer in range(len(spec.layers))],
             final_norm=self._norm(names.final_norm),
-            head=embedding if spec.has_tied_head else self._table(names.head, spec.vocab_size, vocabulary),
+            head=embedding if self._is_head_tied(vocabulary) else self._table(names.head, spec.vocab_size, vocabulary),
         )
+
+    def _is_head_tied(self, run: range) -> bool:
+        """Some fine-tunes train the head and still call it tied. As in transformers, the stored one then counts."""
+        spec = self._spec
+        names = [f"{name}.weight" for name in (spec.names.embedding, spec.names.head)]
+        if not spec.has_tied_head or not all(name in self._checkpoint for name in names):
+            return spec.has_tied_head
+        embedding, head = (self._checkpoint.read(name, (spec.vocab_size, spec.hidden_size), run) for name in names)
+        return torch.equal(embedding, head)
 
     def _attention(self, layer: int) -> AttentionWeights[Matrix]:
         spec, names, heads = self._spec, self._spec.names, self._sharding.heads(layer)[self._rank]

@@ -39,6 +39,7 @@ FAMILIES = {
     "llama_llama3": ("llama", rope("llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
     "llama_yarn": ("llama", rope("yarn", factor=4.0, **SHORT) | {"hidden_act": "gelu"}),
     "mistral": ("mistral", {"sliding_window": 8, "head_dim": 12}),
+    "ministral": ("ministral", HYBRID | {"head_dim": 10}),
     "qwen2": ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1}),
     "qwen2_unused_window": ("qwen2", {"sliding_window": 8, "use_sliding_window": False, "max_window_layers": 0}),
     "qwen3": ("qwen3", {"head_dim": 20}),

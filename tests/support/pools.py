@@ -6,7 +6,12 @@ from contextlib import contextmanager
 from shardstep import Sampling
 from shardstep.cluster.rpc.server import Server
 
-PROCESSORS = ["support.processors:force", "support.processors:slow", "transformers:NoRepeatNGramLogitsProcessor"]
+PROCESSORS = [
+    "support.processors:force",
+    "support.processors:slow",
+    "support.processors:fail",
+    "transformers:NoRepeatNGramLogitsProcessor",
+]
 SLOW = Sampling(ignore_eos=True, processor_args={"slow": {"seconds": 0.05}})
 """Runs for over ten seconds, so that a test can act while it is open."""
 

@@ -15,3 +15,10 @@ def force(token_ids, after):
 
 def slow(seconds):
     return lambda input_ids, scores: time.sleep(seconds) or scores
+
+
+def fail(message):
+    def process(input_ids, scores):
+        raise ValueError(message)
+
+    return process

@@ -109,6 +109,13 @@ def test_a_hold_gives_way_to_a_request_that_could_not_run_otherwise():
     assert run(rank, admit(1, 10, new=20))[-1].outputs[0].finish_reason == "length"
 
 
+def test_holds_cannot_crowd_out_more_than_half_the_cache():
+    rank = make_rank(pages=16)
+    run(rank, *(admit(i, 8, new=1, holds_pages=True) for i in range(7)))
+    rank.step([admit(10 + i, 8) for i in range(6)])
+    assert list(batch(rank)) == [10, 11, 12, 13]
+
+
 def test_choices_prefill_once_and_copy_only_the_last_page():
     rank = make_rank()
     report = rank.step([admit(0, 11, num_choices=3)])

@@ -61,8 +61,9 @@ LLAMA4 = {"head_dim": 10, "intermediate_size_mlp": 32, "num_local_experts": 2, "
         ("gpt_neox_japanese", {"hidden_size": 96}, "attention registry"),
     ],
 )
-def test_a_model_that_would_be_silently_wrong_is_refused_at_load(tmp_path, monkeypatch, model_type, changes, cause):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_that_would_be_silently_wrong_is_refused(tmp_path, monkeypatch, model_type, changes, cause, dtype):
     monkeypatch.setattr(describe, "_refuse_unsupported", lambda *_: None)  # So that the check itself must find it.
     folder = models.save(models.make_model(model_type, **changes), tmp_path)
-    with pytest.raises(EngineError, match=cause), running_group(folder, dtype="float32"):
+    with pytest.raises(EngineError, match=cause), running_group(folder, dtype=dtype):
         pass

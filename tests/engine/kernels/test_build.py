@@ -1,6 +1,7 @@
 import platform
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -43,6 +44,13 @@ def test_a_failed_build_names_the_compilers_error(fake_compiler):
     fake_compiler("echo 'a note' >&2; echo 'error: no such flag' >&2; exit 1")
     with pytest.raises(BuildError, match="failed: error: no such flag"):
         build(VARIANTS[-1])
+
+
+def test_a_compiler_that_lacks_the_best_variant_builds_the_next(monkeypatch):
+    unknown = replace(VARIANTS[-1], features=("no-such-instructions",))
+    monkeypatch.setattr("shardstep.worker.backend.runnable_variants", lambda: [unknown, VARIANTS[-1]])
+    backend = choose_backend("auto", "float32", 1, is_foreign=False)
+    assert (backend.name, backend.warning) == ("native (portable)", None)
 
 
 def test_without_a_compiler_plain_torch_stands_in_with_a_warning(monkeypatch):

@@ -117,9 +117,18 @@ def test_sharded_safetensors_load(tmp_path):
         assert_matches_reference(folder, PROMPTS, group.generate(PROMPTS, 4))
 
 
+def test_a_trained_head_counts_even_if_the_config_calls_it_tied(tmp_path):
+    model = models.make_model("llama")
+    folder = models.save(model, tmp_path)
+    model.config.tie_word_embeddings = True
+    model.config.save_pretrained(folder)
+    with running_group(folder, tp=2, **SMALL_STEPS) as group:
+        assert_matches_reference(folder, PROMPTS, group.generate(PROMPTS, 4))
+
+
 def test_the_text_part_of_a_multimodal_gemma3_runs(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = models.SIZES | models.GEMMA | {"final_logit_softcapping": None}
+    text = models.SIZES | models.GEMMA
     config = transformers.Gemma3Config(
         text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
     )
