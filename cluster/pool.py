@@ -12,7 +12,7 @@ from typing import Any
 from shardstep.cluster.api.checks import Prompt, Request, check_prompt
 from shardstep.cluster.api.errors import ShardstepError, Unavailable, describe
 from shardstep.cluster.api.frontend import Frontend
-from shardstep.cluster.api.handle import Handle
+from shardstep.cluster.api.handle import Handle, waitable
 from shardstep.cluster.api.results import State, Status, Worker
 from shardstep.cluster.options import resolve_options
 from shardstep.cluster.requests.ledger import Ledger
@@ -73,7 +73,7 @@ class Pool(Frontend):
                 preemptions=ledger.load.preemptions,
                 swaps=ledger.load.swaps,
                 restarts=0,
-                exact=all(rank.is_exact for rank in ranks),
+                exact=self._group.is_exact,
                 workers=workers,
             )
 
@@ -84,7 +84,7 @@ class Pool(Frontend):
                     self._state = "draining"
                     self._channel.send(Stop.DRAIN)
             if drain:
-                self._stopped.wait(timeout)
+                self._stopped.wait(waitable(timeout))
         finally:  # Also on Ctrl-C during the drain.
             self._end("closed", None)
             with self._closing:

@@ -52,8 +52,10 @@ def start(options: Options, cleanup: ExitStack) -> Started:
     group.place(options.tp, options.placement_timeout)
     channel = Channel(group.start(config))
     cleanup.callback(channel.close)
-    if options.exact and not all(rank.is_exact for rank in group.ready):
-        raise ShardstepError("exact=True cannot hold: it needs the native kernels and a family of our own decoder.")
+    if options.exact and not group.is_exact:
+        raise ShardstepError(
+            "exact=True cannot hold: it needs a family of our own decoder, and the same native kernels on all ranks."
+        )
     for warning in dict.fromkeys(rank.warning for rank in group.ready if rank.warning):
         logger.warning(warning)
     max_cached = group.ready[0].shape.max_length(model.max_context)

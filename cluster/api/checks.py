@@ -98,7 +98,7 @@ def _number(name: str, value: Any, least: float, most: float, excludes_least: bo
     if not is_number or not least <= value <= most or (excludes_least and value == least):
         lower = f"above {least:g} and up" if excludes_least else f"from {least:g}"
         raise InvalidRequest(f"{name} must be a number {lower} to {most:g}, not {brief(value)}.")
-    return float(min(value, 1e300))
+    return float(value if abs(value) < 1e300 else math.inf if value > 0 else -math.inf)
 
 
 def _flag(name: str, value: object) -> bool:

@@ -2,7 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from numbers import Number
 from queue import SimpleQueue
 from types import TracebackType
@@ -13,47 +14,14 @@ from tqdm import tqdm
 from shardstep.cluster.api.checks import Prompt, Request, check_request
 from shardstep.cluster.api.errors import InvalidRequest, Overloaded, Unavailable
 from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.api.results import Chunk, Error, Result, Status
+from shardstep.cluster.api.results import Error, Result, Status
 from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.api.stream import Stream
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
 
 _RETRY_SECONDS = 0.01
-
-
-class Stream:
-    """One request's chunks, for `for` or `async for`. Leaving the loop, or dropping the stream, cancels the request."""
-
-    def __init__(self, handle: Handle) -> None:
-        self.request_id = handle.request_id
-        self._handle = handle
-        self._chunks = iter(handle)
-        self._async_chunks = aiter(handle)
-
-    def __next__(self) -> Chunk:
-        return next(self._chunks)
-
-    async def __anext__(self) -> Chunk:
-        return await anext(self._async_chunks)
-
-    def __iter__(self) -> Iterator[Chunk]:
-        try:
-            yield from self._chunks
-        finally:
-            self.close()
-
-    async def __aiter__(self) -> AsyncIterator[Chunk]:
-        try:
-            async for chunk in self._async_chunks:
-                yield chunk
-        finally:
-            self.close()
-
-    def close(self) -> None:
-        self._handle.cancel()
-
-    __del__ = close
 
 
 class Frontend(ABC):
@@ -107,7 +75,7 @@ class Frontend(ABC):
                         started = self._start_patiently(prompts[index], samplings[index], bool(results or running))
                         if isinstance(started, Handle):
                             running[started] = index
-                            started.add_done_callback(finished.put)
+                            started._when_done(partial(finished.put, started))
                             continue
                         results[index] = started
                     else:

@@ -45,19 +45,20 @@ def convert_generation_config(config: Any) -> Sampling:
 def read_settings(settings: Mapping[str, Any]) -> tuple[Sampling, list[str]]:
     """The settings that we can honour, and the names of those that we cannot."""
     fields: dict[str, Any] = {"logit_bias": {}}
-    unsupported = []
+    unsupported, eos = [], settings.get("eos_token_id")
+    eos_ids = eos if isinstance(eos, list | tuple) else [eos]
     for name, value in settings.items():
         if value is None or name in _WITHOUT_EFFECT or name.startswith("_"):
             continue
         if name in _RENAMED:
             fields[_RENAMED[name]] = value
         elif name == "eos_token_id":  # It replaces the model's own, and -1 stands for none.
-            ids = value if isinstance(value, list | tuple) else [value]
-            fields |= {"stop_token_ids": [token_id for token_id in ids if token_id != -1], "ignore_eos": True}
+            fields |= {"stop_token_ids": [token_id for token_id in eos_ids if token_id != -1], "ignore_eos": True}
         elif (biases := _as_biases(name, value)) is not None:
             for token_id, bias in biases:
-                fields["logit_bias"][token_id] = fields["logit_bias"].get(token_id, 0) + bias
-        elif value and value != _OFF.get(name):
+                if name != "bad_words_ids" or token_id not in eos_ids:  # There, EOS is never a bad word.
+                    fields["logit_bias"][token_id] = fields["logit_bias"].get(token_id, 0) + bias
+        elif (value or name.endswith("_token_id")) and value != _OFF.get(name):
             unsupported.append(name)
     if fields.get("do_sample") is False:
         fields.pop("temperature", None)  # There, greedy search ignores it.

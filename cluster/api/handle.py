@@ -54,7 +54,7 @@ class Handle:
         """Raises TimeoutError after `timeout` seconds; the request goes on."""
         finished = threading.Event()
         with self._listening(self._on_done, finished.set):
-            if not self.done() and not finished.wait(timeout):
+            if not self.done() and not finished.wait(waitable(timeout)):
                 raise TimeoutError(f"The request {self.request_id} did not end within {timeout} s.")
         choices = [Choice(**self._fields(index, 0, 0)) for index in range(self._num_choices)]
         return Result(request_id=self.request_id, choices=choices, **vars(self._summary))
@@ -92,6 +92,13 @@ class Handle:
             if not self.done():
                 yield from finished.wait().__await__()
         return self.result()
+
+    def _when_done(self, listener: Callable[[], object]) -> None:
+        """For our own code, which is quick and so needs no thread."""
+        with self._lock:
+            self._on_done.append(listener)
+            if self.done():
+                listener()
 
     @contextmanager
     def _listening(self, listeners: list[T], listener: T) -> Iterator[None]:
@@ -161,9 +168,17 @@ class Feed:
                 log.finish_reason = log.finish_reason or reason
             handle._summary = summary
             if handle._callbacks:
-                threading.Thread(target=handle._call_back, args=(handle._callbacks,), daemon=False).start()
+                try:
+                    threading.Thread(target=handle._call_back, args=(handle._callbacks,), daemon=False).start()
+                except RuntimeError as error:
+                    logger.error("The callbacks of the request %r cannot run: %s.", handle.request_id, error)
             for listener in list(handle._on_done):
                 listener()
+
+
+def waitable(timeout: float | None) -> float | None:
+    """Locks refuse an infinite timeout."""
+    return None if timeout is None else min(timeout, threading.TIMEOUT_MAX / 2)
 
 
 def _from_any_thread(function: Callable[[], object]) -> Callable[[], None]:

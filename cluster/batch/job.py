@@ -1,6 +1,7 @@
 """Running a file's rows through a pool, and writing their results in the same order."""
 
 import json
+import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -32,11 +33,11 @@ def check_paths(source: Path, target: Path, overwrite: bool) -> None:
     """What can be told before a model is loaded."""
     if not source.is_file():
         raise InvalidOption(f"{source} must be a regular file, since it is read twice.")
-    if target.exists() and target.samefile(source):
+    if os.path.exists(target) and target.samefile(source):
         raise InvalidOption(f"{target} is the input file.")
-    if target.exists() and not overwrite:
+    if os.path.exists(target) and not overwrite:
         raise ShardstepError(f"{target} exists. Add --overwrite to replace it.")
-    if not target.parent.is_dir():
+    if not os.path.isdir(target.parent):
         raise ShardstepError(f"Cannot write {target}: there is no folder {target.parent}.")
 
 

@@ -3,14 +3,19 @@
 import codecs
 import io
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
-from difflib import get_close_matches
+from difflib import SequenceMatcher
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, brief
 from shardstep.cluster.api.sampling import Sampling
+
+logger = logging.getLogger(__name__)
 
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 # Other engines' settings: as extra columns they would be ignored, and the results would not be what was asked for.
@@ -20,7 +25,7 @@ _PROMPT_KINDS = {
     "messages": (list, "a list of messages"),
     "token_ids": (list, "a list of ids"),
 }
-_SIMILARITY = 0.82
+_PERHAPS_MISSPELT, _SURELY_MISSPELT = 0.75, 0.9
 
 
 @dataclass
@@ -40,6 +45,7 @@ class RowReader:
     """What a row's own sampling fields override."""
     prompt_field: str | None = None
     as_chat: bool = False
+    _doubted: set[str] = field(default_factory=set)
 
     def count(self) -> int:
         """Also finds a file that cannot be read at all, before a model is loaded for it."""
@@ -99,14 +105,32 @@ class RowReader:
 
     def _take_sampling(self, columns: dict[str, Any]) -> Sampling:
         own = {name: value for name in _SAMPLING_FIELDS if (value := columns.pop(name, None)) is not None}
-        for name in columns:
+        for name, value in columns.items():
             if name in _FOREIGN_FIELDS:
                 raise InvalidRequest(f"{name} is not a sampling field. These are: {', '.join(_SAMPLING_FIELDS)}.")
-            for match in get_close_matches(name.lower(), _SAMPLING_FIELDS, n=1, cutoff=_SIMILARITY):
+            match, similarity = _nearest_field(name)
+            if similarity >= _SURELY_MISSPELT and _would_do(match, value):
                 raise InvalidRequest(
                     f"The column {brief(name)} looks like the sampling field {match}. Correct or rename it."
                 )
+            if similarity >= _PERHAPS_MISSPELT and name not in self._doubted:
+                self._doubted.add(name)
+                logger.warning("The column %s is kept as an extra. If you meant %s, correct it.", brief(name), match)
         return replace(self.defaults, **own)
+
+
+@lru_cache(maxsize=1024)
+def _nearest_field(name: str) -> tuple[str, float]:
+    similarities = {known: SequenceMatcher(None, name[:40].lower(), known).ratio() for known in _SAMPLING_FIELDS}
+    return max(similarities.items(), key=lambda pair: pair[1])
+
+
+def _would_do(name: str, value: Any) -> bool:
+    try:
+        check_sampling(Sampling(**{name: value}))
+    except InvalidRequest:
+        return False
+    return True
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -60,6 +60,8 @@ def generate(prompt: str, chat: bool, server: str | None, **flags: Any) -> None:
     print(others if is_plain else json.dumps(asdict(result), ensure_ascii=False))
     if result.error:
         raise ShardstepError(result.error.message)
+    if any(choice.finish_reason == "cancelled" for choice in result.choices):
+        raise ShardstepError("The answer is incomplete: the server cancelled it.")
 
 
 @commands.command()

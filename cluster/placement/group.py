@@ -33,6 +33,10 @@ class Group:
         self._actors: list[Any] = []
         self._runs: list[Any] = []
 
+    @property
+    def is_exact(self) -> bool:
+        return all(rank.is_exact and rank.kernels == self.ready[0].kernels for rank in self.ready)
+
     def place(self, tp: int, timeout: float) -> None:
         """Reserve room, and start the processes. They are not waited for."""
         cpus = _EMBEDDED_CPUS if self._runtime.is_embedded else 1

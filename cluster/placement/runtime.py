@@ -29,12 +29,17 @@ class Runtime:
     _current: ClassVar["Runtime | None"] = None
 
     def __init__(self, address: str | None) -> None:
-        self._address = address
+        self._address = address or os.environ.get("RAY_ADDRESS") or None
         self._num_users = 0
         self._is_connected = "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+        if self._is_connected and address and address != "auto":
+            # A host has many names, so only the ports are compared.
+            joined = sys.modules["ray"].get_runtime_context().gcs_address
+            if "://" not in address and address.rpartition(":")[2] != joined.rpartition(":")[2]:
+                raise ShardstepError(f"Cannot join the Ray cluster at {address}: ray.init has joined {joined}.")
         self._undo = ExitStack()
         self._token = secrets.token_hex(32)
-        self.is_embedded = not self._is_connected and address is None
+        self.is_embedded = not self._is_connected and self._address is None
         if self.is_embedded:
             self._head = self._launch_head()
 
@@ -42,7 +47,7 @@ class Runtime:
     def acquire(cls, address: str | None) -> "Runtime":
         """Returns at once: an embedded Ray starts in the background until `connect`."""
         with cls._lock:
-            runtime = cls._current = cls._current or cls(address or os.environ.get("RAY_ADDRESS") or None)
+            runtime = cls._current = cls._current or cls(address)
             if address not in (None, runtime._address):
                 raise ShardstepError(f"Cannot join the Ray cluster at {address}: another pool here uses another one.")
             runtime._num_users += 1

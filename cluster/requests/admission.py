@@ -53,8 +53,14 @@ class Admission:
         return replace(request, sampling=sampling), command
 
     def tokenize(self, prompt: str | list[int] | Chat) -> list[int]:
-        size = sum(len(message["content"]) for message in prompt.messages) if isinstance(prompt, Chat) else len(prompt)
-        if not isinstance(prompt, list) and size > self.max_context * _MAX_CHARACTERS_A_TOKEN:
+        if isinstance(prompt, Chat) and len(prompt.messages) > self.max_context:
+            raise InvalidRequest(
+                f"The prompt has {len(prompt.messages):,} messages; the context holds {self.max_context:,} tokens."
+            )
+        texts = (
+            [text for message in prompt.messages for text in message.values()] if isinstance(prompt, Chat) else [prompt]
+        )
+        if not isinstance(prompt, list) and (size := sum(map(len, texts))) > self.max_context * _MAX_CHARACTERS_A_TOKEN:
             raise InvalidRequest(f"The prompt has {size:,} characters; the context holds {self.max_context:,} tokens.")
         token_ids = self.tokenizer.encode(prompt)
         if not token_ids:

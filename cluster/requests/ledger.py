@@ -44,8 +44,8 @@ class Ledger:
     def check_room(self, request_id: str) -> None:
         if request_id in self._entries:
             raise InvalidRequest(f"A request with the id {request_id!r} is still open.")
-        if self.num_waiting >= self._max_queue:
-            raise Overloaded(f"{self.num_waiting:,} requests are waiting, and max_queue is {self._max_queue:,}.")
+        if (waiting := min(self.num_waiting, len(self._entries))) >= self._max_queue:
+            raise Overloaded(f"{waiting:,} requests are waiting, and max_queue is {self._max_queue:,}.")
 
     def open(self, request: Request, command: Admit, handle: Handle, now: float) -> None:
         self.check_room(request.request_id)

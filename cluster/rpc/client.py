@@ -10,7 +10,7 @@ import grpc
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable
 from shardstep.cluster.api.frontend import Frontend
-from shardstep.cluster.api.handle import Feed, Handle
+from shardstep.cluster.api.handle import Feed, Handle, waitable
 from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, Usage
 from shardstep.cluster.rpc import convert
 from shardstep.proto.v1 import generation_pb2 as pb
@@ -41,7 +41,7 @@ class Client(Frontend):
         self._is_closed = False
 
     def release(self, request_id: str) -> None:
-        self._call(self._stub.Release, pb.ReleaseRequest(request_id=request_id))
+        self._call(self._stub.Release, pb.ReleaseRequest(request_id=str(request_id)))
 
     def status(self) -> Status:
         return convert.status_from_proto(self._call(self._stub.GetStatus, pb.StatusRequest()))
@@ -51,7 +51,7 @@ class Client(Frontend):
         with self._lock:
             self._is_closed = True
             readers = list(self._readers.values())
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = None if timeout is None else time.monotonic() + (waitable(timeout) or 0)
         try:
             for reader in readers if drain else ():
                 reader.join(None if deadline is None else max(deadline - time.monotonic(), 0))

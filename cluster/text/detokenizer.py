@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _MIN_CONTEXT, _MAX_CONTEXT = 4, 16
+_MAX_INCOMPLETE_BYTES = 3
 
 
 class Detokenizer:
@@ -31,6 +32,8 @@ class Detokenizer:
         text = self._decode(self._window)
         if text.endswith(_INCOMPLETE):
             whole = text.rstrip(_INCOMPLETE)
+            if len(self._window) > self._num_settled + _MAX_CONTEXT:
+                return self._settle(text, num_held=min(len(text) - len(whole), _MAX_INCOMPLETE_BYTES))
             return "" if self._given.startswith(whole) else self._advance(whole)
         new = self._advance(text)
         fresh = self._window[self._num_settled :]
@@ -44,6 +47,13 @@ class Detokenizer:
     def flush(self) -> str:
         """At the end: what was held back, as replacement characters."""
         return self._advance(self._decode(self._window))
+
+    def _settle(self, text: str, num_held: int) -> str:
+        """After many tokens without a clean end: only the last bytes can still become a character."""
+        new = self._advance(text[:-num_held])
+        self._window = self._window[-_MAX_CONTEXT // 2 :]
+        self._given, self._num_settled = self._decode(self._window)[:-num_held], 0
+        return new
 
     def _advance(self, text: str) -> str:
         # What was given changes if the prompt ended inside a character, or if a bad byte spoils those before it.

@@ -73,7 +73,8 @@ def test_generate_orders_its_prompts_for_hits(narrow):
 
 
 @pytest.mark.parametrize(
-    ("how", "reason"), [({}, "length"), ({"drain": False}, "cancelled"), ({"timeout": 0.1}, "cancelled")]
+    ("how", "reason"),
+    [({"timeout": float("inf")}, "length"), ({"drain": False}, "cancelled"), ({"timeout": 0.1}, "cancelled")],
 )
 def test_closing_stops_every_rank_on_one_step_and_leaves_nothing(tiny, how, reason):
     def num_groups():

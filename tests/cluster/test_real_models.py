@@ -1,14 +1,18 @@
 """Real checkpoints against transformers, through real Ray actors and a real gRPC socket."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 import transformers
 
-from shardstep import Client, Pool, Sampling
+from shardstep import Client, Pool, Sampling, ShardstepError
+from shardstep.cluster.models.files import ModelFiles
+from shardstep.engine.kernels.native.build import runnable_variants
 from support.models import GPT2, SMOL, reference, reference_logits
-from support.pools import greedy, serving
+from support.pools import serving
+from support.ranks import running_group
 
 pytestmark = pytest.mark.usefixtures("ray_runtime")
 
@@ -63,15 +67,27 @@ def test_fp32_gives_the_greedy_tokens_of_transformers(model, tp):
     assert max(max(choice.token_ids) for choice in flat.choices) < reference(model).config.vocab_size
 
 
+def agreement_with_fp32(model, has_bf16_dot, monkeypatch):
+    """Of 1,200 greedy bf16 tokens. Matmuls with bf16 dot products round their inputs; any CPU can emulate them."""
+    best = runnable_variants()[0]
+    monkeypatch.setattr(
+        "shardstep.worker.backend.runnable_variants", lambda: [replace(best, has_bf16_dot=has_bf16_dot)]
+    )
+    inputs, agreed = [token_ids(model, prompt) for prompt in prompts(model)], []
+    with running_group(model, dtype="bfloat16") as group:
+        outcomes = group.generate(inputs, 150)
+    for ids, outcome in zip(inputs, outcomes, strict=True):
+        first_choices = reference_logits(model, ids + outcome.tokens[:-1])[len(ids) - 1 :].argmax(1)
+        agreed.append(first_choices == torch.tensor(outcome.tokens))
+    return float(torch.cat(agreed).float().mean())
+
+
+@pytest.mark.parametrize("has_bf16_dot", [False, True])
 @pytest.mark.parametrize("model", [SMOL, GPT2])
-def test_bf16_nearly_always_picks_the_first_choice_of_fp32(model):
-    with Pool(model, dtype="bfloat16") as pool:
-        results = pool.generate(prompts(model), greedy(150))
-    agreed = []
-    for prompt, result in zip(prompts(model), results, strict=True):
-        ids, output = token_ids(model, prompt), result.choices[0].token_ids
-        agreed.append(reference_logits(model, ids + output[:-1])[len(ids) - 1 :].argmax(1) == torch.tensor(output))
-    assert torch.cat(agreed).float().mean() >= 0.99
+def test_bf16_nearly_always_picks_the_first_choice_of_fp32(model, has_bf16_dot, monkeypatch):
+    agreement = agreement_with_fp32(model, has_bf16_dot, monkeypatch)
+    print(f"{model}, bf16 dot products {has_bf16_dot}: {agreement:.2%}")
+    assert agreement >= 0.99
 
 
 def test_bf16_logprobs_have_the_same_bits_alone_and_in_a_batch_at_any_tp_while_a_ranks_bytes_fall():
@@ -93,8 +109,8 @@ def test_bf16_logprobs_have_the_same_bits_alone_and_in_a_batch_at_any_tp_while_a
 
 
 def test_a_revision_on_the_hub_is_the_one_that_loads():
-    from shardstep.cluster.models.files import ModelFiles
-
     commit = ModelFiles(GPT2, None, False).folder.name
     (path,) = ModelFiles(GPT2, commit, False).fetch_weights()
     assert path.endswith(f"{commit}/model.safetensors")
+    with pytest.raises(ShardstepError, match="Cannot find the model"):
+        ModelFiles(GPT2, "no-such-revision", False)

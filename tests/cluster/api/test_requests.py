@@ -1,6 +1,7 @@
 """What a request does, through a pool and through a client alike."""
 
 import asyncio
+import gc
 import math
 import threading
 
@@ -72,6 +73,7 @@ def test_tiny_values_act_as_greedy(frontend, fields):
         ([VOCABULARY], {}, f"id {VOCABULARY}; the model's ids end at {VOCABULARY - 1}"),
         ([{"role": "user"}], {}, "role and content"),
         ([{"role": "user", "content": None}], {}, "content must be text"),
+        ([{"role": "user", "content": ""}] * 300, {}, "300 messages"),
         ("x" * 256, {}, "256 tokens; the context holds 256"),
         ("x" * 10**6, {}, "1,000,000 characters"),
         ("a", {"stop_token_ids": [-1]}, "stop_token_ids"),
@@ -188,13 +190,39 @@ def test_asyncio_can_await_and_iterate(frontend, pool):
 def test_a_callback_that_blocks_or_raises_harms_nobody(frontend):
     released, seen = threading.Event(), []
     handle = frontend.submit("a", SLOW)
-    for callback in (lambda _: 1 / 0, lambda done: seen.append(done.result()), lambda _: released.wait(30)):
+    for callback in (
+        lambda _: 1 / 0,
+        lambda done: seen.append(done.result()),
+        lambda _: seen.append(released.wait(30)),
+    ):
         handle.add_done_callback(callback)
     handle.cancel()
     assert frontend.submit("a", greedy(2)).result(timeout=20).error is None
     released.set()
+    wait_until(lambda: len(seen) == 2)
     handle.add_done_callback(lambda done: seen.append(done.result()))
-    wait_until(lambda: seen == [handle.result()] * 2)
+    assert seen == [handle.result(), True, handle.result()]
+
+
+def test_the_garbage_collector_cancels_a_stream_without_entering_the_pool_from_within(pool):
+    cycle = [pool.stream("a", SLOW)]
+    handle = cycle[0]._handle
+    cycle.append(cycle)
+    with pool._lock:
+        del cycle
+        gc.collect()
+        assert not handle.done()
+    assert handle.result(timeout=math.inf).choices[0].finish_reason == "cancelled"
+
+
+def test_a_bias_beyond_any_float_bans_the_token(frontend):
+    (first,) = frontend.submit("a", greedy(1)).result().choices[0].token_ids
+    assert frontend.submit("a", greedy(1, logit_bias={first: -(10**400)})).result().choices[0].token_ids != [first]
+
+
+def test_a_processors_error_may_hold_any_text(frontend):
+    result = frontend.submit("a", Sampling(processor_args={"fail": {"message": "\ud800" * 10**4}})).result()
+    assert "ValueError: \\ud800" in result.error.message
 
 
 def test_a_stop_string_across_tokens_is_left_out_and_its_last_token_counted(frontend):
@@ -283,6 +311,11 @@ def test_a_generation_config_field_that_we_lack_is_refused_by_name(frontend):
         InvalidRequest, match=r"max_length=9 \(use max_new_tokens\), num_beams=2, no_repeat_ngram_size=3"
     ):
         frontend.submit("a", GenerationConfig(max_length=9, num_beams=2, no_repeat_ngram_size=3, typical_p=1.0))
+
+
+def test_a_token_id_of_zero_in_a_generation_config_is_not_taken_for_unset(frontend):
+    with pytest.raises(InvalidRequest, match="forced_eos_token_id=0"):
+        frontend.submit("a", GenerationConfig(forced_eos_token_id=0))
 
 
 def test_a_processor_that_raises_fails_only_its_request(frontend):

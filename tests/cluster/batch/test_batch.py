@@ -113,6 +113,13 @@ def test_a_job_that_cannot_work_is_refused_before_it_starts(batch, caplog, conte
     assert cause in caplog.text
 
 
+def test_a_column_that_only_resembles_a_field_is_kept_with_a_warning(batch, caplog):
+    extra = {"timestamp": "2020-01-01", "speed": 5}
+    code, (row,) = batch(json.dumps({"prompt": "a", **extra}))
+    assert (code, row["extra"]) == (0, extra)
+    assert "If you meant seed" in caplog.text
+
+
 def test_nothing_is_overwritten_unasked(batch, caplog):
     _, first = batch(CLEAN)
     assert batch('{"prompt": "other"}') == (1, first)

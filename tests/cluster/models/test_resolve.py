@@ -45,6 +45,7 @@ def assert_refused(folder, cause, **options):
         ({"model_type": "llama4_text"}, {}, "attention_chunk_size, attn_temperature_tuning"),
         ({"model_type": "qwen3_next"}, {}, "linear_attention layers"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, "does not generate text"),
+        ({"model_type": "mixtral", "num_local_experts": 1}, {}, "num_experts_per_tok"),
         ({"hidden_size": "wide"}, {}, "hidden_size"),
         ({"model_type": "olmo2"}, {"tp": 2}, "only tp=1"),
         ({}, {"tp": 7}, "from 1 to 6"),
@@ -80,8 +81,13 @@ def test_a_missing_or_damaged_file_is_named(changed, tmp_path, file, content, ca
     assert_refused(folder, cause)
 
 
-def test_a_name_that_is_neither_folder_nor_repository_is_refused():
-    assert_refused("/no/such/folder", "neither a folder nor a valid name")
+def test_a_mistral_config_with_layer_types_has_windows_in_some_layers(changed):
+    assert resolve_model(changed("ministral", model_type="mistral"), Options()).spec.windows == (8, None, 8)
+
+
+@pytest.mark.parametrize("name", ["/no/such/folder", "~nobody-at-all/model", "x" * 300], ids=["path", "home", "long"])
+def test_a_name_that_is_neither_folder_nor_repository_is_refused(name):
+    assert_refused(name, "neither a folder nor a valid name")
 
 
 def command_for(folder, prompt="abc", **fields):

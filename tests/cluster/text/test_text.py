@@ -68,11 +68,13 @@ def test_random_bytes_stream_to_what_they_decode_to():
     tokenizer, rng = Tokenizer(byte_tokenizer()), random.Random(0)
     for _ in range(200):
         output = [rng.randrange(260) for _ in range(30)]
+        output += [tokenizer.encode("猫")[-1]] * rng.randrange(40) + tokenizer.encode("猫🎉")
         assert "".join(stream(tokenizer, [70], output)) == tokenizer.decode(output)
 
 
-def test_the_cost_of_a_token_does_not_grow_with_the_output(tokenizer):
-    lengths, ids = [], tokenizer.encode(TEXT * 100)
+@pytest.mark.parametrize("is_valid", [True, False])
+def test_the_cost_of_a_token_does_not_grow_with_the_output(tokenizer, is_valid):
+    lengths, ids = [], tokenizer.encode(TEXT * 100) if is_valid else tokenizer.encode("猫")[-1:] * 1000
     detokenizer = Detokenizer(lambda window: lengths.append(len(window)) or tokenizer.decode(window), ids[:1])
     for token_id in ids[1:]:
         detokenizer.add(token_id)
