@@ -4,6 +4,7 @@ import hmac
 import select
 import socket
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from shardstep.engine.core.messages import Command, Report
@@ -19,19 +20,30 @@ def listen(host: str) -> socket.socket:
     return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
-def accept_driver(listener: socket.socket, secret: bytes, timeout: float) -> socket.socket:
-    """The first connection that opens with the secret. The port is closed afterwards."""
+def accept_members(listener: socket.socket, secret: bytes, count: int, timeout: float) -> Iterator[socket.socket]:
+    """The first `count` connections that open with the secret. The port is closed afterwards."""
     deadline = time.monotonic() + timeout
     with listener:
-        while _is_ready(listener, select.POLLIN, max(deadline - time.monotonic(), 0)):
+        while count:
+            if not _is_ready(listener, select.POLLIN, max(deadline - time.monotonic(), 0)):
+                raise GroupBroken(f"Nobody connected to rank 0 within {timeout:g} s.")
             connection, _ = listener.accept()
-            with suppress(OSError):
-                connection.settimeout(_HANDSHAKE_SECONDS)
-                if hmac.compare_digest(connection.recv(len(secret), socket.MSG_WAITALL), secret):
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    return connection
-            connection.close()
-    raise GroupBroken(f"The driver did not connect within {timeout:g} s.")
+            if _knows(connection, secret):
+                count -= 1
+                yield connection
+            else:
+                connection.close()
+
+
+def _knows(connection: socket.socket, secret: bytes) -> bool:
+    try:
+        connection.settimeout(_HANDSHAKE_SECONDS)
+        offered = connection.recv(len(secret))
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    except OSError:
+        return False
+    return hmac.compare_digest(offered, secret)
 
 
 class DriverLink:

@@ -22,7 +22,7 @@ from shardstep.engine.runner import Model, Runner
 from shardstep.worker.backend import choose_backend
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
 from shardstep.worker.control import Control
-from shardstep.worker.link import DriverLink, accept_driver
+from shardstep.worker.link import DriverLink, accept_members
 from shardstep.worker.loop import StepLoop
 from shardstep.worker.rendezvous import Host, join_group
 
@@ -76,7 +76,8 @@ class Rank:
             with self._abandoning_on_failure():
                 if host := self._host:
                     timeout = self._config.collective_timeout
-                    link = DriverLink(accept_driver(host.driver_listener, host.rendezvous.secret, timeout))
+                    (connection,) = accept_members(host.driver_listener, host.rendezvous.secret, 1, timeout)
+                    link = DriverLink(connection)
                 return StepLoop(Control(self._group, link), self.scheduler, self.runner, link).run()
         finally:
             if link:

@@ -22,6 +22,7 @@ class Distributed:
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=host)]
         options._timeout = timedelta(seconds=timeout)
+        self._store = store  # torch keeps no reference to a store that is written in Python.
         self._group = gloo(store, rank, size, options)
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:

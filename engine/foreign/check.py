@@ -23,7 +23,8 @@ from shardstep.engine.runner import Runner
 _PAGE_SIZE = 4
 _LIMITS = Limits(max_batch_tokens=17, max_batch_requests=2, prefix_cache=False)
 _PROMPT_LENGTHS = (44, 23)
-# The mean error of a logprob, as a share of the spread of the logits. In 16 bits the model's own pass is that rough.
+# The mean error of a logprob, as a share of the spread of the logits. In 16 bits the model's own pass is that rough:
+# a correct run in bfloat16 differs by 0.03 for SmolLM2 and by 0.075 for GPT-2.
 _TOLERANCE = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.08}
 
 

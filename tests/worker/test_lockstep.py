@@ -14,7 +14,7 @@ from shardstep.engine.core.messages import Cancel
 from shardstep.engine.errors import GroupBroken
 from shardstep.worker import rank as rank_module
 from shardstep.worker.control import Control, Diverged
-from shardstep.worker.link import accept_driver, listen
+from shardstep.worker.link import accept_members, listen
 from shardstep.worker.wire import Stop
 from support import rank_process
 from support.models import random_ids
@@ -138,10 +138,10 @@ def test_rank_0_admits_only_a_connection_with_the_secret():
     listener = listen("127.0.0.1")
     address = listener.getsockname()
     with ThreadPoolExecutor(1) as threads:
-        accepted = threads.submit(accept_driver, listener, b"right", 30)
+        accepted = threads.submit(list, accept_members(listener, b"right", 1, 30))
         with socket.create_connection(address) as stranger, socket.create_connection(address) as driver:
             stranger.sendall(b"wrong")
             assert stranger.recv(1) == b""
             driver.sendall(b"right!")
-            with accepted.result() as connection:
+            with accepted.result()[0] as connection:
                 assert connection.recv(1) == b"!"

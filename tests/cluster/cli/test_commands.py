@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -74,6 +75,16 @@ def test_generate_streams_a_chat_answer_with_loopback_as_the_only_network():
     )
     assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")
     assert done.stderr == f"shardstep: No --model is given, so using {SMOL}.\n"
+
+
+def test_an_embedded_pool_tries_no_address_but_loopback(tiny, tmp_path):
+    tracing = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=connect,bind", f"--output={tmp_path}/trace"]
+    if subprocess.run([*PRIVATE_NETWORK, *tracing, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("cannot trace in a network namespace")
+    arguments = ["generate", "a", "--model", tiny("llama"), "--tp", "2", "--max-tokens", "2"]
+    subprocess.run([*PRIVATE_NETWORK, *tracing, SHARDSTEP, *arguments], env=plain_environment(), check=True)
+    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"(.*?)"', (tmp_path / "trace").read_text())
+    assert addresses and set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 def test_serve_listens_on_loopback_only_and_drains_on_sigterm(tiny):
