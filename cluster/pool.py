@@ -78,6 +78,8 @@ class Pool(Frontend):
             )
 
     def close(self, drain: bool = True, timeout: float | None = None) -> None:
+        if os.getpid() != self._pid:
+            return  # A forked child inherits the exit hook and the sockets, but the pool is its parent's.
         try:
             with self._lock:
                 if self._state == "serving":
@@ -95,6 +97,10 @@ class Pool(Frontend):
                 atexit.unregister(self._close_at_exit)
 
     def _start(self, request: Request) -> Handle:
+        if os.getpid() != self._pid:
+            raise Unavailable(
+                "A pool does not work in a forked process. Run `shardstep serve`, and use a Client there."
+            )
         submitted = time.monotonic()
         with self._lock:
             self._check_open()
@@ -178,5 +184,4 @@ class Pool(Frontend):
             self._group.remove()  # The other ranks may be waiting for the dead one.
 
     def _close_at_exit(self) -> None:
-        if os.getpid() == self._pid:  # A forked child inherits the hook, but not the pool.
-            self.close(drain=False)
+        self.close(drain=False)

@@ -91,6 +91,9 @@ def _check_before_fetching(model: "Model", options: Options, runs_here: bool) ->
     try:
         if isinstance(model.spec, ModelSpec):
             Sharding(model.spec, options.tp)
+    except EngineError as error:
+        raise InvalidOption(str(error)) from None
+    try:
         if runs_here:
             check_weights_fit(model.spec, model.dtype, options.tp, range(options.tp), free_memory())
         for path in options.logits_processors:

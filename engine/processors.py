@@ -11,6 +11,8 @@ from shardstep.engine.errors import EngineError
 
 def import_processor(path: str) -> Callable[..., Any]:
     """The class or function at `package.module:name`, which makes a processor from a request's arguments."""
+    if path.startswith("__main__"):
+        raise EngineError(f"The ranks cannot import the logits processor {path} from a script. Move it to a module.")
     try:
         factory: Callable[..., Any] = pkgutil.resolve_name(path)
     except Exception as error:

@@ -87,13 +87,21 @@ def _message(message: object) -> dict[str, str]:
     }
 
 
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and their scalars as Python's own types."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _integer(name: str, value: object, least: int, most: int) -> int:
+    value = _plain(value)
+    value = int(value) if isinstance(value, float) and value.is_integer() else value  # As data frames write them.
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise InvalidRequest(f"{name} must be an integer from {least:,} to {most:,}, not {brief(value)}.")
     return int(value)
 
 
 def _number(name: str, value: Any, least: float, most: float, excludes_least: bool = False) -> float:
+    value = _plain(value)
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not is_number or not least <= value <= most or (excludes_least and value == least):
         lower = f"above {least:g} and up" if excludes_least else f"from {least:g}"
@@ -102,6 +110,7 @@ def _number(name: str, value: Any, least: float, most: float, excludes_least: bo
 
 
 def _flag(name: str, value: object) -> bool:
+    value = _plain(value)
     if not isinstance(value, bool):
         raise InvalidRequest(f"{name} must be true or false, not {brief(value)}.")
     return value
@@ -125,7 +134,7 @@ def _name(name: str, value: object) -> str:
 
 
 def _list(name: str, value: Any, expected: str) -> list[Any]:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = _plain(value)
     if not isinstance(value, list | tuple | range):
         raise InvalidRequest(f"{name} must be {expected}, not {brief(value)}.")
     return list(value)
@@ -184,7 +193,7 @@ _FIELDS: dict[str, Callable[[str, Any], Any]] = {
     "seed": partial(_integer, least=-_INT64 - 1, most=_INT64),
     "n": partial(_integer, least=1, most=MAX_CHOICES),
     "stop": _stop,
-    "stop_token_ids": _ids,
+    "stop_token_ids": lambda name, ids: _ids(name, list(ids) if isinstance(ids, set | frozenset) else ids),
     "ignore_eos": _flag,
     "repetition_penalty": partial(_number, least=1e-6, most=1e6),
     "presence_penalty": partial(_number, least=-1e6, most=1e6),

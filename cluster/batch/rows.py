@@ -5,6 +5,7 @@ import io
 import json
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from difflib import SequenceMatcher
 from functools import lru_cache
@@ -12,14 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from shardstep.cluster.api.checks import check_sampling
-from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, brief
+from shardstep.cluster.api.errors import InvalidOption, InvalidRequest, ShardstepError, brief
 from shardstep.cluster.api.sampling import Sampling
 
 logger = logging.getLogger(__name__)
 
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 # Other engines' settings: as extra columns they would be ignored, and the results would not be what was asked for.
-_FOREIGN_FIELDS = ("max_new_tokens", "max_completion_tokens", "json_schema", "regex", "response_format", "num_beams")
+_FOREIGN_FIELDS = (
+    "max_new_tokens",
+    "max_completion_tokens",
+    "json_schema",
+    "regex",
+    "response_format",
+    "num_beams",
+    "sampling",
+    "sampling_params",
+)
 _PROMPT_KINDS = {
     "prompt": (str, "text"),
     "messages": (list, "a list of messages"),
@@ -49,7 +59,14 @@ class RowReader:
 
     def count(self) -> int:
         """Also finds a file that cannot be read at all, before a model is loaded for it."""
-        return sum(1 for _ in self._lines())
+        count, has_field = 0, self.prompt_field is None
+        for _, text in self._lines():
+            count += 1
+            with suppress(InvalidRequest):
+                has_field = has_field or self.prompt_field in _parse(text)
+        if count and not has_field:
+            raise InvalidOption(f"No row of {self.path} has the column {self.prompt_field}.")
+        return count
 
     def __iter__(self) -> Iterator[Row]:
         line_of_id: dict[str, int] = {}

@@ -1,5 +1,6 @@
 """The commands, and how their errors become exit codes."""
 
+import io
 import json
 import logging
 import os
@@ -30,7 +31,7 @@ def commands() -> None:
 
     \b
     shardstep generate "What is the capital of France?" --chat --tp 2
-    shardstep serve --model gpt2 --port 50051
+    shardstep serve --model openai-community/gpt2 --port 50051
     shardstep batch prompts.jsonl results.jsonl --max-tokens 64
     """
 
@@ -44,9 +45,10 @@ def commands() -> None:
 def generate(prompt: str, chat: bool, server: str | None, **flags: Any) -> None:
     """Stream one answer to the terminal.
 
-    With logprobs or timestamps, the result is printed as JSON instead.
+    A PROMPT of - is read from standard input. With logprobs or timestamps, the result is printed as JSON instead.
     """
     sampling = read_sampling(flags)
+    prompt = sys.stdin.read() if prompt == "-" else prompt
     if not prompt:
         raise InvalidOption("The prompt is empty.")
     is_plain = sampling.logprobs is None and sampling.prompt_logprobs is None and not sampling.timestamps
@@ -152,6 +154,9 @@ def run(arguments: list[str]) -> int:
     except ShardstepError as error:
         logger.error("error: %s", error)
         return WRONG_USAGE if isinstance(error, InvalidOption) else FAILED
+    except OSError as error:
+        logger.error("error: %s", error)
+        return FAILED
     except click.Abort:
         logger.error("Interrupted.")
         return 128 + signal.SIGINT
@@ -163,5 +168,7 @@ def main() -> None:
     logging.getLogger("shardstep").addHandler(handler)
     logging.getLogger("shardstep").setLevel(logging.INFO)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind and clean up, as on Ctrl-C.
     sys.exit(run(sys.argv[1:]))

@@ -27,7 +27,7 @@ _UNSUPPORTED = (
 def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpec | ForeignSpec, Any]:
     """The spec, and transformers' config."""
     stored = files.read_json("config.json")
-    model_type = stored.get("model_type")
+    model_type = str(stored.get("model_type"))
     if model_type not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in stored):
         hint = " It comes with its own code, which runs only with trust_remote_code." if "auto_map" in stored else ""
         raise ShardstepError(f"{files.name} has the model type {model_type}, which transformers does not know.{hint}")
@@ -50,6 +50,7 @@ def _refuse_unsupported(config: Any, name: str) -> None:
     text = config.get_text_config()
     found = [feature for feature in _UNSUPPORTED if getattr(config, feature, None) or getattr(text, feature, None)]
     found += sorted({f"{kind} layers" for kind in getattr(text, "layer_types", None) or () if kind not in _LAYER_TYPES})
+    found += ["is_causal=False"] if getattr(text, "is_causal", True) is False else []
     if found:
         raise ShardstepError(f"{name} ({config.model_type}) is not supported, because of its {', '.join(found)}.")
     # Such a checkpoint would load, and its embeddings would be taken for an output layer.
@@ -78,7 +79,10 @@ def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool) -> Foreign
     if not is_remote and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ShardstepError(f"{files.name} ({config.model_type}) is not supported: it is not a causal language model.")
     if not getattr(text, "max_position_embeddings", None):
-        raise ShardstepError(f"{files.name} ({config.model_type}) is not supported: it has no max_position_embeddings.")
+        raise ShardstepError(
+            f"{files.name} ({config.model_type}) is not supported: it states no max_position_embeddings, as with ALiBi "
+            "or a recurrent state."
+        )
     with torch.device("meta"):
         auto_model: Any = transformers.AutoModelForCausalLM
         model = auto_model.from_config(config, trust_remote_code=trust_remote_code, attn_implementation="eager")

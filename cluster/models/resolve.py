@@ -63,6 +63,8 @@ def _read_defaults(files: ModelFiles, config: Any, vocab_size: int) -> Defaults:
     if settings.get("eos_token_id") is None:
         settings["eos_token_id"] = getattr(config.get_text_config(), "eos_token_id", None)
     max_length = settings.pop("max_length", None)
+    # Ways of saying "off" that a request may not use, but that nobody can correct in a file on the hub.
+    settings = {name: value for name, value in settings.items() if (name, value) not in (("top_k", -1), ("top_p", 0))}
     try:
         sampling, unsupported = read_settings(settings)
         sampling = check_sampling(sampling)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -66,13 +67,16 @@ class Group:
         rendezvous: Rendezvous = self._gather(seating, "starting")[0]
         self.ready = self._gather([actor.load.remote(rendezvous) for actor in self._actors], "loading")
         self._runs = [actor.run.remote() for actor in self._actors]
+        self._run_futures = [run.future() for run in self._runs]
         return rendezvous
 
     def wait(self) -> None:
         """Until every rank has stopped. If one fails, this raises at once, naming it."""
-        self.last_steps = self._gather(self._runs, "running")
+        self.last_steps = self._await(self._run_futures, "running")
 
     def remove(self) -> None:
+        if not ray.is_initialized():
+            return
         for actor in self._actors:
             with suppress(RayError):
                 ray.kill(actor)
@@ -82,25 +86,31 @@ class Group:
         self._actors, self._placement = [], None
 
     def _gather(self, calls: list[Any], doing: str) -> list[Any]:
-        """Each rank's answer. Of several failures, the one reported is the cause, not the others' noticing it."""
-        pending, results, echo, deadline = list(calls), {}, None, 0.0
+        return self._await([call.future() for call in calls], doing)
+
+    def _await(self, futures: "list[Future[Any]]", doing: str) -> list[Any]:
+        """Each rank's answer. Of several failures, the one reported is the cause, not the others' noticing it.
+
+        Futures, not `ray.wait`: if the user shuts Ray down, that would hang, or start a new Ray without our settings.
+        """
+        pending, echo, deadline = set(futures), None, 0.0
         while pending and (echo is None or time.monotonic() < deadline):
-            done, pending = ray.wait(pending, timeout=_POLL_SECONDS)
-            for call in done:
-                try:
-                    results[call] = ray.get(call)
-                except RayError as error:
-                    failure = _explain(calls.index(call), doing, error)
+            if not ray.is_initialized():
+                raise Unavailable("Ray was shut down while the pool was open.")
+            done, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
+            for future in done:
+                if error := future.exception():
+                    failure = _explain(futures.index(future), doing, error)
                     if not isinstance(getattr(error, "cause", None), GroupBroken):
-                        raise failure from None
+                        raise failure
                     if echo is None:
                         echo, deadline = failure, time.monotonic() + _BLAME_SECONDS
         if echo:
             raise echo
-        return [results[call] for call in calls]
+        return [future.result() for future in futures]
 
 
-def _explain(rank: int, doing: str, error: RayError) -> ShardstepError:
+def _explain(rank: int, doing: str, error: BaseException) -> ShardstepError:
     logger.debug("Rank %d failed.", rank, exc_info=error)
     if not isinstance(error, RayTaskError):
         return Unavailable(

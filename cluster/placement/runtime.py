@@ -60,10 +60,12 @@ class Runtime:
 
     def connect(self) -> None:
         with self._lock:
-            if self._is_connected:
-                return
             import ray
 
+            if self._is_connected and not ray.is_initialized():
+                raise ShardstepError("Ray was shut down under a pool that is still open. Close that pool first.")
+            if self._is_connected:
+                return
             address = self._await_head() if self.is_embedded else self._address
             handler = signal.getsignal(signal.SIGTERM)
             try:

@@ -26,6 +26,7 @@ def load_modules(spec: ForeignSpec, dtype: DType) -> Any:
         experts_implementation="eager",  # The grouped kind takes only some sizes on a CPU.
         trust_remote_code=spec.trust_remote_code,
         use_safetensors=True,
+        return_dict=True,
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):

@@ -31,7 +31,9 @@ class Checkpoint:
     def read(self, name: str, shape: tuple[int, ...], run: range | None = None, axis: int = 0) -> Tensor:
         """A run along one axis of a tensor whose whole shape must be `shape`."""
         if name not in self._slices:
-            raise EngineError(f"The checkpoint has no tensor {name}, which its config calls for.")
+            is_fused = any(stored.endswith("experts.gate_up_proj") for stored in self._slices)
+            hint = " If it was saved with save_original_format=False, save it again without." if is_fused else ""
+            raise EngineError(f"The checkpoint has no tensor {name}, which its config calls for.{hint}")
         stored = self._slices[name]
         if stored.get_dtype() not in _FLOAT_TYPES:
             raise EngineError(f"The tensor {name} is {stored.get_dtype()}; quantised checkpoints are not supported.")

@@ -115,6 +115,15 @@ def test_a_damaged_checkpoint_ends_the_start_with_the_rank_and_the_cause(tmp_pat
         Pool(folder, tp=2)
 
 
+def test_a_forked_child_is_refused_and_cannot_close_the_pool(pool, monkeypatch):
+    with monkeypatch.context() as as_child:
+        as_child.setattr(pool, "_pid", os.getppid())
+        with pytest.raises(Unavailable, match="forked"):
+            pool.submit("a")
+        pool.close()
+    assert pool.submit("a", greedy(1)).result().error is None
+
+
 def test_exact_is_refused_where_it_cannot_hold(tiny):
     with pytest.raises(ShardstepError, match="exact=True cannot hold"):
         Pool(tiny("llama"), attention="sdpa", exact=True)

@@ -92,7 +92,12 @@ def save(model, folder, **options):
 
 @cache
 def reference(name):
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    options = {
+        "dtype": torch.float32,
+        "attn_implementation": "eager",
+        "experts_implementation": "eager",
+        "return_dict": True,
+    }
     return transformers.AutoModelForCausalLM.from_pretrained(name, **options).requires_grad_(False)
 
 

@@ -120,6 +120,17 @@ def test_a_column_that_only_resembles_a_field_is_kept_with_a_warning(batch, capl
     assert "If you meant seed" in caplog.text
 
 
+def test_a_prompt_field_that_no_row_has_costs_no_earlier_output(batch):
+    _, first = batch(CLEAN)
+    assert batch(CLEAN, "--prompt-field", "promt", "--overwrite") == (2, first)
+
+
+def test_the_output_is_strict_json_and_may_replace_an_empty_file(batch, tmp_path):
+    (tmp_path / "out.jsonl").touch()
+    code, (row,) = batch('{"prompt": "a", "score": NaN}')
+    assert (code, row["extra"]) == (0, {"score": None})
+
+
 def test_nothing_is_overwritten_unasked(batch, caplog):
     _, first = batch(CLEAN)
     assert batch('{"prompt": "other"}') == (1, first)

@@ -171,6 +171,24 @@ def test_ctrl_c_leaves_no_process_behind(tiny, moment):
         assert "Traceback" not in process.stderr.read()
 
 
+def test_shutting_ray_down_under_a_pool_fails_it_and_starts_no_other_ray(tiny):
+    script = f"""
+import time
+from shardstep import Pool
+with Pool("{tiny("llama")}") as pool:
+    import ray
+    ray.shutdown()
+    while pool.status().state == "serving":
+        time.sleep(0.1)
+print(pool.status().state, ray.is_initialized())
+"""
+    # Only where a Ray that did start by itself could reach nothing.
+    if subprocess.run([*PRIVATE_NETWORK, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("cannot make a network namespace")
+    program = [*PRIVATE_NETWORK, sys.executable, "-c", script]
+    assert subprocess.check_output(program, env=plain_environment(), text=True, timeout=120) == "failed False\n"
+
+
 def test_a_wrong_model_name_gets_one_line():
     with command(
         "generate", "a", "--model", "nobody/no-model", environment=plain_environment(HF_HUB_OFFLINE="1")

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy
 import pytest
 
 from shardstep import Sampling, ShardstepError
@@ -36,6 +37,8 @@ def assert_refused(folder, cause, **options):
     ("changes", "options", "cause"),
     [
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantization_config"),
+        ({"is_causal": False}, {}, "is_causal"),
+        ({"model_type": ["x"]}, {}, "model type"),
         ({"hidden_act": "mish"}, {}, "activation mish"),
         (rope("proportional"), {}, "rope_type=proportional"),
         (rope("default", partial_rotary_factor=0.5), {}, "partial_rotary_factor"),
@@ -115,6 +118,16 @@ def test_a_callers_temperature_counts_even_if_the_model_does_not_sample(changed)
     folder = changed(file="generation_config.json", do_sample=False)
     given = [{}, {"temperature": 0.7}, {"do_sample": True}]
     assert [command_for(folder, **fields).rule.temperature for fields in given] == [0, 0.7, 1]
+
+
+def test_a_model_may_switch_its_filters_off_in_other_engines_ways(changed):
+    assert command_for(changed(file="generation_config.json", top_k=-1, top_p=0.0)).rule[1:3] == (0, 1.0)
+
+
+def test_numbers_from_arrays_and_data_frames_are_taken_for_what_they_are(tiny):
+    fields = {"max_tokens": 4.0, "temperature": numpy.float32(0.5), "ignore_eos": numpy.True_, "stop_token_ids": {7}}
+    command = command_for(tiny("llama"), **fields)
+    assert (command.max_length, command.rule.temperature, command.rule.stop_token_ids) == (7, 0.5, [7])
 
 
 def test_a_stated_default_that_we_lack_is_warned_of_by_name(changed, caplog):

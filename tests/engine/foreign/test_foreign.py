@@ -13,6 +13,7 @@ PROMPTS = [random_ids(30, seed=1), random_ids(30, seed=1)[:17] + random_ids(4, s
 LATENT = {"num_key_value_heads": 6, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
 FOREIGN = {
     "olmo2": {},
+    "phi": {"hidden_size": 96, "return_dict": False},
     "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.4},
     "gpt_neox": {"hidden_size": 96},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 60},
