@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from tqdm import tqdm
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
 
 from shardstep.cluster.api.errors import ShardstepError, describe
 
@@ -60,7 +61,8 @@ class ModelFiles:
         for name in names:
             if not (self.folder / name).exists() and not self._is_local:
                 try:
-                    hf_hub_download(self.name, name, revision=self.folder.name)  # The folder is named by its commit.
+                    # The folder is named by its commit.
+                    hf_hub_download(self.name, name, revision=self.folder.name, tqdm_class=_Bar)
                 except Exception as error:
                     raise ShardstepError(f"Cannot fetch {name} of {self.name}: {_explain(error)}") from error
             if not (self.folder / name).exists():
@@ -75,11 +77,19 @@ class ModelFiles:
             raise ShardstepError(f"Cannot find the model {self.name}: {_explain(error)}") from error
 
 
-class _NoBar(tqdm):  # type: ignore[type-arg]
+class _Bar(tqdm):
+    """Also in a log, less often: the hub's own bar would leave a long download there without a sign of life."""
+
+    is_wanted = True
+
     def __init__(self, *args: Any, **named: Any) -> None:
-        named.pop("name", None)
-        named["disable"] = True
-        super().__init__(*args, **named)
+        named["disable"] = not self.is_wanted or are_progress_bars_disabled()
+        named["mininterval"] = 0.1 if sys.stderr.isatty() else 10
+        super().__init__(*args, **named)  # type: ignore[no-untyped-call]
+
+
+class _NoBar(_Bar):
+    is_wanted = False
 
 
 def _explain(error: Exception) -> str:
