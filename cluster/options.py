@@ -3,86 +3,96 @@
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from shardstep.cluster.api.errors import InvalidOption, brief, describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+def _option(default: Any, description: str, **limits: float) -> Any:
+    return field(default=default, metadata={"description": description, **limits})
 
-    model: str | None = Field(None, min_length=1, description="A name on the Hugging Face hub, or a folder.")
-    revision: str | None = Field(None, description="A branch, tag or commit of the model on the hub.")
-    tp: int = Field(1, ge=1, description="How many ranks the model is split over.")
-    device: Literal["auto", "cpu"] = Field("auto", description="Where the ranks compute.")
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="Of weights and cache. auto is bfloat16 for a bfloat16 checkpoint, else float32."
-    )
-    ray_address: str | None = Field(
-        None, description="The Ray cluster to join. Default: that of RAY_ADDRESS or of ray.init, else an embedded one."
-    )
-    attention: Literal["auto", "native", "sdpa", "eager"] = Field(
-        "auto", description="The kernels: our own compiled ones, or plain torch with either kind of attention."
-    )
-    scheduler: Literal["fifo", "prefill_first"] = Field(
-        "fifo", description="Who gets a step's tokens first: decoding requests (fifo), or prompts that have begun."
-    )
-    max_context: int | None = Field(None, ge=2, description="Prompt and output tokens a request. Default: the model's.")
-    max_batch_tokens: int = Field(512, ge=1, le=1 << 16, description="Tokens a step.")
-    max_batch_requests: int = Field(256, ge=1, le=1 << 16, description="Requests that run at once.")
-    max_queue: int = Field(16384, ge=1, description="Requests that may wait; more are refused.")
-    admission_margin: float = Field(
-        0.02, ge=0, lt=1, description="The share of pages that a new request must leave free."
-    )
-    cache_tokens: int | None = Field(None, ge=1, description="Room in the cache. Default: from memory_fraction.")
-    memory_fraction: float = Field(
-        0.5, gt=0, le=1, description="The cache's share of the memory that the weights leave."
-    )
-    page_size: int | None = Field(None, ge=1, le=4096, description="Tokens a page. Default: 8 or 16, to suit the CPU.")
-    prefix_cache: bool = Field(True, description="Share and keep the pages of common prefixes.")
-    swap_gib: float = Field(
-        0, ge=0, description="Memory a host for preempted requests' pages; else they are recomputed."
-    )
-    exact: bool | None = Field(None, description="True refuses to start unless results are bit-identical in any batch.")
-    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
-    logits_processors: tuple[str, ...] = Field((), description="Import paths, as module:name, that requests may use.")
-    placement_timeout: float = Field(300, gt=0, le=1e9, description="Seconds to wait for room on a Ray cluster.")
 
-    @field_validator("model", mode="before")
-    @classmethod
-    def _accept_path(cls, value: object) -> object:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+@dataclass(frozen=True)
+class Options:
+    """`resolve_options` checks the values, by these types and limits."""
 
-    @field_validator("logits_processors", mode="before")
-    @classmethod
-    def _accept_commas(cls, value: object) -> object:
-        return [path.strip() for path in value.split(",") if path.strip()] if isinstance(value, str) else value
+    __pydantic_config__: ClassVar = {"allow_inf_nan": False, "coerce_numbers_to_str": True}
+
+    model: str | None = _option(None, "A name on the Hugging Face hub, or a folder.", min_length=1)
+    revision: str | None = _option(None, "A branch, tag or commit of the model on the hub.")
+    tp: int = _option(1, "How many ranks the model is split over.", ge=1)
+    device: Literal["auto", "cpu", "cuda"] = _option(
+        "auto", "auto takes GPUs if the cluster has any. cuda covers ROCm."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
+        "auto", "Of weights and cache. auto is the checkpoint's, but float32 for float16 on a CPU."
+    )
+    ray_address: str | None = _option(
+        None, "The Ray cluster to join. Default: that of RAY_ADDRESS or of ray.init, else an embedded one."
+    )
+    attention: Literal["auto", "native", "triton", "flash_attention_2", "flash_attention_3", "sdpa", "eager"] = _option(
+        "auto", "The kernels. auto takes the fastest that fit the device and the model."
+    )
+    scheduler: Literal["fifo", "prefill_first"] = _option(
+        "fifo", "Who gets a step's tokens first: decoding requests (fifo), or prompts that have begun."
+    )
+    max_context: int | None = _option(None, "Prompt and output tokens a request. Default: the model's.", ge=2)
+    max_batch_tokens: int | None = _option(None, "Tokens a step. Default: 512 on CPUs, 2048 on GPUs.", ge=1, le=1 << 16)
+    max_batch_requests: int = _option(256, "Requests that run at once.", ge=1, le=1 << 16)
+    max_queue: int = _option(16384, "Requests that may wait; more are refused.", ge=1)
+    admission_margin: float = _option(0.02, "The share of pages that a new request must leave free.", ge=0, lt=1)
+    cache_tokens: int | None = _option(None, "Room in the cache. Default: from memory_fraction.", ge=1)
+    memory_fraction: float | None = _option(
+        None, "The cache's share of the memory that the model leaves. Default: 0.5 on CPUs, 0.9 on GPUs.", gt=0, le=1
+    )
+    page_size: int | None = _option(None, "Tokens a page. Default: what suits the kernels.", ge=1, le=4096)
+    prefix_cache: bool = _option(True, "Share and keep the pages of common prefixes.")
+    swap_gib: float = _option(0, "Memory a host for preempted requests' pages; else they are recomputed.", ge=0)
+    exact: bool | None = _option(None, "Insist on bit-identical results in any batch. CPUs give them by default.")
+    cuda_graphs: bool | None = _option(None, "Replay steps from CUDA graphs. Default: wherever that can be done.")
+    overlap: bool | None = _option(None, "Plan a step while the one before it runs. Default: on GPUs.")
+    compile: bool = _option(False, "Compile all of a step but attention with torch.compile.")
+    trust_remote_code: bool = _option(False, "Run Python code that comes with the model.")
+    logits_processors: tuple[str, ...] = _option((), "Import paths, as module:name, that requests may use.")
+    placement_timeout: float = _option(300, "Seconds to wait for room on a Ray cluster.", gt=0, le=1e9)
+
+
+OPTIONS = {option.name: option for option in fields(Options)}
 
 
 def resolve_options(given: Mapping[str, Any], config_file: Path | None = None) -> Options:
     """What is given beats a variable, which beats the file. None counts as not given."""
-    variables = {name: os.environ.get(f"SHARDSTEP_{name.upper()}") or None for name in Options.model_fields}
+    from pydantic import TypeAdapter, ValidationError  # Here, since --help and the ranks can do without it.
+
+    variables = {name: os.environ.get(f"SHARDSTEP_{name.upper()}") or None for name in OPTIONS}
     values, origins = {}, {}
     for source, origin in ((_read_file(config_file), f" in {config_file}"), (variables, None), (given, "")):
         for name, value in source.items():
             where = f" (from SHARDSTEP_{name.upper()})" if origin is None else origin
-            if name not in Options.model_fields:
-                raise InvalidOption(f"There is no option {name}{where}.{suggestion(name, Options.model_fields)}")
+            if name not in OPTIONS:
+                raise InvalidOption(f"There is no option {name}{where}.{suggestion(name, OPTIONS)}")
             if value is not None:
                 values[name], origins[name] = value, where
+    if isinstance(values.get("model"), os.PathLike):
+        values["model"] = os.fspath(values["model"])
+    if isinstance(paths := values.get("logits_processors"), str):
+        values["logits_processors"] = [path.strip() for path in paths.split(",") if path.strip()]
     try:
-        return Options.model_validate(values)
+        options = TypeAdapter(Options).validate_python(values)
     except ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0])
         raise InvalidOption(f"Invalid {name}={brief(values[name])}{origins[name]}: {fault['msg']}.") from None
+    if options.exact and options.compile:
+        raise InvalidOption("exact=True cannot hold with compile=True: compiled matmuls sum in an order of their own.")
+    return options
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

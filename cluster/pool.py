@@ -59,7 +59,7 @@ class Pool(Frontend):
     def status(self) -> Status:
         ranks = self._group.ready
         workers = [
-            Worker(0, index, rank.pid, node, "cpu", rank.weight_bytes, rank.cache_bytes, rank.kernels)
+            Worker(0, index, rank.pid, node, rank.device, rank.weight_bytes, rank.cache_bytes, rank.kernels)
             for index, (rank, node) in enumerate(zip(ranks, self._group.nodes, strict=True))
         ]
         with self._lock:

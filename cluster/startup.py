@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
 from shardstep.cluster.options import Options
 from shardstep.cluster.placement.channel import Channel
+from shardstep.cluster.placement.devices import takes_gpus
 from shardstep.cluster.placement.runtime import Runtime
 from shardstep.cluster.requests.admission import Admission
 from shardstep.engine.budget import CacheBudget, check_weights_fit
@@ -17,7 +18,7 @@ from shardstep.engine.host import free_memory
 from shardstep.engine.model.sharding import Sharding
 from shardstep.engine.model.spec import ModelSpec
 from shardstep.engine.processors import import_processor
-from shardstep.worker.config import GroupConfig
+from shardstep.worker.config import GroupConfig, Ready
 
 if TYPE_CHECKING:
     from shardstep.cluster.models.resolve import Model
@@ -44,20 +45,21 @@ def start(options: Options, cleanup: ExitStack) -> Started:
     from shardstep.cluster.placement.group import Group
 
     model = resolve_model(options.model, options)
-    _check_before_fetching(model, options, runtime.is_embedded)
-    config = group_config(model, options)
+    _check_before_joining(model, options)
     runtime.connect()
-    group = Group(runtime)
+    on_gpus = takes_gpus(options.device, options.tp, runtime.is_embedded)
+    if runtime.is_embedded and not on_gpus:
+        _check_before_fetching(model, options)
+    config = group_config(model, options, on_gpus)
+    group = Group(runtime, on_gpus)
     cleanup.callback(group.remove)
     group.place(options.tp, options.placement_timeout)
     channel = Channel(group.start(config))
     cleanup.callback(channel.close)
     if options.exact and not group.is_exact:
-        raise ShardstepError(
-            "exact=True cannot hold: it needs a family of our own decoder, and the same native kernels on all ranks."
-        )
-    for warning in dict.fromkeys(rank.warning for rank in group.ready if rank.warning):
-        logger.warning(warning)
+        kinds = " and ".join(dict.fromkeys(rank.kernels for rank in group.ready))
+        raise ShardstepError(f"exact=True cannot hold: the ranks run unlike kernels, {kinds}.")
+    _log_backends(group.ready, options)
     max_cached = group.ready[0].shape.max_length(model.max_context)
     if max_cached < model.max_context and options.cache_tokens is None:
         logger.warning("The cache holds %d tokens, less than the context of %d.", max_cached, model.max_context)
@@ -67,36 +69,62 @@ def start(options: Options, cleanup: ExitStack) -> Started:
     return Started(admission, group, channel)
 
 
-def group_config(model: "Model", options: Options) -> GroupConfig:
+def group_config(model: "Model", options: Options, on_gpus: bool) -> GroupConfig:
+    fraction = options.memory_fraction or (0.9 if on_gpus else 0.5)
     return GroupConfig(
         spec=model.spec,
         weight_paths=model.files.fetch_weights(),
-        dtype=model.dtype,
+        dtype=model.choose_dtype(options.dtype, on_gpus),
         tp=options.tp,
         attention=options.attention,
         limits=Limits(
-            max_batch_tokens=options.max_batch_tokens,
+            max_batch_tokens=options.max_batch_tokens or (2048 if on_gpus else 512),
             max_batch_requests=options.max_batch_requests,
             prefix_cache=options.prefix_cache,
             policy=options.scheduler,
             admission_margin=options.admission_margin,
         ),
-        cache=CacheBudget(options.memory_fraction, options.cache_tokens, options.swap_gib),
+        cache=CacheBudget(fraction, options.cache_tokens, options.swap_gib),
         page_size=options.page_size,
         logits_processors=options.logits_processors,
+        exact=options.exact,
+        cuda_graphs=options.cuda_graphs,
+        overlap=options.overlap,
+        compile=options.compile,
     )
 
 
-def _check_before_fetching(model: "Model", options: Options, runs_here: bool) -> None:
+def _check_before_joining(model: "Model", options: Options) -> None:
     try:
         if isinstance(model.spec, ModelSpec):
             Sharding(model.spec, options.tp)
+        elif options.exact:
+            raise EngineError("exact=True cannot hold: this model runs on transformers' own modules.")
     except EngineError as error:
         raise InvalidOption(str(error)) from None
     try:
-        if runs_here:
-            check_weights_fit(model.spec, model.dtype, options.tp, range(options.tp), free_memory())
         for path in options.logits_processors:
             import_processor(path)
     except EngineError as error:
         raise ShardstepError(str(error)) from None
+
+
+def _check_before_fetching(model: "Model", options: Options) -> None:
+    dtype = model.choose_dtype(options.dtype, on_gpus=False)
+    try:
+        check_weights_fit(model.spec, dtype, options.tp, range(options.tp), free_memory())
+    except EngineError as error:
+        raise ShardstepError(str(error)) from None
+
+
+def _log_backends(ranks: list[Ready], options: Options) -> None:
+    for rank in {rank.kernels: rank for rank in ranks}.values():
+        reasons = " ".join(rank.passed_over)
+        if reasons and rank.kernels == "sdpa" and not options.compile:
+            logger.warning(
+                "%s Plain torch stands in, which is several times slower and does not give the same bits in every "
+                "batch.",
+                reasons,
+            )
+        elif options.attention == "auto" and (reasons or rank.device != "cpu"):
+            logger.info("Using %s, the fastest kernels that fit. %s", rank.kernels, reasons)

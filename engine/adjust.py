@@ -1,16 +1,18 @@
 """What a request changes in its logits before sampling: bias, penalties, banned stop tokens and users' processors.
 
 They apply in that order, as in transformers. Every operation is on single elements, so none depends on the batch.
+Only a user's processor makes the host wait for the device.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from shardstep.engine.core.messages import Segment
+from shardstep.engine.device import upload
 from shardstep.engine.processors import make_processor
 
 
@@ -19,43 +21,59 @@ def needs_adjusting(segment: Segment) -> bool:
     return bool(rule.logit_bias or rule.processors or rule.has_penalties or _is_too_short(segment))
 
 
-def adjust(scores: NDArray[numpy.float32], segments: dict[int, Segment]) -> dict[int, str]:
-    """Change the given rows in place, all in one go. Returns an error for each row whose processor failed."""
-    biased = {row: segment.rule.logit_bias for row, segment in segments.items() if segment.rule.logit_bias}
-    with numpy.errstate(over="ignore", invalid="ignore"):
-        if biased:
-            entries = _entries({row: [token_id for token_id, _ in pairs] for row, pairs in biased.items()})
-            scores[entries] += _floats([bias for pairs in biased.values() for _, bias in pairs])
-        if penalised := {row: segment for row, segment in segments.items() if segment.rule.has_penalties}:
-            _penalise(scores, penalised)
+def adjust(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> dict[int, str]:
+    """Change the given rows in place, all in one go. Returns an error for each row whose processor failed.
+
+    `last_ids` has each row's last token, which the host may not know yet.
+    """
+    if biased := {row: segment.rule.logit_bias for row, segment in segments.items() if segment.rule.logit_bias}:
+        entries = _entries({row: [token_id for token_id, _ in pairs] for row, pairs in biased.items()}, scores)
+        scores[entries] += _floats([bias for pairs in biased.values() for _, bias in pairs], scores)
+    if penalised := {row: segment for row, segment in segments.items() if segment.rule.has_penalties}:
+        _penalise(scores, penalised, last_ids)
     if short := {row: segment.rule.stop_token_ids for row, segment in segments.items() if _is_too_short(segment)}:
-        scores[_entries(short)] = -numpy.inf
+        rows, ids = _entries(short, scores)
+        scores.view(-1).index_fill_(0, rows * scores.shape[1] + ids, -torch.inf)
     errors = {row: _process(scores[row], segment) for row, segment in segments.items() if segment.rule.processors}
     return {row: error for row, error in errors.items() if error}
 
 
-def _penalise(scores: NDArray[numpy.float32], segments: dict[int, Segment]) -> None:
+def _penalise(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> None:
     """The repetition penalty counts the prompt and the output; the other two, only the output."""
     tallies = {row: segment.history.tally() for row, segment in segments.items()}
-    entries = _entries({row: ids for row, (ids, _) in tallies.items()})
-    counts = _floats(numpy.concatenate([counts for _, counts in tallies.values()]))
-    rules = [segment.rule for segment in segments.values()]
-    factors = _floats([(rule.repetition_penalty, rule.presence_penalty, rule.frequency_penalty) for rule in rules])
-    repetition, presence, frequency = factors.repeat([len(ids) for ids, _ in tallies.values()], axis=0).T
-    values = scores[entries]
-    values = numpy.where(values < 0, values * repetition, values / repetition)
-    scores[entries] = values - presence * (counts > 0) - frequency * counts
+    rows, ids = _entries({row: ids for row, (ids, _) in tallies.items()}, scores)
+    counts = _floats(numpy.concatenate([counts for _, counts in tallies.values()]), scores)
+    table = numpy.zeros((len(last_ids), 3))
+    for row, segment in segments.items():
+        table[row] = segment.rule.repetition_penalty, segment.rule.presence_penalty, segment.rule.frequency_penalty
+    factors = _floats(table, scores)
+
+    def penalised(rows: Tensor, ids: Tensor, counts: Tensor) -> Tensor:
+        values, (repetition, presence, frequency) = scores[rows, ids], factors[rows].unbind(1)
+        values = torch.where(values < 0, values * repetition, values / repetition)
+        return values - presence * (counts > 0) - frequency * counts
+
+    changes = [(rows, ids, penalised(rows, ids, counts))]
+    if ahead := [row for row, segment in segments.items() if segment.token_ids[-1] < 0]:
+        # Their tallies lack the last token. Its entry is written second, over any that the tally has for the same id.
+        own = upload(numpy.array(ahead), scores.device)
+        earlier = counts.new_zeros(len(last_ids)).index_add_(0, rows, counts * (ids == last_ids[rows]))
+        changes.append((own, last_ids[own], penalised(own, last_ids[own], earlier[own] + 1)))
+    for rows, ids, values in changes:
+        scores[rows, ids] = values
 
 
-def _process(row: NDArray[numpy.float32], segment: Segment) -> str | None:
-    token_ids, scores = torch.tensor([segment.history.token_ids.tolist()]), torch.from_numpy(row)[None]
+def _process(row: Tensor, segment: Segment) -> str | None:
+    """On the host, where a processor's fault cannot take the device down with it."""
+    token_ids, scores = torch.tensor([segment.history.token_ids.tolist()], device="cpu"), row.cpu()[None]
     for path, arguments in segment.rule.processors:
         try:
             scores.copy_(make_processor(path, arguments)(token_ids, scores).reshape(scores.shape))
         except (Exception, SystemExit) as error:  # A user's code may do anything, and must harm only its own request.
-            row[:] = numpy.nan
+            row.fill_(torch.nan)
             cause = f"{type(error).__name__}: {error}"[:400]
             return f"The logits processor {path} failed: {cause}".encode(errors="backslashreplace").decode()
+    row.copy_(scores[0])
     return None
 
 
@@ -63,10 +81,12 @@ def _is_too_short(segment: Segment) -> bool:
     return segment.start + len(segment.token_ids) < segment.rule.min_length
 
 
-def _entries(ids_of_row: dict[int, Sequence[int]]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _entries(ids_of_row: Mapping[int, Sequence[int]], scores: Tensor) -> tuple[Tensor, Tensor]:
     rows = numpy.repeat(list(ids_of_row), [len(ids) for ids in ids_of_row.values()])
-    return rows, numpy.concatenate([numpy.asarray(ids, numpy.int64) for ids in ids_of_row.values()])
+    ids = numpy.concatenate([numpy.asarray(ids, numpy.int64) for ids in ids_of_row.values()])
+    return upload(rows, scores.device), upload(ids, scores.device)
 
 
-def _floats(values: ArrayLike) -> NDArray[numpy.float32]:
-    return numpy.asarray(values, numpy.float32)
+def _floats(values: ArrayLike, scores: Tensor) -> Tensor:
+    with numpy.errstate(over="ignore"):
+        return upload(numpy.asarray(values, numpy.float32), scores.device)

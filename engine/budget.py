@@ -8,13 +8,13 @@ from shardstep.engine.model.sharding import Sharding
 from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec, dtype_bytes
 
 _RANK_OVERHEAD_BYTES = 300 << 20  # The interpreter, torch and a step's buffers.
-_MAX_PAGES = 2**31 - 1  # Page tables are int32.
+_MAX_PAGES = 2**31 - 2  # Page tables are int32, and there is a spare page.
 
 
 @dataclass(frozen=True)
 class CacheBudget:
     memory_fraction: float
-    """The share that the cache may take of what is free once the weights are loaded."""
+    """The share that the cache may take of what is free once the weights, and on a GPU a step, have theirs."""
     cache_tokens: int | None
     """Overrides the fraction."""
     swap_gib: float = 0.0
@@ -22,9 +22,9 @@ class CacheBudget:
 
 
 def check_weights_fit(
-    spec: ModelSpec | ForeignSpec, dtype: DType, tp: int, ranks: Sequence[int], free_bytes: int
+    spec: ModelSpec | ForeignSpec, dtype: DType, tp: int, ranks: Sequence[int], free_bytes: int, is_gpu: bool = False
 ) -> None:
-    """For the ranks of one host, before they load."""
+    """For the ranks of one host or GPU, before they load."""
     if isinstance(spec, ForeignSpec):
         weight_bytes = spec.num_parameters * dtype_bytes(dtype)
     else:
@@ -32,19 +32,25 @@ def check_weights_fit(
     needed = weight_bytes + len(ranks) * _RANK_OVERHEAD_BYTES
     if needed > free_bytes:
         raise EngineError(
-            f"The model does not fit in memory: it needs {_gib(needed)} on this host ({_gib(weight_bytes)} of weights) "
-            f"and {_gib(free_bytes)} is free. Use a smaller model or dtype, or more memory."
+            f"The model does not fit in memory: it needs {_gib(needed)} on this {'GPU' if is_gpu else 'host'} "
+            f"({_gib(weight_bytes)} of weights) and {_gib(free_bytes)} is free. Use a smaller model or dtype, or "
+            f"{'a larger tp' if is_gpu else 'more memory'}."
         )
 
 
-def count_pages(budget: CacheBudget, page_size: int, num_groups: int, page_bytes: int, free: int) -> tuple[int, int]:
-    """The pages of the cache and of the swap space. `page_bytes` is summed over the ranks that draw on `free`."""
-    swap_bytes, row_bytes = int(budget.swap_gib * (1 << 30)), num_groups * page_bytes
+def count_swap_pages(budget: CacheBudget, page_bytes: int, free: int) -> int:
+    """`page_bytes` is summed over the ranks of a host, and `free` is the host's."""
+    swap_bytes = int(budget.swap_gib * (1 << 30))
     if swap_bytes > free:
         raise EngineError(
             f"swap_gib={budget.swap_gib:g} is more than the {_gib(free)} that is free beside the weights."
         )
-    free -= swap_bytes
+    return min(swap_bytes // page_bytes, _MAX_PAGES)
+
+
+def count_pages(budget: CacheBudget, page_size: int, num_groups: int, page_bytes: int, free: int) -> int:
+    """`page_bytes` is summed over the ranks that draw on `free`."""
+    row_bytes = num_groups * page_bytes
     if budget.cache_tokens is None:
         num_rows = int(free * budget.memory_fraction) // row_bytes
         if not num_rows:
@@ -59,7 +65,7 @@ def count_pages(budget: CacheBudget, page_size: int, num_groups: int, page_bytes
                 f"cache_tokens={budget.cache_tokens:,} needs {_gib(num_rows * row_bytes)}, and {_gib(free)} is free "
                 f"beside the weights: room for {free // row_bytes * page_size:,} tokens."
             )
-    return min(num_rows * num_groups, _MAX_PAGES), min(swap_bytes // page_bytes, _MAX_PAGES)
+    return min(num_rows * num_groups, _MAX_PAGES)
 
 
 def _gib(num_bytes: int) -> str:

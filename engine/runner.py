@@ -1,7 +1,7 @@
-"""Executing a plan: move pages, fill the input buffers, run the model, sample."""
+"""Running a plan: move pages, stage inputs, run the model, sample. Only reading the samples waits for the device."""
 
-from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -11,12 +11,19 @@ from shardstep.engine.cache import PagedCache
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.limits import Limits
 from shardstep.engine.core.messages import Plan, Sample, Segment
+from shardstep.engine.device import CPU, Milestone, host_buffer
+from shardstep.engine.graphs import Bucketed, Capture
+from shardstep.engine.inputs import Inputs
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Op
-from shardstep.engine.kernels.native.library import Program
+from shardstep.engine.kernels.program import Program
 from shardstep.engine.model.spec import ForeignSpec, ModelSpec
-from shardstep.engine.sampler import Query, Sampler
+from shardstep.engine.sampler import PICK_SIZE, Query, Sampler, read_samples
 
-_MAX_LOGIT_ROWS = 96  # More rows than this are sampled in turns, which bounds the memory for logits.
+# More rows than this are sampled in turns, which bounds the memory for logits.
+_MAX_CPU_TURN, _MAX_GPU_TURN = 96, 256
+
+Launched = Callable[[], list[Sample]]
+"""Waits for a step. Each segment gives a sample for each scored position, then its new token."""
 
 
 class Model(Protocol):
@@ -29,6 +36,13 @@ class Model(Protocol):
         """Called with the number of the batch's tokens, listed in `indices`, whose logits are wanted."""
 
 
+@dataclass(frozen=True)
+class Pace:
+    overlaps: bool = False
+    """Whether a step may be launched before the samples of the last have been read."""
+    timeout: float = 600.0
+
+
 class Runner:
     def __init__(
         self,
@@ -38,72 +52,74 @@ class Runner:
         kernels: Kernels[Any],
         group: Collectives,
         limits: Limits,
+        pace: Pace,
     ) -> None:
-        max_tokens, shape = limits.max_batch_tokens, cache.shape
-        max_entries = min(limits.max_batch_requests, max_tokens) * shape.pages_for(shape.max_length(spec.max_positions))
-        per_token = torch.empty(4, max_tokens, dtype=torch.int32)
-        page_tables = torch.empty(len(shape.windows), max_entries, dtype=torch.int32)
-        indices = torch.empty(min(max_tokens, _MAX_LOGIT_ROWS), dtype=torch.int32)
-        self.logits = group.allocate(len(indices), spec.vocab_size)
-        batch = Batch(per_token[0], per_token[1], per_token[2], per_token[3], page_tables)
-        self._body = Program(model.body(batch, cache))
-        self._head = Program(model.head(indices, self.logits))
-        self._sampler = Sampler(self.logits, kernels, group)
-        self._cache = cache
-        self._inputs = [*per_token[:3].numpy(), *page_tables.numpy()]
-        self._wants_logits = batch.wants_logits.numpy()
-        self._indices = indices.numpy()
-        self._last_samples: list[Sample] = []
+        self._cache, self._pace, self._device = cache, pace, kernels.device
+        self._max_tokens = max_tokens = limits.max_batch_tokens
+        max_turn = min(max_tokens, _MAX_CPU_TURN if self._device == CPU else _MAX_GPU_TURN)
+        self._inputs = inputs = Inputs(limits, cache.shape, spec.max_positions, max_turn, self._device)
+        self.logits = group.allocate(max_turn, spec.vocab_size)
+        self._last_ids = torch.zeros(max_tokens, dtype=torch.int32, device=self._device)
+        self._picks = [host_buffer(self._device, max_tokens, PICK_SIZE) for _ in range(2)]
+        feed = [self._feed_forward] if pace.overlaps else []
+        self._mixed = Bucketed(Program([*feed, *model.body(inputs.batch(is_decode=False), cache)]), max_tokens)
+        self._decode = Bucketed(Program([*feed, *model.body(inputs.batch(True), cache)]), inputs.max_sequences)
+        self._head = Bucketed(Program(model.head(inputs.indices, self.logits)), max_turn)
+        self._sampler = Sampler(self.logits, inputs, kernels, group)
 
-    def execute(self, plan: Plan) -> list[Sample]:
-        """Run one step. Each segment gives a sample for each scored position, then its new token."""
+    def warm_up(self, capture: Capture | None) -> None:
+        """Run steps of every size on padding alone. With `capture`, later steps are padded and replayed."""
+        turn = self._sampler.describe([])._replace(rows=list(range(len(self.logits))))
+        self._inputs.stage([], self._max_tokens, [self._sampler.describe([]), turn])
+        for program in (self._mixed, self._decode, self._head, self._sampler.program):
+            program.warm_up(capture)
+        Milestone(self._device).wait(self._pace.timeout)
+
+    def launch(self, plan: Plan) -> Launched:
         self._cache.swap_out(plan.swaps_out)
         self._cache.swap_in(plan.swaps_in)
-        rows, queries = _list_queries(plan.segments)
+        queries, size = _list_queries(plan.segments), len(self.logits)
+        turns = [self._sampler.describe(queries[start : start + size]) for start in range(0, len(queries), size)]
         if plan.segments:
-            self._wants_logits[:] = 0
-            self._wants_logits[rows] = 1
-            self._body(self._stage(plan.segments))
-        self._last_samples = self._sample(rows, queries)
+            num_tokens = sum(len(segment.token_ids) for segment in plan.segments)
+            body = self._decode if num_tokens == len(plan.segments) else self._mixed
+            self._inputs.stage(plan.segments, body.padded(num_tokens), turns)
+            body(num_tokens)
+        self._picks.reverse()
+        picks = self._picks[0]
+        errors: dict[int, str] = {}
+        for start, turn in zip(range(0, len(queries), size), turns, strict=True):
+            own = slice(start, start + len(turn.rows))
+            if start:
+                self._inputs.stage_turn(turn)
+            self._head(len(turn.rows))
+            picked, failures = self._sampler.sample(queries[own], turn)
+            errors |= {start + row: error for row, error in failures.items()}
+            picks[own].copy_(picked, non_blocking=True)
+            if self._pace.overlaps:
+                self._last_ids[own] = picked[:, 0]
         self._cache.copy(plan.copies)
-        return self._last_samples
+        done = Milestone(self._device)
 
-    def _stage(self, segments: list[Segment]) -> int:
-        token_ids, positions, table_starts, *page_tables = inputs = [array("i") for _ in self._inputs]
-        for segment in segments:
-            count = len(segment.token_ids)
-            token_ids += segment.token_ids
-            if token_ids[-1] < 0:
-                # A sequence that sampled no token is about to end; any id will do for its last, unused row.
-                token_ids[-1] = max(self._last_samples[~token_ids[-1]].token_id, 0)
-            positions.extend(range(segment.start, segment.start + count))
-            table_starts.extend([len(page_tables[0])] * count)
-            for entries, table in zip(page_tables, segment.tables, strict=True):
-                entries.extend(table)
-        for buffer, values in zip(self._inputs, inputs, strict=True):
-            buffer[: len(values)] = values
-        return len(token_ids)
+        def collect() -> list[Sample]:
+            done.wait(self._pace.timeout)
+            return read_samples(picks.numpy(), [draw for turn in turns for draw in turn.draws], errors)
 
-    def _sample(self, rows: list[int], queries: list[Query]) -> list[Sample]:
-        samples: list[Sample] = []
-        for start in range(0, len(rows), len(self._indices)):
-            turn = slice(start, start + len(self._indices))
-            count = len(rows[turn])
-            self._indices[:count] = rows[turn]
-            self._head(count)
-            samples += self._sampler.sample(queries[turn])
-        return samples
+        return collect
+
+    def _feed_forward(self, rows: int) -> None:
+        """A sequence that sampled no token is about to end; any id will do for its last, unused row."""
+        ids = self._inputs.token_ids[:rows]
+        torch.where(ids < 0, self._last_ids.index_select(0, (~ids).clamp_(min=0)).clamp_(min=0), ids, out=ids)
 
 
-def _list_queries(segments: list[Segment]) -> tuple[list[int], list[Query]]:
+def _list_queries(segments: list[Segment]) -> list[Query]:
     """The tokens of the batch whose logits are wanted, and what for."""
-    rows, queries, end = [], [], 0
+    queries, end = [], 0
     for segment in segments:
         for position in segment.scored:
-            rows.append(end + position - segment.start)
-            queries.append(Query(segment, segment.history.token_ids[position + 1]))
+            queries.append(Query(segment, end + position - segment.start, segment.history.token_ids[position + 1]))
         end += len(segment.token_ids)
         if segment.samples:
-            rows.append(end - 1)
-            queries.append(Query(segment, None))
-    return rows, queries
+            queries.append(Query(segment, end - 1, None))
+    return queries

@@ -1,20 +1,24 @@
 """From logits to tokens that every rank agrees on: each row is sampled by one rank, and the results are gathered."""
 
 import struct
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from shardstep.engine.adjust import adjust, needs_adjusting
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.messages import MAX_ALTERNATIVES, NO_TOKEN, Sample, Segment
+from shardstep.engine.device import upload
+from shardstep.engine.graphs import Bucketed
+from shardstep.engine.inputs import Inputs, Turn
 from shardstep.engine.kernels.interface import Draw, Kernels, SamplerBuffers
-from shardstep.engine.kernels.native.library import Program
+from shardstep.engine.kernels.program import Program
 
+PICK_SIZE = 2 * (1 + MAX_ALTERNATIVES)
 _NO_CANDIDATE = "The logits are not finite, or every token is banned."
 
 
@@ -22,6 +26,8 @@ class Query(NamedTuple):
     """What is asked of one row of logits."""
 
     segment: Segment
+    row: int
+    """Of the batch."""
     given_id: int | None
     """A prompt token to score. Without one, the segment's next token is sampled."""
 
@@ -32,41 +38,41 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 
 class Sampler:
-    def __init__(self, logits: Tensor, kernels: Kernels[Any], group: Collectives) -> None:
-        rows, self._rank, self._size = len(logits), group.rank, group.size
-        buffers = SamplerBuffers(
-            logits=logits,
-            adjusted=torch.empty_like(logits),
-            draws=torch.empty(rows, len(Draw._fields), dtype=torch.float64),
-            owners=torch.empty(rows, dtype=torch.int32),
-            picks=group.allocate(rows, 2 * (1 + MAX_ALTERNATIVES), torch.int32),
-        )
-        gather = group.gather_rows(buffers.picks, buffers.owners, range(group.rank, group.rank + 1))
-        self._program = Program([kernels.sample(buffers, group.rank), *gather])
-        self._logits, self._adjusted = logits.numpy(), buffers.adjusted.numpy()
-        self._draws, self._owners = buffers.draws.numpy(), buffers.owners.numpy()
-        self._ids = buffers.picks.numpy()[:, 0::2]
-        self._logprobs = buffers.picks.numpy().view(numpy.float32)[:, 1::2]
+    def __init__(self, logits: Tensor, inputs: Inputs, kernels: Kernels[Any], group: Collectives) -> None:
+        self._rank, self._size, self._inputs = group.rank, group.size, inputs
+        picks = group.allocate(len(logits), PICK_SIZE, torch.int32)
+        self._buffers = SamplerBuffers(logits, torch.empty_like(logits), inputs.draws, inputs.owners, picks)
+        gather = group.gather_rows(picks, inputs.owners, range(group.rank, group.rank + 1))
+        self.program = Bucketed(Program([kernels.sample(self._buffers, group.rank), *gather]), len(logits))
 
-    def sample(self, queries: list[Query]) -> Iterator[Sample]:
-        """Answer a query for each of the first rows of the logits."""
-        draws = [_draw(query) for query in queries]
+    def describe(self, queries: list[Query]) -> Turn:
         # Users' processors run on rank 0 alone, which can tell the driver why one failed.
         owners = [0 if query.segment.rule.processors else row % self._size for row, query in enumerate(queries)]
-        self._draws[: len(queries)], self._owners[: len(queries)] = draws, owners
-        errors = {}
-        if rows := [row for row, draw in enumerate(draws) if draw.is_adjusted and owners[row] == self._rank]:
-            self._adjusted[rows] = self._logits[rows]
-            errors = adjust(self._adjusted, {row: queries[row].segment for row in rows})
-        self._program(len(queries))
-        for row, token_id in enumerate(self._ids[: len(queries), 0].tolist()):
-            if token_id == NO_TOKEN:
-                yield Sample(token_id, error=errors.get(row, _NO_CANDIDATE))
-            elif end := int(draws[row].num_alternatives) + 1:
-                own, *others = self._logprobs[row, :end].tolist()
-                yield Sample(token_id, own, list(zip(self._ids[row, 1:end].tolist(), others, strict=True)))
-            else:
-                yield Sample(token_id)
+        return Turn([query.row for query in queries], [_draw(query) for query in queries], owners)
+
+    def sample(self, queries: list[Query], turn: Turn) -> tuple[Tensor, dict[int, str]]:
+        """The picks for a turn that has been staged, on the device, and the errors of any processors."""
+        buffers, count, errors = self._buffers, len(queries), {}
+        if rows := [row for row, draw in enumerate(turn.draws) if draw.is_adjusted and turn.owners[row] == self._rank]:
+            chosen = upload(numpy.array(rows), buffers.logits.device)
+            buffers.adjusted.index_copy_(0, chosen, buffers.logits.index_select(0, chosen))
+            last_ids = self._inputs.token_ids[self._inputs.indices[:count]]
+            errors = adjust(buffers.adjusted, {row: queries[row].segment for row in rows}, last_ids)
+        self.program(count)
+        return buffers.picks[:count], errors
+
+
+def read_samples(picks: NDArray[numpy.int32], draws: list[Draw], errors: dict[int, str]) -> list[Sample]:
+    ids, logprobs, samples = picks[:, 0::2], picks.view(numpy.float32)[:, 1::2], []
+    for row, token_id in enumerate(ids[: len(draws), 0].tolist()):
+        if token_id == NO_TOKEN:
+            samples.append(Sample(token_id, error=errors.get(row, _NO_CANDIDATE)))
+        elif end := int(draws[row].num_alternatives) + 1:
+            own, *others = logprobs[row, :end].tolist()
+            samples.append(Sample(token_id, own, list(zip(ids[row, 1:end].tolist(), others, strict=True))))
+        else:
+            samples.append(Sample(token_id))
+    return samples
 
 
 def _draw(query: Query) -> Draw:

@@ -2,20 +2,21 @@ import os
 from functools import cache
 
 import pytest
+import torch
 
-from shardstep import Client, Pool
-from shardstep.cluster.placement.runtime import Runtime
-from support import models
-from support.pools import PROCESSORS, is_empty, serving, wait_until
-
+# Ray and gRPC are imported only by the fixtures that need them, since infra/gpu-check runs without either.
 for name in list(os.environ):
     if name.startswith("SHARDSTEP_") or name == "RAY_ADDRESS":
         del os.environ[name]
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
+os.environ["SHARDSTEP_DEVICE"] = "cpu"  # Also on a machine with GPUs.
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """From the name of one of `FAMILIES` to the folder of its model."""
+    from support import models
 
     @cache
     def folder(name):
@@ -28,6 +29,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ray_runtime():
     """Keeps one embedded Ray for all the pools of this process."""
+    from shardstep.cluster.placement.runtime import Runtime
+
     runtime = Runtime.acquire(None)
     runtime.connect()
     yield runtime
@@ -36,6 +39,9 @@ def ray_runtime():
 
 @pytest.fixture(scope="session")
 def pool(ray_runtime, tiny):
+    from shardstep import Pool
+    from support.pools import PROCESSORS
+
     options = {"tp": 2, "cache_tokens": 2048, "page_size": 4, "logits_processors": PROCESSORS}
     with Pool(tiny("llama"), **options) as shared:
         yield shared
@@ -44,6 +50,8 @@ def pool(ray_runtime, tiny):
 
 @pytest.fixture(scope="session")
 def server(pool):
+    from support.pools import serving
+
     with serving(pool) as address:
         yield address
 
@@ -51,6 +59,9 @@ def server(pool):
 @pytest.fixture(params=["pool", "client"])
 def frontend(request, pool, server):
     """The shared pool, directly and over gRPC. No test may leave anything of its own in it."""
+    from shardstep import Client
+    from support.pools import is_empty, wait_until
+
     with Client(server) as client:
         yield pool if request.param == "pool" else client
     wait_until(lambda: is_empty(pool))

@@ -1,51 +1,130 @@
-"""Choosing a rank's kernels."""
+"""Choosing a rank's kernels. Each backend is imported only if it is tried: a GPU needs no compiler, a CPU no Triton."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
+from shardstep.engine.kernels.flash.versions import FASTEST_FIRST, FlashVersion, Needs
 from shardstep.engine.kernels.interface import Kernels
-from shardstep.engine.kernels.native.build import BuildError, build, runnable_variants
-from shardstep.engine.kernels.native.kernels import NativeKernels
-from shardstep.engine.kernels.native.library import Library, load_library
 from shardstep.engine.kernels.plain.kernels import PlainKernels
-from shardstep.engine.model.spec import DType
-from shardstep.worker.config import Attention
+from shardstep.engine.model.spec import ModelSpec
+from shardstep.worker.config import GroupConfig
+
+_FLASH = {version.name: version for version in FASTEST_FIRST}
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
     kernels: Kernels[Any]
-    library: Library | None
-    """Plain kernels still use it, where it can be built, for the barrier in shared memory."""
-    warning: str | None = None
+    is_exact: bool = False
+    can_be_captured: bool = False
+    passed_over: tuple[str, ...] = ()
+    """Why `auto` did not take each faster one."""
 
 
-def choose_backend(attention: Attention, dtype: DType, num_threads: int, is_foreign: bool) -> Backend:
-    library, obstacle = None, None
+def load_native_library() -> tuple[Any, str]:
+    """The best variant that builds, and its name. Any CPU backend uses it for the barrier in shared memory."""
+    from shardstep.engine.kernels.native.build import BuildError, build, runnable_variants
+    from shardstep.engine.kernels.native.library import load_library
+
     for variant in runnable_variants():  # An old compiler may lack the newest instructions.
         try:
-            library, obstacle = load_library(build(variant)), None
-            break
+            return load_library(build(variant)), variant.name
         except (BuildError, OSError) as error:
             obstacle = str(error)
-    if dtype == "float16":
-        obstacle = "they have no float16 (use bfloat16 or float32)"
-    if attention in ("auto", "native") and library and not obstacle:
-        # Only one of the two may have threads: the other's would spin beside them.
-        torch.set_num_threads(num_threads if is_foreign else 1)
-        library.set_num_threads(1 if is_foreign else num_threads)
-        return Backend(f"native ({variant.name})", NativeKernels(library, dtype), library)
-    if attention == "native":
-        raise EngineError(f"The native kernels cannot be used: {obstacle}.")
+    raise EngineError(obstacle)
+
+
+def choose_backend(config: GroupConfig, device: torch.device, num_threads: int) -> Backend:
+    """The one that was asked for, or else the fastest that fits."""
     torch.set_num_threads(num_threads)
-    if attention != "auto":
-        return Backend(attention, PlainKernels(dtype, use_sdpa=attention == "sdpa"), library)
-    warning = (
-        f"The native kernels cannot be used: {obstacle}. Plain torch stands in, which is several times slower and "
-        "does not give the same bits in every batch."
-    )
-    return Backend("sdpa", PlainKernels(dtype), library, warning)
+    fastest_first = ["native", "sdpa"] if device == CPU else [*_FLASH, "triton", "sdpa"]
+    reasons: list[str] = []
+    for name in fastest_first if config.attention == "auto" else [config.attention]:
+        try:
+            return replace(_load(name, config, device, num_threads), passed_over=tuple(reasons))
+        except EngineError as error:
+            reasons.append(f"{name} cannot be used: {error}.")
+    raise EngineError(" ".join(reasons))
+
+
+def _load(name: str, config: GroupConfig, device: torch.device, num_threads: int) -> Backend:
+    if name == "native":
+        return _native(config, device, num_threads)
+    if name in _FLASH:
+        return _flash(_FLASH[name], config, device)
+    if name == "triton":
+        return _triton(config, device)
+    _refuse_exact(config)
+    return Backend(name, PlainKernels(config.dtype, name == "sdpa", device, config.compile))
+
+
+def _native(config: GroupConfig, device: torch.device, num_threads: int) -> Backend:
+    if device != CPU:
+        raise EngineError("its kernels are for CPUs")
+    if config.dtype == "float16":
+        raise EngineError("it has no float16 (use bfloat16 or float32)")
+    is_ours = isinstance(config.spec, ModelSpec)
+    if config.compile and is_ours:
+        raise EngineError("compile=True needs kernels that are written in torch")
+    from shardstep.engine.kernels.native.kernels import NativeKernels
+
+    library, variant = load_native_library()
+    # Only one of the two may have threads: the other's would spin beside them.
+    torch.set_num_threads(1 if is_ours else num_threads)
+    library.set_num_threads(num_threads if is_ours else 1)
+    return Backend(f"native ({variant})", NativeKernels(library, config.dtype), is_exact=is_ours)
+
+
+def _triton(config: GroupConfig, device: torch.device) -> Backend:
+    _check_triton(device)
+    from shardstep.engine.kernels.triton.kernels import TritonKernels
+
+    if device == CPU:
+        _refuse_exact(config)
+    kernels = TritonKernels(config.dtype, device, bool(config.exact), config.compile)
+    name = f"triton ({'interpreter' if device == CPU else torch.cuda.get_device_name(device)})"
+    return Backend(name, kernels, bool(config.exact), can_be_captured=True)
+
+
+def _flash(version: FlashVersion, config: GroupConfig, device: torch.device) -> Backend:
+    _refuse_exact(config)
+    if isinstance(spec := config.spec, ModelSpec):
+        needs = Needs(config.dtype, spec.head_size, spec.names.sinks is not None, config.page_size)
+        if obstacle := version.obstacle(needs):
+            raise EngineError(obstacle)
+    elif config.attention == "auto":
+        raise EngineError("the model's heads are not known until it has loaded")
+    package = version.load(*describe_gpu(device))
+    _check_triton(device)
+    from shardstep.engine.kernels.flash.kernels import FlashKernels
+
+    kernels = FlashKernels(version, package, config.dtype, device, config.compile)
+    return Backend(version.name, kernels, can_be_captured=True)
+
+
+def describe_gpu(device: torch.device) -> tuple[int, bool]:
+    """Its major compute capability, and whether it is AMD's."""
+    if device == CPU:
+        raise EngineError("it needs a GPU")
+    return torch.cuda.get_device_capability(device)[0], torch.version.hip is not None
+
+
+def _check_triton(device: torch.device) -> None:
+    try:
+        import triton
+    except ImportError as error:
+        raise EngineError(f"Triton cannot be imported ({error})") from error
+    if device == CPU and not triton.knobs.runtime.interpret:
+        raise EngineError("it needs a GPU, or TRITON_INTERPRET=1")
+    if device != CPU and triton.knobs.runtime.interpret:
+        raise EngineError("TRITON_INTERPRET=1 is for device=cpu")
+
+
+def _refuse_exact(config: GroupConfig) -> None:
+    if config.exact:
+        raise EngineError("exact=True cannot hold with it")

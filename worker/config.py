@@ -7,7 +7,7 @@ from shardstep.engine.budget import CacheBudget
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec
 
-Attention = Literal["auto", "native", "sdpa", "eager"]
+Attention = Literal["auto", "native", "triton", "flash_attention_2", "flash_attention_3", "sdpa", "eager"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class GroupConfig:
     page_size: int | None
     """None leaves it to the kernels."""
     logits_processors: tuple[str, ...] = ()
+    exact: bool | None = None
+    cuda_graphs: bool | None = None
+    overlap: bool | None = None
+    compile: bool = False
     collective_timeout: float = 600.0
 
 
@@ -38,6 +42,8 @@ class Seat:
     """The ranks on its node, itself included."""
     max_cores: int | None = None
     """How many of the node's cores they may use between them."""
+    gpu: int | None = None
+    """Its index among the GPUs that the process sees. None is the CPU."""
 
 
 @dataclass(frozen=True)
@@ -60,4 +66,8 @@ class Ready:
     collectives: str
     kernels: str
     is_exact: bool
-    warning: str | None
+    device: str
+    has_graphs: bool
+    overlaps: bool
+    passed_over: tuple[str, ...]
+    """Why `attention=auto` did not take each faster backend."""

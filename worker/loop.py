@@ -1,37 +1,51 @@
 """The step loop, which every rank runs."""
 
-from dataclasses import dataclass
+from collections import deque
 
+from shardstep.engine.core.messages import Plan
 from shardstep.engine.core.scheduler import Scheduler
-from shardstep.engine.runner import Runner
+from shardstep.engine.runner import Launched, Runner
 from shardstep.worker.control import Control
 from shardstep.worker.link import DriverLink
 from shardstep.worker.wire import Stop
 
 
-@dataclass(frozen=True)
 class StepLoop:
-    control: Control
-    scheduler: Scheduler
-    runner: Runner
-    link: DriverLink | None
-    """Only rank 0 has one."""
+    """With overlap, a step is committed only once the next has been launched, so the device need not wait."""
+
+    def __init__(
+        self, control: Control, scheduler: Scheduler, runner: Runner, link: DriverLink | None, overlaps: bool
+    ) -> None:
+        self._control = control
+        self._scheduler = scheduler
+        self._runner = runner
+        self._link = link  # Only rank 0 has one.
+        self._overlaps = overlaps
+        self._uncommitted: deque[tuple[Plan, Launched]] = deque()
+
+    @property
+    def _is_idle(self) -> bool:
+        return self._scheduler.is_idle and not self._uncommitted
 
     def run(self) -> int:
         """Step until drained or aborted. Returns the number of the last step, which is the same on every rank."""
-        while self.control.stop < (Stop.DRAIN if self.scheduler.is_idle else Stop.ABORT):
+        while self._control.stop < (Stop.DRAIN if self._is_idle else Stop.ABORT):
             self.step()
-        return self.control.step
+        return self._control.step
 
     def step(self) -> None:
         """Advance every rank by one forward pass."""
-        commands = self.control.exchange(self.scheduler.digest, self.scheduler.is_idle)
+        commands = self._control.exchange(self._scheduler.digest, self._is_idle)
         for command in commands:
-            self.scheduler.apply(command)
-        if self.control.stop is Stop.ABORT:
+            self._scheduler.apply(command)
+        if self._control.stop is Stop.ABORT:
             return
-        plan = self.scheduler.plan()
-        self.control.confirm(self.scheduler.digest)
-        report = self.scheduler.commit(plan, self.runner.execute(plan))
-        if self.link and (plan.segments or commands):
-            self.link.send(report)
+        plan = self._scheduler.plan()
+        self._control.confirm(self._scheduler.digest)
+        self._uncommitted.append((plan, self._runner.launch(plan)))
+        num_left_running = 1 if self._overlaps and plan.segments else 0
+        while len(self._uncommitted) > num_left_running:
+            oldest, collect = self._uncommitted.popleft()
+            report = self._scheduler.commit(oldest, collect())
+            if self._link and (oldest.segments or commands):
+                self._link.send(report)

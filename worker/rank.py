@@ -1,27 +1,34 @@
 """The life of one rank: join the group, load, and step until told to stop."""
 
+import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from shardstep.engine.budget import check_weights_fit, count_pages
+import torch
+
+from shardstep.engine.budget import check_weights_fit, count_pages, count_swap_pages
 from shardstep.engine.cache import PagedCache, PageLayout, lay_out_page
 from shardstep.engine.collectives.interface import Collectives, Solo
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.core.scheduler import Scheduler
-from shardstep.engine.host import free_memory, usable_cores
+from shardstep.engine.device import CPU
+from shardstep.engine.errors import EngineError
+from shardstep.engine.graphs import Capture, CudaGraphs
+from shardstep.engine.host import usable_cores
 from shardstep.engine.kernels.interface import Kernels
-from shardstep.engine.kernels.native.kernels import NativeKernels
+from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.model.sharding import Sharding
-from shardstep.engine.model.spec import ForeignSpec
+from shardstep.engine.model.spec import ForeignSpec, ModelSpec
 from shardstep.engine.model.weights import WeightLoader
 from shardstep.engine.processors import import_processor
-from shardstep.engine.runner import Model, Runner
-from shardstep.worker.backend import choose_backend
+from shardstep.engine.runner import Model, Pace, Runner
+from shardstep.worker.backend import Backend, choose_backend
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
 from shardstep.worker.control import Control
+from shardstep.worker.devices import free_bytes, open_device
 from shardstep.worker.link import DriverLink, accept_members
 from shardstep.worker.loop import StepLoop
 from shardstep.worker.rendezvous import Host, join_group
@@ -34,7 +41,8 @@ class Rank:
         self._config = config
         self._seat = seat
         self._host: Host | None = None
-        self._group: Collectives = Solo()
+        overlaps = seat.gpu is not None if config.overlap is None else config.overlap
+        self._pace = Pace(overlaps, config.collective_timeout)
 
     def open(self) -> Rendezvous:
         self._host = Host(self._seat.host)
@@ -42,43 +50,52 @@ class Rank:
 
     def load(self, rendezvous: Rendezvous) -> Ready:
         config, seat = self._config, self._seat
-        is_foreign = isinstance(config.spec, ForeignSpec)
-        check_weights_fit(config.spec, config.dtype, config.tp, seat.neighbours, free_memory())
-        backend = choose_backend(config.attention, config.dtype, self._count_threads(), is_foreign)
+        self._device = device = open_device(seat)
+        sharers = seat.neighbours if device == CPU else (seat.rank,)
+        check_weights_fit(config.spec, config.dtype, config.tp, sharers, free_bytes(device), device != CPU)
+        backend = choose_backend(config, device, self._count_threads())
+        self._group: Collectives = Solo(device)
         if config.tp > 1:
-            self._group = join_group(config, seat, rendezvous, self._host, backend.library)
+            self._group = join_group(config, seat, rendezvous, self._host, device)
         elif self._host:
             self._host.store_listener.close()
         with self._abandoning_on_failure():
+            self._make_capture = self._choose_capture(backend)
             for path in config.logits_processors if seat.rank == 0 else ():
                 import_processor(path)
-            model = self._load_model(backend.kernels)
-            page_size = config.page_size or max(self._group.all_reduce_words([backend.kernels.page_size]))[0]
-            layout = lay_out_page(model.layers, backend.kernels, page_size)
-            self.cache = PagedCache(layout, self._agree_on_shape(layout, page_size))
-            self.runner = Runner(model, config.spec, self.cache, backend.kernels, self._group, config.limits)
+            model, kernels = self._load_model(backend.kernels), backend.kernels
+            page_size = config.page_size or max(self._group.all_reduce_words([kernels.page_size]))[0]
+            layout = lay_out_page(model.layers, kernels, page_size)
+            self.cache = PagedCache(layout, self._agree_on_shape(model, kernels, layout, page_size), device)
+            self.runner = self._make_runner(model, kernels, self.cache)
             self.scheduler = Scheduler(config.limits, self.cache.shape)
         return Ready(
             pid=os.getpid(),
-            weight_bytes=backend.kernels.weight_bytes,
+            weight_bytes=kernels.weight_bytes,
             cache_bytes=self.cache.num_bytes,
             shape=self.cache.shape,
             collectives=type(self._group).__name__,
             kernels=backend.name,
-            is_exact=isinstance(backend.kernels, NativeKernels) and not is_foreign,
-            warning=backend.warning,
+            is_exact=backend.is_exact,
+            device=str(device),
+            has_graphs=self._make_capture is not None,
+            overlaps=self._pace.overlaps,
+            passed_over=backend.passed_over,
         )
 
     def run(self) -> int:
         """Serve until drained or aborted. Returns the number of the last step."""
         link = None
+        open_device(self._seat)
         try:
             with self._abandoning_on_failure():
                 if host := self._host:
                     timeout = self._config.collective_timeout
                     (connection,) = accept_members(host.driver_listener, host.rendezvous.secret, 1, timeout)
                     link = DriverLink(connection)
-                return StepLoop(Control(self._group, link), self.scheduler, self.runner, link).run()
+                return StepLoop(
+                    Control(self._group, link), self.scheduler, self.runner, link, self._pace.overlaps
+                ).run()
         finally:
             if link:
                 link.close()
@@ -87,23 +104,61 @@ class Rank:
         cores = min(usable_cores(), self._seat.max_cores or usable_cores())
         return max(cores // len(self._seat.neighbours), 1)
 
+    def _choose_capture(self, backend: Backend) -> Callable[[], Capture] | None:
+        obstacles = {
+            "the device is a CPU": self._device == CPU,
+            f"{backend.name} attention reads its inputs on the host": not backend.can_be_captured,
+            "the model runs on transformers' own modules": isinstance(self._config.spec, ForeignSpec),
+            "ranks share a GPU": not self._group.can_be_captured,
+        }
+        obstacle = next((text for text, holds in obstacles.items() if holds), None)
+        if obstacle and self._config.cuda_graphs:
+            raise EngineError(f"cuda_graphs=True cannot hold: {obstacle}.")
+        return None if obstacle or self._config.cuda_graphs is False else CudaGraphs
+
     def _load_model(self, kernels: Kernels[Any]) -> Model:
         config = self._config
         if isinstance(config.spec, ForeignSpec):
             from shardstep.engine.foreign.check import load_foreign  # Imports transformers, which takes seconds.
 
-            return load_foreign(config.spec, config.dtype, kernels)
+            return load_foreign(config.spec, config.dtype, kernels, config.compile)
         sharding = Sharding(config.spec, config.tp)
-        weights = WeightLoader(config.weight_paths, sharding, self._seat.rank, kernels).load()
+        weights = WeightLoader(self.open_checkpoint(config.spec), sharding, self._seat.rank, kernels).load()
         return Decoder(weights, sharding, kernels, self._group, config.limits.max_batch_tokens)
 
-    def _agree_on_shape(self, layout: PageLayout, page_size: int) -> CacheShape:
+    def open_checkpoint(self, spec: ModelSpec) -> Checkpoint:
+        return Checkpoint(self._config.weight_paths, spec.names.prefixes)
+
+    def _make_runner(self, model: Model, kernels: Kernels[Any], cache: PagedCache) -> Runner:
+        config = self._config
+        runner = Runner(model, config.spec, cache, kernels, self._group, config.limits, self._pace)
+        if self._make_capture or self._device != CPU or config.compile:
+            runner.warm_up(self._make_capture() if self._make_capture else None)
+        return runner
+
+    def _agree_on_shape(self, model: Model, kernels: Kernels[Any], layout: PageLayout, page_size: int) -> CacheShape:
         """The smallest counts among the ranks. The first exchange also waits until all their weights are in memory."""
-        windows = layout.groups.windows
-        table = self._group.all_reduce_words([sum(layout.slot_bytes)])
-        page_bytes = sum(table[rank][0] for rank in self._seat.neighbours)
-        counts = count_pages(self._config.cache, page_size, len(windows), page_bytes, free_memory())
+        budget, windows, own_bytes = self._config.cache, layout.groups.windows, sum(layout.slot_bytes)
+        table = self._group.all_reduce_words([own_bytes])
+        host_bytes = sum(table[rank][0] for rank in self._seat.neighbours)
+        num_swap_pages = count_swap_pages(budget, host_bytes, free_bytes(CPU))
+        if self._device == CPU:
+            page_bytes, free = host_bytes, free_bytes(CPU) - num_swap_pages * host_bytes
+        else:
+            trial = CacheShape(page_size, windows, len(windows), min(num_swap_pages, 1))
+            page_bytes, free = own_bytes, self._measure_room(model, kernels, layout, trial)
+        counts = count_pages(budget, page_size, len(windows), page_bytes, free), num_swap_pages
         return CacheShape(page_size, windows, *map(min, zip(*self._group.all_reduce_words(counts), strict=True)))
+
+    def _measure_room(self, model: Model, kernels: Kernels[Any], layout: PageLayout, shape: CacheShape) -> int:
+        """What is left on the GPU once the largest steps have run, and their graphs exist, beside a tiny cache."""
+        torch.cuda.empty_cache()
+        trial = self._make_runner(model, kernels, PagedCache(layout, shape, self._device))
+        free = free_bytes(self._device)
+        del trial
+        gc.collect()
+        torch.cuda.empty_cache()
+        return free
 
     @contextmanager
     def _abandoning_on_failure(self) -> Iterator[None]:

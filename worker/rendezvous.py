@@ -4,10 +4,15 @@ import os
 import secrets
 from contextlib import closing
 
+import psutil
+import torch
+
 from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.collectives.interface import Collectives
-from shardstep.engine.collectives.shared_memory import SharedMemory, create_segment, open_segment
-from shardstep.engine.kernels.native.library import Library
+from shardstep.engine.collectives.segment import create_segment, open_segment
+from shardstep.engine.device import CPU
+from shardstep.engine.errors import EngineError
+from shardstep.worker.backend import load_native_library
 from shardstep.worker.config import GroupConfig, Rendezvous, Seat
 from shardstep.worker.link import listen
 from shardstep.worker.store import StoreClient, serve_store
@@ -30,17 +35,44 @@ class Host:
 
 
 def join_group(
-    config: GroupConfig, seat: Seat, rendezvous: Rendezvous, host: Host | None, library: Library | None
+    config: GroupConfig, seat: Seat, rendezvous: Rendezvous, host: Host | None, device: torch.device
 ) -> Collectives:
-    """Shared memory if every rank can use it, else torch.distributed."""
+    """On CPUs, shared memory if every rank can use it. On GPUs, NCCL if each has its own. Otherwise gloo."""
     timeout = config.collective_timeout
     if host:
         serve_store(host.store_listener, rendezvous.secret, config.tp, timeout)
-    segment = open_segment(rendezvous.segment) if library and len(seat.neighbours) == config.tp else None
     with closing(StoreClient(rendezvous.host, rendezvous.store_port, rendezvous.secret)) as store:
-        store.set(f"shares memory {seat.rank}", b"no" if segment is None else b"yes")
-        if segment is not None and all(store.get(f"shares memory {rank}") == b"yes" for rank in range(config.tp)):
-            return SharedMemory(segment, seat.rank, config.tp, library, timeout)
-        if segment is not None:
-            os.close(segment)
-        return Distributed(store, seat.rank, config.tp, seat.host, timeout)
+
+        def compare(topic: str, own: str) -> list[str]:
+            store.set(f"{topic} {seat.rank}", own.encode())
+            return [store.get(f"{topic} {rank}").decode() for rank in range(config.tp)]
+
+        if device == CPU:
+            shared = _share_memory(config, seat, rendezvous)
+            if set(compare("shares memory", str(shared is not None))) == {"True"} and shared:
+                return shared
+        group = Distributed(store, seat.rank, config.tp, seat.host, timeout, device)
+        if device != CPU and len(set(compare("gpu", _name_gpu(device)))) == config.tp:
+            group.use_nccl(_interface_of(seat.host))
+        return group
+
+
+def _share_memory(config: GroupConfig, seat: Seat, rendezvous: Rendezvous) -> Collectives | None:
+    from shardstep.engine.collectives.shared_memory import SharedMemory  # It needs cffi, which a GPU does not.
+
+    try:
+        library, _ = load_native_library()
+    except EngineError:
+        return None
+    segment = open_segment(rendezvous.segment) if len(seat.neighbours) == config.tp else None
+    return None if segment is None else SharedMemory(segment, seat.rank, config.tp, library, config.collective_timeout)
+
+
+def _name_gpu(device: torch.device) -> str:
+    """As NCCL tells GPUs apart."""
+    return f"{os.environ.get('NCCL_HOSTID')} {torch.cuda.get_device_properties(device).uuid}"
+
+
+def _interface_of(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, links in interfaces if any(link.address == address for link in links)), None)

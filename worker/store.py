@@ -66,6 +66,10 @@ class StoreClient(Store):
         for key in keys:
             self._ask(key)
 
+    def check(self, keys: Sequence[str]) -> bool:
+        """Only NCCL's monitor asks, for signals that no rank of ours sends."""
+        return False
+
     def close(self) -> None:
         self._connection.close()
 

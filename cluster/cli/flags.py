@@ -11,7 +11,7 @@ import click
 from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
 from shardstep.cluster.api.sampling import Sampling
-from shardstep.cluster.options import DEFAULT_MODEL, Options, resolve_options
+from shardstep.cluster.options import DEFAULT_MODEL, OPTIONS, resolve_options
 
 logger = logging.getLogger(__name__)
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -40,11 +40,11 @@ _SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
 
 
 def pool_flags(command: Command) -> Command:
-    for name, field in reversed(Options.model_fields.items()):
-        kinds = get_args(field.annotation)
-        kind = click.Choice(kinds) if get_origin(field.annotation) is Literal else next(iter(kinds), field.annotation)
+    for name, field in reversed(OPTIONS.items()):
+        kinds = get_args(field.type)
+        kind = click.Choice(kinds) if get_origin(field.type) is Literal else next(iter(kinds), field.type)
         default = DEFAULT_MODEL if name == "model" else field.default
-        text = f"{field.description}" + ("" if default in (None, ()) else f" Default: {default}.")
+        text = field.metadata["description"] + ("" if default in (None, ()) else f" Default: {default}.")
         command = _flag(name, kind, text)(command)
     text = "A TOML or YAML file of options. A flag beats a SHARDSTEP_* variable, which beats the file."
     return click.option("--config", type=click.Path(dir_okay=False, path_type=Path), help=text)(command)
@@ -65,14 +65,14 @@ def read_sampling(flags: dict[str, Any]) -> Sampling:
 
 def read_options(flags: dict[str, Any]) -> dict[str, Any]:
     """The keywords for `Pool`."""
-    options = resolve_options({name: flags[name] for name in Options.model_fields}, flags["config"])
+    options = resolve_options({name: flags[name] for name in OPTIONS}, flags["config"])
     if options.model is None:
         logger.info("No --model is given, so using %s.", DEFAULT_MODEL)
-    return dict(options) | {"model": options.model or DEFAULT_MODEL}
+    return vars(options) | {"model": options.model or DEFAULT_MODEL}
 
 
 def refuse_pool_flags(flags: dict[str, Any]) -> None:
-    for name in (*Options.model_fields, "config"):
+    for name in (*OPTIONS, "config"):
         if flags[name] is not None:
             raise InvalidOption(f"{_dashed(name)} sets up a pool, so it cannot go with --server.")
 

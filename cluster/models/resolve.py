@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 
@@ -25,10 +25,18 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "*.model")
 class Model:
     files: ModelFiles
     spec: ModelSpec | ForeignSpec
-    dtype: DType
+    stored_dtype: str
     max_context: int
     tokenizer: Tokenizer
     defaults: Defaults
+
+    def choose_dtype(self, asked: DType | Literal["auto"], on_gpus: bool) -> DType:
+        if asked != "auto":
+            return asked
+        if self.stored_dtype == "bfloat16":
+            return "bfloat16"
+        # float16 has no native kernels, and only float32 holds its values exactly.
+        return "float16" if on_gpus and self.stored_dtype == "float16" else "float32"
 
 
 def resolve_model(name: str, options: Options) -> Model:
@@ -40,9 +48,7 @@ def resolve_model(name: str, options: Options) -> Model:
     if max_context > spec.max_positions:
         reason = " before longrope changes its frequencies" if stated > spec.max_positions else ""
         raise InvalidOption(f"max_context={max_context:,} is more than the model's {spec.max_positions:,}{reason}.")
-    # float16 has no native kernels, and only float32 holds its values exactly.
-    natural: DType = "bfloat16" if str(config.dtype).endswith("bfloat16") else "float32"
-    dtype = natural if options.dtype == "auto" else options.dtype
+    dtype = str(config.dtype).removeprefix("torch.")
     tokenizer = _load_tokenizer(files, options.trust_remote_code)
     return Model(files, spec, dtype, max_context, tokenizer, _read_defaults(files, config, spec.vocab_size))
 

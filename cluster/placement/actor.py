@@ -2,19 +2,31 @@
 
 import gc
 import os
+from typing import NamedTuple
 
 import ray
 
+from shardstep.cluster.placement.devices import reveal_gpus
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
 
 
-class RankActor:
-    def locate(self, environment: dict[str, str]) -> tuple[str, str]:
-        """Its node's id and address. Only the id tells nodes apart: several can share an address."""
-        os.environ.update(environment)
-        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+class Place(NamedTuple):
+    node: str
+    """Only this id tells nodes apart: several can share an address."""
+    host: str
+    gpu: str | None
 
-    def seat(self, config: GroupConfig, seat: Seat) -> Rendezvous | None:
+
+class RankActor:
+    def locate(self, environment: dict[str, str]) -> Place:
+        os.environ.update(environment)
+        gpu = next(map(str, ray.get_gpu_ids()), None)
+        return Place(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpu)
+
+    def seat(self, config: GroupConfig, seat: Seat, gpus: list[str]) -> Rendezvous | None:
+        """`gpus` are Ray's ids for those of the group on this node."""
+        if gpus:
+            reveal_gpus(gpus)
         from shardstep.worker.rank import Rank  # Here, so that the driver need not load the engine.
 
         self._rank = Rank(config, seat)

@@ -25,11 +25,12 @@ _BLAME_SECONDS = 2.0
 
 
 class Group:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, on_gpus: bool) -> None:
         self.nodes: list[str] = []
         self.ready: list[Ready] = []
         self.last_steps: list[int] = []
         self._runtime = runtime
+        self._on_gpus = on_gpus
         self._placement: Any = None
         self._actors: list[Any] = []
         self._runs: list[Any] = []
@@ -41,30 +42,38 @@ class Group:
     def place(self, tp: int, timeout: float) -> None:
         """Reserve room, and start the processes. They are not waited for."""
         cpus = _EMBEDDED_CPUS if self._runtime.is_embedded else 1
-        self._placement = ray.util.placement_group([{"CPU": cpus}] * tp, strategy="PACK")
+        bundle = {"CPU": cpus, "GPU": 1} if self._on_gpus else {"CPU": cpus}
+        self._placement = ray.util.placement_group([bundle] * tp, strategy="PACK")
         deadline = time.monotonic() + timeout
         if not self._placement.wait(min(timeout, 3)):
-            logger.warning("Waiting up to %g s for room on the Ray cluster: %s", timeout, _shortfall(tp))
+            logger.warning("Waiting up to %g s for room on the Ray cluster: %s", timeout, self._shortfall(tp))
             while not self._placement.wait(_POLL_SECONDS):
                 if time.monotonic() > deadline:
-                    raise Unavailable(f"The Ray cluster had no room within {timeout:g} s: {_shortfall(tp)}")
+                    raise Unavailable(f"The Ray cluster had no room within {timeout:g} s: {self._shortfall(tp)}")
         actor_class: Any = ray.remote(RankActor)
         for rank in range(tp):
             strategy = PlacementGroupSchedulingStrategy(self._placement, placement_group_bundle_index=rank)
-            self._actors.append(actor_class.options(num_cpus=cpus, scheduling_strategy=strategy).remote())
+            shares = {"num_cpus": cpus, "num_gpus": bundle.get("GPU", 0)}
+            self._actors.append(actor_class.options(**shares, scheduling_strategy=strategy).remote())
+
+    def seat(self, config: GroupConfig) -> Rendezvous:
+        """Tell each rank its place in the group. Returns where rank 0 waits."""
+        environment = self._runtime.actor_environment
+        places = self._gather([actor.locate.remote(environment) for actor in self._actors], "starting")
+        self.nodes = [place.node for place in places]
+        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
+        seating = []
+        for rank, (actor, place) in enumerate(zip(self._actors, places, strict=True)):
+            neighbours = tuple(other for other, node in enumerate(self.nodes) if node == place.node)
+            gpus = [places[other].gpu for other in neighbours] if self._on_gpus else []
+            seat = Seat(rank, place.host, neighbours, cores[place.node], neighbours.index(rank) if gpus else None)
+            seating.append(actor.seat.remote(config, seat, gpus))
+        rendezvous: Rendezvous = self._gather(seating, "starting")[0]
+        return rendezvous
 
     def start(self, config: GroupConfig) -> Rendezvous:
         """Load the model and begin to step. Returns where to connect to rank 0."""
-        environment = self._runtime.actor_environment
-        places = self._gather([actor.locate.remote(environment) for actor in self._actors], "starting")
-        self.nodes = [node for node, _ in places]
-        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
-        seats = [
-            Seat(rank, host, tuple(other for other in range(config.tp) if self.nodes[other] == node), cores[node])
-            for rank, (node, host) in enumerate(places)
-        ]
-        seating = [actor.seat.remote(config, seat) for actor, seat in zip(self._actors, seats, strict=True)]
-        rendezvous: Rendezvous = self._gather(seating, "starting")[0]
+        rendezvous = self.seat(config)
         self.ready = self._gather([actor.load.remote(rendezvous) for actor in self._actors], "loading")
         self._runs = [actor.run.remote() for actor in self._actors]
         self._run_futures = [run.future() for run in self._runs]
@@ -84,6 +93,13 @@ class Group:
             with suppress(RayError):
                 ray.util.remove_placement_group(self._placement)
         self._actors, self._placement = [], None
+
+    def _shortfall(self, tp: int) -> str:
+        free, total = ray.available_resources(), ray.cluster_resources()
+        return " ".join(
+            f"tp={tp} needs {tp} {kind}s, and {free.get(kind, 0):g} of {total.get(kind, 0):g} are free."
+            for kind in (("GPU", "CPU") if self._on_gpus else ("CPU",))
+        )
 
     def _gather(self, calls: list[Any], doing: str) -> list[Any]:
         return self._await([call.future() for call in calls], doing)
@@ -118,8 +134,3 @@ def _explain(rank: int, doing: str, error: BaseException) -> ShardstepError:
         )
     kind = "" if isinstance(error.cause, EngineError) else f"{type(error.cause).__name__}: "
     return Unavailable(f"Rank {rank} failed while {doing}: {kind}{describe(error.cause)}")
-
-
-def _shortfall(tp: int) -> str:
-    free, total = (resources.get("CPU", 0) for resources in (ray.available_resources(), ray.cluster_resources()))
-    return f"tp={tp} needs {tp} CPUs, and {free:g} of {total:g} are free."

@@ -40,7 +40,6 @@ def main(folder: Path) -> NoReturn:
 
         ray.init(
             address="local",
-            num_gpus=0,
             include_dashboard=False,
             log_to_driver=False,
             object_store_memory=_OBJECT_STORE_BYTES,

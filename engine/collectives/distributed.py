@@ -1,5 +1,6 @@
-"""Collectives over torch.distributed, for ranks that share no memory."""
+"""Collectives over torch.distributed, for GPUs and for CPU ranks that share no memory."""
 
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
 
 from shardstep.engine.errors import GroupBroken
 from shardstep.engine.kernels.interface import Op
@@ -14,38 +16,58 @@ from shardstep.engine.model.sharding import Split
 
 
 class Distributed:
-    def __init__(self, store: Any, rank: int, size: int, host: str, timeout: float) -> None:
+    """Control always goes over gloo, from the host. Activations do too, until `use_nccl`."""
+
+    def __init__(self, store: Any, rank: int, size: int, host: str, timeout: float, device: torch.device) -> None:
         self.rank = rank
         self.size = size
+        self.can_be_captured = False
+        self._device = device
+        self._timeout = timedelta(seconds=timeout)
         # Left to itself, gloo would listen on whatever the host's name resolves to.
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=host)]
-        options._timeout = timedelta(seconds=timeout)
+        options._timeout = self._timeout
         self._store = store  # torch keeps no reference to a store that is written in Python.
-        self._group = gloo(store, rank, size, options)
+        self._group = self._model_group = gloo(store, rank, size, options)
+
+    def use_nccl(self, interface: str | None) -> None:
+        """On ROCm this is RCCL. It connects at once, while the store is still open."""
+        if interface:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"  # It would poll the store for as long as the group lives.
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = self._timeout
+        self._model_group = nccl(PrefixStore("nccl", self._store), self.rank, self.size, options)
+        self._model_group.eager_connect_single_device(self._device)
+        self.can_be_captured = True
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(rows, width, dtype=dtype)
+        return torch.empty(rows, width, dtype=dtype, device=self._device)
 
     def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
         widest, mine = max(map(len, split)), split[self.rank]
 
         def run(rows: int) -> None:
-            own = buffer.new_zeros(rows, *buffer.shape[1:-1], widest)  # All-gather wants shares of one size.
+            own = buffer.new_empty(rows, *buffer.shape[1:-1], widest)  # All-gather wants shares of one size.
             shares = own.new_empty(self.size, *own.shape)
             own[..., : len(mine)] = buffer[:rows, ..., mine.start : mine.stop]
-            _wait(self._group.allgather([list(shares)], [own]))
-            for share, columns in zip(shares, split, strict=True):
-                buffer[:rows, ..., columns.start : columns.stop] = share[..., : len(columns)]
+            _wait(self._model_group._allgather_base(shares.view(-1), own.view(-1)))
+            if widest * self.size == buffer.shape[-1]:
+                buffer[:rows].unflatten(-1, (self.size, widest)).copy_(shares.movedim(0, -2))
+            else:
+                parts = [share[..., : len(columns)] for share, columns in zip(shares, split, strict=True)]
+                torch.cat(parts, dim=-1, out=buffer[:rows])
 
         return [run]
 
     def gather_rows(self, buffer: Tensor, keys: Tensor, mine: range) -> list[Op]:
         def run(rows: int) -> None:
             bits = buffer[:rows].view(torch.int32)  # Adding zeros as integers changes no bit.
-            bits[(keys[:rows] < mine.start) | (keys[:rows] >= mine.stop)] = 0
-            _wait(self._group.allreduce([bits]))
+            bits.masked_fill_(((keys[:rows] < mine.start) | (keys[:rows] >= mine.stop))[:, None], 0)
+            _wait(self._model_group.allreduce([bits]))
 
         return [run]
 
@@ -65,6 +87,7 @@ class Distributed:
 
 
 def _wait(work: Any) -> None:
+    """With NCCL it is the stream that waits, not the host."""
     try:
         work.wait()
     except RuntimeError as error:

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shardstep.engine.device import CPU
 from shardstep.engine.kernels.interface import Op
 from shardstep.engine.model.sharding import Split
 
@@ -15,9 +16,11 @@ MAX_WORDS = 8
 class Collectives(Protocol):
     rank: int
     size: int
+    can_be_captured: bool
+    """Whether a CUDA graph can hold its gathers."""
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A buffer of 32-bit values that can be gathered.
+        """A buffer that can be gathered. To be gathered by rows, its values must have 32 bits.
 
         Ranks may share its memory. So a rank writes only its own part, and only when another collective has come
         between that write and the last read of the buffer.
@@ -44,9 +47,13 @@ class Solo:
 
     rank = 0
     size = 1
+    can_be_captured = True
+
+    def __init__(self, device: torch.device = CPU) -> None:
+        self._device = device
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(rows, width, dtype=dtype)
+        return torch.empty(rows, width, dtype=dtype, device=self._device)
 
     def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
         return []

@@ -1,15 +1,12 @@
 """Collectives between the CPU ranks of one host.
 
-The buffers themselves are shared, so a gather copies nothing: it is a barrier. The memory is an anonymous file that
-the other ranks open through rank 0's descriptor. It has no name to leak when a rank is killed, and it is not limited
-by the size of /dev/shm, which is small in containers.
+The buffers themselves are shared, so a gather copies nothing: it is a barrier.
 """
 
 import mmap
 import os
-import secrets
+import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -19,32 +16,17 @@ from shardstep.engine.kernels.interface import Op
 from shardstep.engine.kernels.native.library import Library, NativeOp
 from shardstep.engine.model.sharding import Split
 
-_SEGMENT_BYTES = 1 << 40  # Sparse: only what is written takes memory.
 _MAILBOX_BYTES = 1 << 20
 
 
-def create_segment() -> tuple[int, str]:
-    """A new segment's descriptor, and the address at which other processes of this host and user can open it."""
-    name = f"shardstep-{secrets.token_hex(8)}"
-    descriptor = os.memfd_create(name)
-    os.ftruncate(descriptor, _SEGMENT_BYTES)
-    return descriptor, f"/proc/{os.getpid()}/fd/{descriptor} {name}"
-
-
-def open_segment(address: str) -> int | None:
-    """None if it is out of reach. On another host or in another container, the path may well name another file."""
-    path, name = address.split()
-    with suppress(OSError):
-        if name in os.readlink(path):
-            return os.open(path, os.O_RDWR)
-    return None
-
-
 class SharedMemory:
+    can_be_captured = False
+
     def __init__(self, descriptor: int, rank: int, size: int, library: Library, timeout: float) -> None:
         self.rank = rank
         self.size = size
         self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
         self._num_mapped = 0
         state = self.allocate(1, library.BARRIER_BYTES, torch.uint8)
         self._barrier = NativeOp(library, "barrier", state=state, size=size, timeout=timeout)

@@ -38,7 +38,7 @@ class Sequence:
         """If so, the tables name pages of the swap space."""
 
         self._max_length = command.max_length
-        self._needs_last_token = self.rule.has_penalties or bool(self.rule.processors)
+        self._needs_last_token = bool(self.rule.processors)
 
     @property
     def num_to_compute(self) -> int:

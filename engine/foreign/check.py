@@ -13,11 +13,12 @@ from shardstep.engine.collectives.interface import Solo
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, Sample, SamplingRule
 from shardstep.engine.core.scheduler import Scheduler
+from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
 from shardstep.engine.foreign.decoder import ForeignDecoder, load_modules
 from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.model.spec import DType, ForeignSpec
-from shardstep.engine.runner import Runner
+from shardstep.engine.runner import Pace, Runner
 
 # Chunks that end inside pages, and a step that holds the end of one prompt and the start of the next.
 _PAGE_SIZE = 4
@@ -28,15 +29,16 @@ _PROMPT_LENGTHS = (44, 23)
 _TOLERANCE = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.08}
 
 
-def load_foreign(spec: ForeignSpec, dtype: DType, kernels: Kernels[Any]) -> ForeignDecoder:
-    model = load_modules(spec, dtype)
+def load_foreign(spec: ForeignSpec, dtype: DType, kernels: Kernels[Any], compiles: bool = False) -> ForeignDecoder:
+    model = load_modules(spec, dtype).to(kernels.device)
     generator = torch.Generator().manual_seed(0)
     prompts = [
         torch.randint(spec.vocab_size, (min(length, spec.max_positions - 1),), generator=generator)
         for length in _PROMPT_LENGTHS
     ]
     try:
-        expected = torch.cat([model(prompt[None]).logits[0, :-1].float().log_softmax(1) for prompt in prompts])
+        logits = [model(prompt[None].to(kernels.device)).logits[0, :-1] for prompt in prompts]
+        expected = torch.cat(logits).float().log_softmax(1).cpu()
         decoder = ForeignDecoder(model, spec, kernels)
         samples = _score(decoder, spec, kernels, prompts)
         found = torch.tensor([torch.nan if sample.logprob is None else sample.logprob for sample in samples])
@@ -50,17 +52,22 @@ def load_foreign(spec: ForeignSpec, dtype: DType, kernels: Kernels[Any]) -> Fore
         cause = str(error) if isinstance(error, EngineError) else f"{type(error).__name__}: {error}"
         raise EngineError(f"{type(model).__name__} cannot run on a paged cache: {cause}.") from error
     kernels.weight_bytes += sum(parameter.nbytes for parameter in model.parameters())
+    if compiles:
+        decoder.compile()
     return decoder
 
 
 def _score(decoder: ForeignDecoder, spec: ForeignSpec, kernels: Kernels[Any], prompts: list[Tensor]) -> list[Sample]:
-    layout = lay_out_page(decoder.layers, kernels, _PAGE_SIZE)
-    shape = CacheShape(_PAGE_SIZE, layout.groups.windows, sum(_PROMPT_LENGTHS) * len(layout.groups.windows))
-    runner = Runner(decoder, spec, PagedCache(layout, shape), kernels, Solo(), _LIMITS)
+    page_size = _PAGE_SIZE if kernels.device == CPU else kernels.page_size
+    layout = lay_out_page(decoder.layers, kernels, page_size)
+    shape = CacheShape(page_size, layout.groups.windows, sum(_PROMPT_LENGTHS) * len(layout.groups.windows))
+    runner = Runner(
+        decoder, spec, PagedCache(layout, shape, kernels.device), kernels, Solo(kernels.device), _LIMITS, Pace()
+    )
     scheduler, rule, samples = Scheduler(_LIMITS, shape), SamplingRule(num_prompt_alternatives=0), []
     for index, prompt in enumerate(prompts):
         scheduler.apply(Admit(index, prompt.tolist(), len(prompt), len(prompt) + 1, rule))
     while not scheduler.is_idle:
         plan = scheduler.plan()
-        samples += [scored.sample for scored in scheduler.commit(plan, runner.execute(plan)).scored]
+        samples += [scored.sample for scored in scheduler.commit(plan, runner.launch(plan)()).scored]
     return samples

@@ -43,16 +43,22 @@ class ForeignDecoder:
         self._kernels = kernels
         self._max_positions = spec.max_positions
         self._attend: Callable[..., Tensor] = self._survey
-        self._wanted = torch.arange(1)
+        self._wanted = torch.arange(1, device=kernels.device)
         self._logits = torch.empty(0)
         transformers.AttentionInterface.register(_NAME, lambda _, *args, **named: (self._attend(*args, **named), None))
         # In place of a mask, a layer is handed the rule that the model would have built the mask from.
         transformers.AttentionMaskInterface.register(_NAME, lambda *_, mask_function, **__: mask_function)
         model.set_attn_implementation(_NAME)
         model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][..., self._wanted, :])
-        self._forward(torch.zeros(2), torch.arange(2))
+        self._forward(torch.zeros(2, device=kernels.device), torch.arange(2, device=kernels.device))
         if not self.layers:
             raise EngineError("its layers do not use transformers' attention registry")
+
+    def compile(self) -> None:
+        """The modules between the attention calls, which stay as they are: the feed-forward blocks and the norms."""
+        for module in self._model.modules():
+            if type(module).__name__.endswith(("MLP", "Norm")):
+                module.compile(dynamic=True)
 
     def body(self, batch: Batch, cache: PagedCache) -> list[Op]:
         max_rows = len(batch.token_ids)
@@ -61,7 +67,9 @@ class ForeignDecoder:
         for index, layer in enumerate(self.layers):
             counts = enumerate((layer.num_heads + 2 * layer.num_kv_heads, layer.num_heads))
             widths = [(role, count * layer.head_size) for role, count in counts]
-            qkv, out = (buffers.setdefault(key, torch.empty(max_rows, key[1])) for key in widths)
+            qkv, out = (
+                buffers.setdefault(key, torch.empty(max_rows, key[1], device=self._kernels.device)) for key in widths
+            )
             bound.append((qkv, self._kernels.attention(qkv, layer, cache.view(index, batch), out), out))
 
         def run(rows: int) -> None:
@@ -83,7 +91,7 @@ class ForeignDecoder:
 
     def head(self, indices: Tensor, logits: Tensor) -> list[Op]:
         def run(rows: int) -> None:
-            logits[:rows] = self._logits[torch.searchsorted(self._wanted, indices[:rows])]
+            logits[:rows] = self._logits[torch.searchsorted(self._wanted, indices[:rows].long())]
 
         return [run]
 
@@ -106,7 +114,8 @@ class ForeignDecoder:
         return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3])
 
     def _window_of(self, is_visible: Callable[..., Tensor]) -> int | None:
-        keys, zero = torch.arange(self._max_positions), torch.tensor(0)
+        keys = torch.arange(self._max_positions, device=self._kernels.device)
+        zero = keys[0]
         window = int(is_visible(zero, zero, keys[-1], keys).sum())
         for query in (keys[0], keys[len(keys) // 2], keys[-2], keys[-1]):
             if not torch.equal(is_visible(zero, zero, query, keys), (keys <= query) & (keys > query - window)):

@@ -2,13 +2,14 @@
 
 A kernel is bound to its buffers once, which gives an `Op`; each step then calls the op with a number of rows. So the
 cost of choosing shapes and checking arguments is paid at load, and a backend can replay a whole pass without Python.
-Activations are fp32 whatever the dtype, which is that of the matrices and the cache.
+The dtype is that of the matrices and the cache. The residual stream and the logits are always fp32.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from shardstep.engine.model.spec import IDENTITY, Activation, Rotary
@@ -28,16 +29,29 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Sequences:
+    """How a step's rows divide into sequences. Rows after the last are padding, whose outputs may be anything."""
+
+    starts: Tensor
+    """Each one's first row. All further entries are the end of the last."""
+    count: Tensor
+    max_length: int
+    is_decode: bool
+    """Whether the ops are bound for steps in which each sequence has one token."""
+
+
+@dataclass(frozen=True)
 class Batch:
-    """A step's inputs, as int32 buffers. All but `page_tables` have an entry a token."""
+    """A step's inputs, as int32 buffers. The first four have an entry a token."""
 
     token_ids: Tensor
     positions: Tensor
     table_starts: Tensor
-    """Where the token's page table begins. A sequence's tokens are adjacent and in order, and share this value."""
+    """For each layer group, where the token's page table begins. A sequence's tokens are adjacent and share it."""
     wants_logits: Tensor
     page_tables: Tensor
-    """For each layer group, the sequences' tables one after another."""
+    """All the tables, one after another."""
+    sequences: Sequences
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,7 @@ class CacheView:
     positions: Tensor
     table_starts: Tensor
     page_tables: Tensor
+    sequences: Sequences
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,9 @@ class SamplerBuffers:
 
 
 class Kernels(Protocol[Matrix]):
+    device: torch.device
+    operand_dtype: torch.dtype
+    """Of the activations that only a matmul or attention reads."""
     weight_bytes: int
     """The size of all that `pack` has made."""
     page_size: int

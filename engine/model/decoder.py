@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardstep.engine.cache import PagedCache
-from shardstep.engine.collectives.interface import Collectives
+from shardstep.engine.collectives.interface import Collectives, Solo
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, CacheView, Kernels, Matrix, Norm, Op, Routes
 from shardstep.engine.model.sharding import Sharding, Split, scaled
 from shardstep.engine.model.spec import IDENTITY, Activation, Experts
@@ -28,7 +28,7 @@ class Decoder(Generic[Matrix]):
         self._spec = spec = sharding.spec
         self._rows = rows
         self._hidden = group.allocate(rows, spec.hidden_size)
-        self._attended = group.allocate(rows, spec.num_heads * spec.head_size)
+        self._attended = group.allocate(rows, spec.num_heads * spec.head_size, kernels.operand_dtype)
         self._buffers: dict[object, Tensor] = {}
         rotaries = [layer.rotary for layer in spec.layers if layer.rotary]
         self._rotations = {rotary: self._buffer(rotary, 2 * len(rotary.frequencies)) for rotary in rotaries}
@@ -47,7 +47,7 @@ class Decoder(Generic[Matrix]):
     def head(self, indices: Tensor, logits: Tensor) -> Iterator[Op]:
         """The rest, for the tokens at `indices` alone: no later layer reads the others."""
         kernels, weights, sharding = self._kernels, self._weights, self._sharding
-        attended = torch.empty(len(indices), self._attended.shape[1])
+        attended = self._attended.new_empty(len(indices), self._attended.shape[1])
         hidden = self._group.allocate(len(indices), self._spec.hidden_size)
         cap = Activation("soft_cap", self._spec.logit_soft_cap) if self._spec.logit_soft_cap else IDENTITY
         yield kernels.take_rows(self._attended, indices, attended)
@@ -82,7 +82,7 @@ class Decoder(Generic[Matrix]):
 
     def _attend(self, index: int, cache: CacheView) -> Iterator[Op]:
         layer, (weights, _) = self.layers[index], self._weights.layers[index]
-        qkv = self._buffer("qkv", (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_size)
+        qkv = self._buffer("qkv", (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_size, is_operand=True)
         columns = [scaled(share.queries, layer.head_size) for share in self._sharding.heads(index)]
         yield self._kernels.linear(self._hidden, weights.qkv, qkv, weights.norm)
         yield self._kernels.attention(qkv, layer, cache, self._mine(self._attended, columns))
@@ -95,7 +95,7 @@ class Decoder(Generic[Matrix]):
 
     def _mlp(self, index: int, weights: MlpWeights[Matrix], hidden: Tensor) -> Iterator[Op]:
         spec, columns = self._spec, self._sharding.mlp(index)
-        expanded = self._buffer("expanded", spec.layers[index].mlp_size, is_gathered=True)
+        expanded = self._buffer("expanded", spec.layers[index].mlp_size, is_gathered=True, is_operand=True)
         yield self._kernels.linear(hidden, weights.ins[0], self._mine(expanded, columns), weights.norm, spec.activation)
         yield from self._group.gather_columns(expanded, columns)
         yield from self._add(expanded, weights.outs[0], weights.after_norm, hidden)
@@ -106,7 +106,7 @@ class Decoder(Generic[Matrix]):
         kernels, spec, columns, count = self._kernels, self._spec, self._sharding.mlp(index), experts.per_token
         scores = self._buffer("scores", experts.count)
         routes = Routes(self._buffer("experts", count).view(torch.int32), self._buffer("weights", count))
-        expanded = self._buffer("expanded", count, spec.layers[index].mlp_size, is_gathered=True)
+        expanded = self._buffer("expanded", count, spec.layers[index].mlp_size, is_gathered=True, is_operand=True)
         reduced = self._buffer("reduced", count, len(self._sharding.hidden[self._group.rank]))
         yield kernels.linear(hidden, weights.router, scores, weights.norm)
         yield kernels.route(scores, routes, experts.normalises)
@@ -129,11 +129,12 @@ class Decoder(Generic[Matrix]):
             yield self._kernels.add_normalised(update, norm, columns[self._group.rank], self._mine(hidden, columns))
         yield from self._group.gather_columns(hidden, columns)
 
-    def _buffer(self, role: object, *shape: int, is_gathered: bool = False) -> Tensor:
+    def _buffer(self, role: object, *shape: int, is_gathered: bool = False, is_operand: bool = False) -> Tensor:
         """A row of `shape` for each token. All layers use the same memory for one role."""
         if (role, shape) not in self._buffers:
-            allocate = self._group.allocate if is_gathered else torch.empty
-            self._buffers[role, shape] = allocate(self._rows, math.prod(shape)).view(self._rows, *shape)
+            allocate = (self._group if is_gathered else Solo(self._kernels.device)).allocate
+            dtype = self._kernels.operand_dtype if is_operand else torch.float32
+            self._buffers[role, shape] = allocate(self._rows, math.prod(shape), dtype).view(self._rows, *shape)
         return self._buffers[role, shape]
 
     def _mine(self, buffer: Tensor, split: Split) -> Tensor:

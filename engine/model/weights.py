@@ -52,9 +52,9 @@ class _Part(NamedTuple):
 
 
 class WeightLoader(Generic[Matrix]):
-    def __init__(self, paths: Sequence[str], sharding: Sharding, rank: int, kernels: Kernels[Matrix]) -> None:
+    def __init__(self, checkpoint: Checkpoint, sharding: Sharding, rank: int, kernels: Kernels[Matrix]) -> None:
         self._spec = sharding.spec
-        self._checkpoint = Checkpoint(paths, self._spec.names.prefixes)
+        self._checkpoint = checkpoint
         self._sharding = sharding
         self._rank = rank
         self._kernels = kernels
@@ -146,7 +146,7 @@ class WeightLoader(Generic[Matrix]):
         )
 
     def _matrix(self, parts: list[_Part], depth: int, has_bias: bool, is_gated: bool = False) -> Matrix:
-        weight = torch.cat([self._columns(part, depth) for part in parts])
+        weight = torch.cat([self._columns(part, depth).to(self._kernels.device) for part in parts])
         bias = None
         if has_bias:
             bias = torch.cat([self._vector(f"{part.name}.bias", part.width, part.columns) for part in parts])
@@ -167,7 +167,7 @@ class WeightLoader(Generic[Matrix]):
         return Norm(weight, bias, spec.norm_epsilon, spec.has_layer_norms)
 
     def _vector(self, name: str, length: int, run: range | None = None) -> Tensor:
-        return self._checkpoint.read(name, (length,), run).to(torch.float32, copy=True)
+        return self._checkpoint.read(name, (length,), run).to(self._kernels.device, torch.float32, copy=True)
 
 
 def _parts(prefix: str, names: Sequence[str], widths: list[int], runs: list[range]) -> list[_Part]:

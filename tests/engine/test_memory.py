@@ -6,9 +6,11 @@ import pytest
 from shardstep.engine.budget import CacheBudget, count_pages
 from shardstep.engine.cache import PagedCache, PageLayout
 from shardstep.engine.core.limits import CacheShape
+from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
 from shardstep.engine.host import free_memory, usable_cores
 from shardstep.engine.model.groups import group_layers
+from support.ranks import running_group
 
 MIB = 1 << 20
 
@@ -40,12 +42,16 @@ def test_a_cpu_quota_limits_the_cores(tmp_path, quota, cores):
     assert usable_cores(*cgroups(tmp_path, "0::/", {"cpu.max": quota})) == cores
 
 
-def test_the_cache_takes_its_fraction_of_what_the_swap_space_leaves():
-    assert count_pages(CacheBudget(0.5, None, swap_gib=0.25), 16, 2, MIB, 1024 * MIB) == (384, 256)
+def test_the_cache_takes_its_fraction_of_what_the_swap_space_leaves(tiny, monkeypatch):
+    monkeypatch.setattr("shardstep.worker.rank.free_bytes", lambda _: 1024 * MIB)
+    with running_group(tiny("llama"), cache_tokens=None, swap_gib=0.25) as group:
+        (ready,) = group.ready
+    assert ready.cache_bytes == pytest.approx(384 * MIB, rel=1e-3)
+    assert ready.shape.num_swap_pages == pytest.approx(ready.shape.num_pages * 256 / 384, rel=1e-3)
 
 
 def test_cache_tokens_is_room_in_every_layer_group():
-    assert count_pages(CacheBudget(0.5, 100), 16, 3, MIB, 1024 * MIB) == (7 * 3, 0)
+    assert count_pages(CacheBudget(0.5, 100), 16, 3, MIB, 1024 * MIB) == 7 * 3
 
 
 def test_a_cache_that_does_not_fit_is_refused_with_what_would():
@@ -55,7 +61,7 @@ def test_a_cache_that_does_not_fit_is_refused_with_what_would():
 
 def test_the_cache_touches_memory_only_as_it_is_used():
     before = psutil.Process().memory_info().rss
-    cache = PagedCache(PageLayout(group_layers((None,) * 2), (MIB, MIB)), CacheShape(16, (None,), 1024, 1024))
+    cache = PagedCache(PageLayout(group_layers((None,) * 2), (MIB, MIB)), CacheShape(16, (None,), 1024, 1024), CPU)
     assert cache.num_bytes == 2048 * MIB
     assert psutil.Process().memory_info().rss - before < 16 * MIB
     cache.slots[0][:64] = 1

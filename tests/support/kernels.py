@@ -1,11 +1,19 @@
 """Every kernel backend that this machine can run."""
 
+from contextlib import suppress
 from dataclasses import replace
 
+import pytest
+
+from shardstep.engine.errors import EngineError
+from shardstep.engine.kernels.flash.kernels import FlashKernels
+from shardstep.engine.kernels.flash.versions import FASTEST_FIRST
 from shardstep.engine.kernels.native.build import VARIANTS, build, runnable_variants
-from shardstep.engine.kernels.native.kernels import NativeKernels
-from shardstep.engine.kernels.native.library import load_library
 from shardstep.engine.kernels.plain.kernels import PlainKernels
+from shardstep.engine.kernels.triton.kernels import TritonKernels
+from shardstep.worker.backend import describe_gpu
+from support.flash import STAND_INS
+from support.gpu import DEVICE
 
 _RUNNABLE = runnable_variants()
 # A variant that the CPU lacks still runs: built without its instructions, it keeps its vector width, its tiles, its
@@ -16,15 +24,32 @@ NATIVE = {
     )
     for variant in VARIANTS
 }
-BACKENDS = [*NATIVE, "sdpa", "eager"]
+FLASH = {version.name: version for version in FASTEST_FIRST}
+GPU_PATH = ["triton", "triton_exact", *FLASH]
+BACKENDS = [*NATIVE, "sdpa", "eager", "triton"]
 
 
-def library_of(backend):
-    return load_library(build(NATIVE[backend]))
+def marked(backend, *rest):
+    return pytest.param(backend, *rest, marks=[pytest.mark.gpu] if backend in GPU_PATH else [])
 
 
 def make_kernels(backend, dtype, num_threads=2):
+    if backend in FLASH:
+        return FlashKernels(FLASH[backend], flash_package(FLASH[backend]), dtype, DEVICE)
+    if backend in GPU_PATH:
+        return TritonKernels(dtype, DEVICE, is_exact=backend == "triton_exact")
     if backend not in NATIVE:
         return PlainKernels(dtype, use_sdpa=backend == "sdpa")
-    library_of(backend).set_num_threads(num_threads)
-    return NativeKernels(library_of(backend), dtype)
+    from shardstep.engine.kernels.native.kernels import NativeKernels  # The GPU tests must run without cffi.
+    from shardstep.engine.kernels.native.library import load_library
+
+    library = load_library(build(NATIVE[backend]))
+    library.set_num_threads(num_threads)
+    return NativeKernels(library, dtype)
+
+
+def flash_package(version):
+    """The real one where it can run."""
+    with suppress(EngineError):
+        return version.load(*describe_gpu(DEVICE))
+    return STAND_INS[version.module]

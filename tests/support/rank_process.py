@@ -1,5 +1,6 @@
 """One rank as a plain process, with a clock and free memory of its own. It talks in pickles on its standard streams."""
 
+import os
 import pickle
 import sys
 import time
@@ -7,27 +8,30 @@ import time
 from shardstep.worker import rank as rank_module
 
 
-def tell(value):
-    pickle.dump(value, sys.stdout.buffer)
-    sys.stdout.flush()
+def tell(answers, value):
+    pickle.dump(value, answers)
+    answers.flush()
 
 
 def main():
     config, seat, free_bytes = pickle.load(sys.stdin.buffer)
-    rank_module.free_memory = lambda: free_bytes
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # NCCL prints.
+    if free_bytes:
+        rank_module.free_bytes = lambda _: free_bytes
     monotonic, wall = time.monotonic, time.time
     time.monotonic, time.time = lambda: monotonic() * (1 + seat.rank), lambda: wall() + 1e6 * seat.rank
     rank = rank_module.Rank(config, seat)
-    tell(rank.open() if seat.rank == 0 else None)
-    tell(rank.load(pickle.load(sys.stdin.buffer)))
-    plans, execute = [], rank.runner.execute
+    tell(answers, rank.open() if seat.rank == 0 else None)
+    tell(answers, rank.load(pickle.load(sys.stdin.buffer)))
+    plans, launch = [], rank.runner.launch
 
     def recording(plan):
         plans.append([segment[:4] for segment in plan.segments])
-        return execute(plan)
+        return launch(plan)
 
-    rank.runner.execute = recording
-    tell((rank.run(), plans, [name for name in ("transformers", "ray") if name in sys.modules]))
+    rank.runner.launch = recording
+    tell(answers, (rank.run(), plans, [name for name in ("transformers", "ray") if name in sys.modules]))
 
 
 if __name__ == "__main__":

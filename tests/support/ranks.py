@@ -1,9 +1,15 @@
 """A real group of ranks on threads instead of Ray actors, which makes a matrix of models and sizes quick."""
 
+import os
+import pickle
+import subprocess
+import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+
+import torch
 
 from shardstep.cluster.models.resolve import resolve_model
 from shardstep.cluster.options import Options
@@ -13,16 +19,21 @@ from shardstep.engine.core.messages import Admit, Load, SamplingRule
 from shardstep.worker.config import Seat
 from shardstep.worker.rank import Rank
 from shardstep.worker.wire import Stop
+from support import rank_process
+from support.models import reference_logits
 
 
-def make_config(model, **options):
+def make_config(model, on_gpu=False, **options):
     options = Options(**{"cache_tokens": 2048, **options})
-    return replace(group_config(resolve_model(model, options), options), collective_timeout=60)
+    return replace(group_config(resolve_model(model, options), options, on_gpu), collective_timeout=180)
 
 
-def make_seats(tp, on_one_node=True):
+def make_seats(tp, on_one_node=True, gpus=None):
     # One core each: the native thread pool belongs to the process, and here the ranks share one.
-    return [Seat(rank, "127.0.0.1", tuple(range(tp)) if on_one_node else (rank,), max_cores=1) for rank in range(tp)]
+    return [
+        Seat(rank, "127.0.0.1", tuple(range(tp)) if on_one_node else (rank,), 1, gpus[rank] if gpus else None)
+        for rank in range(tp)
+    ]
 
 
 @dataclass
@@ -45,6 +56,7 @@ class Driver:
         self.outcomes = defaultdict(Outcome)
         self.load = Load()
         self.next_id = 0
+        self.runs = []
 
     def admit(self, prompt, count, n=1, **rule):
         rule = SamplingRule(**{"num_alternatives": 0, **rule})
@@ -53,7 +65,8 @@ class Driver:
         return [self.outcomes[sequence_id] for sequence_id in range(self.next_id - n, self.next_id)]
 
     def read(self):
-        report = next(self.reports)
+        report = next(self.reports, None)
+        assert report, [run.result() for run in self.runs]
         self.load = report.load
         for sequence_id, cached in report.started:
             self.outcomes[sequence_id].cached = cached
@@ -75,10 +88,12 @@ class Driver:
 
 
 @contextmanager
-def running_group(model, on_one_node=True, prepare=lambda rank: None, **options):
-    """Yields a `Driver`. `prepare` sees each rank once it has loaded."""
-    config = make_config(model, **options)
-    ranks = [Rank(config, seat) for seat in make_seats(config.tp, on_one_node)]
+def running_group(model, on_one_node=True, prepare=lambda rank: None, on_gpu=False, capture=None, **options):
+    """Yields a `Driver`. `prepare` sees each rank once it has loaded. `capture` stands in for CUDA graphs."""
+    config = make_config(model, on_gpu, **options)
+    ranks = [Rank(config, seat) for seat in make_seats(config.tp, on_one_node, [0] * config.tp * on_gpu)]
+    for rank in ranks if capture else ():
+        rank._choose_capture = lambda _: lambda: capture
     rendezvous = ranks[0].open()
     with ThreadPoolExecutor(config.tp) as threads:
         ready = list(threads.map(lambda rank: rank.load(rendezvous), ranks))
@@ -95,14 +110,51 @@ def running_group(model, on_one_node=True, prepare=lambda rank: None, **options)
             driver.channel.close()
 
 
+@contextmanager
+def group_of_processes(model, environments, gpus=None, free_bytes=None, **options):
+    """Yields a `Driver`. Afterwards its `endings` have what each rank planned, and which heavy modules it imported."""
+    config = make_config(model, gpus is not None, **options)
+    with ExitStack() as stack:
+        processes, pipes = [], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        for environment in environments:
+            environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            process = subprocess.Popen([sys.executable, "-P", rank_process.__file__], env=environment, **pipes)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        seats = make_seats(config.tp, gpus=gpus)
+        rendezvous = _tell_all(processes, [(config, seat, free_bytes and free_bytes[seat.rank]) for seat in seats])[0]
+        ready = _tell_all(processes, [rendezvous] * config.tp)
+        driver = Driver(rendezvous)
+        driver.ready = ready
+        yield driver
+        driver.channel.send(Stop.DRAIN)
+        driver.channel.close()
+        driver.endings = [pickle.load(process.stdout) for process in processes]
+
+
+def assert_matches_reference(model, prompts, outcomes):
+    for prompt, outcome in zip(prompts, outcomes, strict=True):
+        expected = reference_logits(model, prompt + outcome.tokens[:-1])[len(prompt) - 1 :]
+        assert outcome.tokens == expected.argmax(1).tolist()
+        found = torch.stack([logits for _, logits in sorted(outcome.logits.items())])
+        torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=0)
+
+
+def _tell_all(processes, values):
+    for process, value in zip(processes, values, strict=True):
+        pickle.dump(value, process.stdin)
+        process.stdin.flush()
+    return [pickle.load(process.stdout) for process in processes]
+
+
 def _record_logits(runner, outcomes):
     sample = runner._sampler.sample
 
-    def recording(queries):
-        for row, (segment, given_id) in enumerate(queries):
+    def recording(queries, turn):
+        for row, (segment, _, given_id) in enumerate(queries):
             if given_id is None:
                 position = segment.start + len(segment.token_ids) - 1
                 outcomes[segment.sequence_id].logits[position] = runner.logits[row].clone()
-        return sample(queries)
+        return sample(queries, turn)
 
     runner._sampler.sample = recording

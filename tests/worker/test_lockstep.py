@@ -1,12 +1,7 @@
-import os
-import pickle
 import random
 import socket
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
@@ -16,38 +11,17 @@ from shardstep.worker import rank as rank_module
 from shardstep.worker.control import Control, Diverged
 from shardstep.worker.link import accept_members, listen
 from shardstep.worker.wire import Stop
-from support import rank_process
 from support.models import random_ids
-from support.ranks import Driver, make_config, make_seats, running_group
+from support.ranks import group_of_processes, running_group
 
 both_collectives = pytest.mark.parametrize("on_one_node", [True, False], ids=["shared_memory", "distributed"])
 
 
-def tell_all(processes, values):
-    for process, value in zip(processes, values, strict=True):
-        pickle.dump(value, process.stdin)
-        process.stdin.flush()
-    return [pickle.load(process.stdout) for process in processes]
-
-
 def test_ranks_with_different_hash_seeds_clocks_and_memory_make_the_same_plans(tiny):
-    config = make_config(
-        tiny("gemma2"), tp=3, cache_tokens=None, memory_fraction=4e-5, page_size=4, max_batch_tokens=24
-    )
-    with ExitStack() as stack:
-        processes = []
-        for rank in range(3):
-            environment = os.environ | {"PYTHONHASHSEED": str(rank + 1)}
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            processes.append(
-                stack.enter_context(
-                    subprocess.Popen([sys.executable, "-P", rank_process.__file__], env=environment, **pipes)
-                )
-            )
-            stack.callback(processes[-1].kill)
-        rendezvous = tell_all(processes, [(config, seat, (4 - seat.rank) << 30) for seat in make_seats(3)])[0]
-        ready = tell_all(processes, [rendezvous] * 3)
-        driver, rng, deadlines = Driver(rendezvous), random.Random(0), []
+    options = {"tp": 3, "cache_tokens": None, "memory_fraction": 4e-5, "page_size": 4, "max_batch_tokens": 24}
+    environments, free_bytes = [{"PYTHONHASHSEED": str(rank + 1)} for rank in range(3)], [4 << 30, 3 << 30, 2 << 30]
+    with group_of_processes(tiny("gemma2"), environments, free_bytes=free_bytes, **options) as driver:
+        rng, deadlines = random.Random(0), []
         for sequence_id in range(200):
             driver.admit(random_ids(rng.randint(1, 20), sequence_id % 9), 30, temperature=1.0, seed=rng.getrandbits(53))
             if sequence_id % 10:
@@ -56,9 +30,7 @@ def test_ranks_with_different_hash_seeds_clocks_and_memory_make_the_same_plans(t
         for deadline in deadlines:
             deadline.join()
         driver.finish([driver.outcomes[sequence_id] for sequence_id in range(0, 200, 10)])
-        driver.channel.send(Stop.DRAIN)
-        driver.channel.close()
-        endings = [pickle.load(process.stdout) for process in processes]
+    ready, endings = driver.ready, driver.endings
     assert len({rank.shape for rank in ready}) == 1
     assert ready[0].collectives == "SharedMemory"
     assert endings[0] == endings[1] == endings[2]
@@ -105,7 +77,7 @@ def test_ranks_whose_plans_differ_stop_before_the_forward_pass(tiny, on_one_node
     executed = []
 
     def prepare(rank):
-        rank.runner.execute = lambda plan: executed.extend(plan.segments) or []
+        rank.runner.launch = lambda plan: executed.extend(plan.segments) or list
         if rank._seat.rank == 1:
             rank.scheduler._tables.pool.allocate()
 
@@ -120,7 +92,7 @@ def test_ranks_whose_plans_differ_stop_before_the_forward_pass(tiny, on_one_node
 def test_a_rank_that_raises_releases_those_that_wait_for_it(tiny):
     def prepare(rank):
         if rank._seat.rank == 1:
-            rank.runner._body = lambda rows: 1 / 0
+            rank.runner._mixed._program = lambda rows: 1 / 0
 
     with running_group(tiny("llama"), prepare=prepare, tp=3) as group:
         group.admit([1, 2, 3], 5)

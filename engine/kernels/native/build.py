@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
-from platformdirs import user_cache_path
 from xxhash import xxh3_64_hexdigest
 
 from shardstep.engine.errors import EngineError
@@ -82,6 +81,8 @@ def _find_compiler() -> list[str]:
 
 
 def _cache_folder() -> Path:
+    from platformdirs import user_cache_path  # A GPU rank builds nothing, and so need not have it.
+
     folder = user_cache_path("shardstep") / "kernels"
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardstep.engine.device import CPU
 from shardstep.engine.host import reserve
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Op, Routes, SamplerBuffers
 from shardstep.engine.kernels.native.library import Library, NativeOp, StructArray
@@ -20,6 +21,7 @@ _PACKED_AT_ONCE = 4096  # Columns: bounds the copies that packing makes.
 
 class NativeKernels:
     def __init__(self, library: Library, dtype: DType) -> None:
+        self.device, self.operand_dtype = CPU, torch.float32
         self.weight_bytes = 0
         self.page_size = max(library.panel_width() // 2, 8)  # One vector of keys.
         self._library = library

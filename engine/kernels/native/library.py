@@ -1,11 +1,10 @@
 """Calling the compiled library. `csrc/abi.h` is the one description of its interface."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from itertools import groupby
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self
 
 from cffi import FFI
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from shardstep.engine.errors import GroupBroken
 from shardstep.engine.kernels.interface import Op
 from shardstep.engine.kernels.native.build import SOURCES
+from shardstep.engine.kernels.program import Fusible
 
 Library = Any
 """The functions and constants of abi.h."""
@@ -35,7 +35,7 @@ class StructArray:
         self.address = ffi.new(f"{struct}[]", [_with_addresses(item) for item in items])
 
 
-class NativeOp:
+class NativeOp(Fusible):
     """One function of the library, bound to its arguments. A tensor among them stands for its address."""
 
     def __init__(self, library: Library, function: str, **fields: object) -> None:
@@ -47,24 +47,10 @@ class NativeOp:
     def __call__(self, rows: int) -> None:
         _check(self.library, self.call[0](self.args, rows))
 
-
-class Program:
-    """Ops to run in order. Neighbouring native ones run in one call, without Python between them."""
-
-    def __init__(self, ops: Iterable[Op]) -> None:
-        self._ops: list[Op] = []
-        for is_native, neighbours in groupby(ops, lambda op: isinstance(op, NativeOp)):
-            run = list(neighbours)
-            self._ops += [_fuse(cast(list[NativeOp], run))] if is_native else run
-
-    def __call__(self, rows: int) -> None:
-        for op in self._ops:
-            op(rows)
-
-
-def _fuse(ops: Sequence[NativeOp]) -> Op:
-    calls = ffi.new("Call[]", [op.call for op in ops])
-    return lambda rows: _check(ops[0].library, ops[0].library.run_calls(calls, len(ops), rows))
+    @classmethod
+    def fuse(cls, ops: Sequence[Self]) -> Op:
+        calls = ffi.new("Call[]", [op.call for op in ops])
+        return lambda rows: _check(ops[0].library, ops[0].library.run_calls(calls, len(ops), rows))
 
 
 def _check(library: Library, status: int) -> None:

@@ -32,7 +32,7 @@ def attend(qkv: Tensor, layer: AttentionLayer, cache: CacheView, dtype: torch.dt
         (own,) = torch.where(table_starts == table_start)
         end = int(positions[own[-1]]) + 1
         window = layer.window or end
-        seen = torch.arange(max(int(positions[own[0]]) - window + 1, 0), end)
+        seen = torch.arange(max(int(positions[own[0]]) - window + 1, 0), end, device=qkv.device)
         pages, slots = cache.page_tables[table_start + seen // page_size], seen % page_size
         k, v = (part[pages, :, slots].transpose(0, 1).float() for part in (keys, values))
         distances = positions[own, None] - seen

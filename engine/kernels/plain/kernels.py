@@ -5,24 +5,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardstep.engine.device import CPU
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Draw, Norm, Op, Routes, SamplerBuffers
 from shardstep.engine.kernels.plain.attention import attend, attend_eager, attend_sdpa
+from shardstep.engine.kernels.plain.compiled import compiled_linear
 from shardstep.engine.kernels.plain.layers import PlainMatrix, apply_linear, normalise
 from shardstep.engine.kernels.plain.sampling import sample_row
 from shardstep.engine.model.spec import IDENTITY, Activation, DType, Rotary
 
 
 class PlainKernels:
-    def __init__(self, dtype: DType, use_sdpa: bool = True) -> None:
+    def __init__(self, dtype: DType, use_sdpa: bool = True, device: torch.device = CPU, compiles: bool = False) -> None:
+        self.device, self.operand_dtype = device, torch.float32
         self.weight_bytes = 0
         self.page_size = 16
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._attend = attend_sdpa if use_sdpa else attend_eager
+        self._compiles = compiles
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False) -> PlainMatrix:
-        weight = weight.to(self._dtype, copy=True, memory_format=torch.contiguous_format)
+        weight = weight.to(self.device, self._dtype, copy=True, memory_format=torch.contiguous_format)
         self.weight_bytes += weight.nbytes
-        return PlainMatrix(weight, bias, is_gated)
+        return PlainMatrix(weight, None if bias is None else bias.to(self.device), is_gated)
 
     def page_bytes(self, head_size: int, page_size: int) -> int:
         return 2 * page_size * head_size * self._dtype.itemsize
@@ -36,6 +40,11 @@ class PlainKernels:
         activation: Activation = IDENTITY,
         accumulate: bool = False,
     ) -> Op:
+        if self._compiles:
+            compiled = compiled_linear()
+            # Detached, since the compiler would otherwise tell views of one buffer from those of another.
+            return lambda rows: compiled(x[:rows].detach(), matrix, out[:rows].detach(), norm, activation, accumulate)
+
         def run(rows: int) -> None:
             y = apply_linear(x[:rows], matrix, norm, activation)
             out[:rows] = out[:rows] + y if accumulate else y
@@ -95,7 +104,7 @@ class PlainKernels:
         return run
 
     def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor) -> Op:
-        frequencies = torch.tensor(rotary.frequencies)
+        frequencies = torch.tensor(rotary.frequencies, device=self.device)
 
         def run(rows: int) -> None:
             angles = positions[:rows, None] * frequencies

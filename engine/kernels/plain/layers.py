@@ -37,11 +37,15 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
 def apply_linear(x: Tensor, matrix: PlainMatrix, norm: Norm | None, activation: Activation) -> Tensor:
     x = normalise(x, norm) if norm else x
     y = torch.cat([x @ part.float().T for part in matrix.weight.split(_WIDENED_COLUMNS)], dim=1)
+    return finish(y, matrix, activation)
+
+
+def finish(y: Tensor, matrix: PlainMatrix, activation: Activation) -> Tensor:
     if matrix.bias is not None:
-        y += matrix.bias
+        y = y + matrix.bias
     if not matrix.is_gated:
         return _ACTIVATIONS[activation.kind](y, activation)
-    gate, gated = y.tensor_split(2, dim=1)
+    gate, gated = torch.unflatten(y, 1, (2, y.shape[1] // 2)).unbind(1)
     if activation.kind == "clamped_silu":
         gated = gated.clamp(-activation.limit, activation.limit) + 1
     return _ACTIVATIONS[activation.kind](gate, activation) * gated

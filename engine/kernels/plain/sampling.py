@@ -14,7 +14,7 @@ def sample_row(logits: Tensor, scores: Tensor, draw: Draw, picks: Tensor) -> Non
     ids = [int(draw.given_id) if draw.given_id >= 0 else _draw_token(scores, draw)]
     if draw.num_alternatives > 0:
         ids += logits.argsort(descending=True, stable=True)[: int(draw.num_alternatives)].tolist()
-    picks[0 : 2 * len(ids) : 2] = torch.tensor(ids)
+    picks[0 : 2 * len(ids) : 2] = torch.tensor(ids, device=picks.device)
     picks[1 : 2 * len(ids) : 2] = logits.log_softmax(0)[ids].view(torch.int32)
 
 

@@ -11,7 +11,7 @@ from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.models.resolve import resolve_model
 from shardstep.cluster.options import Options
 from shardstep.cluster.requests.admission import Admission
-from shardstep.cluster.startup import _check_before_fetching
+from shardstep.cluster.startup import _check_before_fetching, _check_before_joining
 from support.models import EOS, rope
 
 
@@ -28,7 +28,8 @@ def changed(tiny, tmp_path):
 def assert_refused(folder, cause, **options):
     with pytest.raises(ShardstepError, match=cause) as caught:
         model = resolve_model(folder, Options(**options))
-        _check_before_fetching(model, Options(**options), runs_here=True)
+        _check_before_joining(model, Options(**options))
+        _check_before_fetching(model, Options(**options))
         model.files.fetch_weights()
     assert "\n" not in str(caught.value)
 

@@ -5,9 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from shardstep.cluster.options import Options
+from shardstep.cluster.startup import _log_backends
+from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.native.build import VARIANTS, BuildError, build
 from shardstep.worker.backend import choose_backend
+from support.ranks import make_config, running_group
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instructions")
@@ -46,17 +50,18 @@ def test_a_failed_build_names_the_compilers_error(fake_compiler):
         build(VARIANTS[-1])
 
 
-def test_a_compiler_that_lacks_the_best_variant_builds_the_next(monkeypatch):
+def test_a_compiler_that_lacks_the_best_variant_builds_the_next(tiny, monkeypatch):
     unknown = replace(VARIANTS[-1], features=("no-such-instructions",))
-    monkeypatch.setattr("shardstep.worker.backend.runnable_variants", lambda: [unknown, VARIANTS[-1]])
-    backend = choose_backend("auto", "float32", 1, is_foreign=False)
-    assert (backend.name, backend.warning) == ("native (portable)", None)
+    monkeypatch.setattr("shardstep.engine.kernels.native.build.runnable_variants", lambda: [unknown, VARIANTS[-1]])
+    backend = choose_backend(make_config(tiny("llama")), CPU, 1)
+    assert (backend.name, backend.passed_over) == ("native (portable)", ())
 
 
-def test_without_a_compiler_plain_torch_stands_in_with_a_warning(monkeypatch):
+def test_without_a_compiler_plain_torch_stands_in_with_a_warning(tiny, monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    backend = choose_backend("auto", "float32", 1, is_foreign=False)
-    assert backend.name == "sdpa"
-    assert "no C++ compiler" in backend.warning and "slower" in backend.warning
+    with running_group(tiny("llama")) as group:
+        _log_backends(group.ready, Options())
+    assert group.ready[0].kernels == "sdpa"
+    assert "no C++ compiler" in caplog.text and "slower" in caplog.text
     with pytest.raises(EngineError, match=r"no C\+\+ compiler"):
-        choose_backend("native", "float32", 1, is_foreign=False)
+        choose_backend(make_config(tiny("llama"), attention="native"), CPU, 1)

@@ -7,13 +7,24 @@ import pytest
 import torch
 from torch.nn import functional
 
-from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes
+from shardstep.engine.errors import EngineError
+from shardstep.engine.kernels.flash.versions import Needs
+from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes, Sequences
 from shardstep.engine.model.spec import IDENTITY, Activation, Rotary
-from support.kernels import BACKENDS, NATIVE, make_kernels
+from support.gpu import DEVICE, HAS_GPU
+from support.kernels import BACKENDS, FLASH, GPU_PATH, NATIVE, make_kernels, marked
 
-pytestmark = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-every_backend = pytest.mark.parametrize("backend", BACKENDS)
-native_backends = pytest.mark.parametrize("backend", NATIVE)
+
+def cases(*backends):
+    dtypes = {name: ["float32", "bfloat16"] for name in backends}
+    dtypes |= {name: ["bfloat16", "float16"] for name in backends if name in FLASH}
+    dtypes |= {name: ["float32", "bfloat16", "float16"] for name in backends if name == "triton" and HAS_GPU}
+    return pytest.mark.parametrize(("backend", "dtype"), [marked(name, d) for name in backends for d in dtypes[name]])
+
+
+every_backend = cases(*BACKENDS)
+every_attention = cases(*BACKENDS, *FLASH)
+exact_backends = cases(*NATIVE, *["triton_exact"] * HAS_GPU)  # The interpreter leaves the order of sums to numpy.
 
 FORMULAS = {
     IDENTITY: lambda x: x,
@@ -27,8 +38,10 @@ FORMULAS = {
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def seeded_on_the_backends_device(backend):
     torch.manual_seed(0)
+    with DEVICE if backend in GPU_PATH else torch.device("cpu"):
+        yield
 
 
 def stored(tensor, dtype):
@@ -42,7 +55,7 @@ def assert_close(found, expected, is_rounded=False):
 
 
 def rounds_inputs(backend, dtype):
-    return dtype == "bfloat16" and "bf16" in backend
+    return dtype != "float32" and ("bf16" in backend or backend in GPU_PATH)
 
 
 def random_norm(width, is_centred):
@@ -70,18 +83,20 @@ def test_linear_takes_any_shape_and_writes_only_its_own_columns(backend, dtype):
 
 
 @every_backend
-def test_linear_fuses_norm_bias_activation_and_gate(backend, dtype):
+@pytest.mark.parametrize("rows", [9, 130])
+def test_linear_fuses_norm_bias_activation_and_gate(backend, dtype, rows):
     kernels = make_kernels(backend, dtype)
-    for activation, is_gated, is_centred in itertools.product(FORMULAS, [False, True], [False, True]):
-        x, norm, out = 3 * torch.randn(9, 45) + 1, random_norm(45, is_centred), torch.empty(9, 37)
+    kinds = list(itertools.product(FORMULAS, [False, True], [False, True]))
+    for activation, is_gated, is_centred in kinds if rows == 9 else kinds[::9]:
+        x, norm, out = 3 * torch.randn(rows, 45) + 1, random_norm(45, is_centred), torch.empty(rows, 37)
         weight, bias = torch.randn(37 * (1 + is_gated), 45) / 7, torch.randn(37 * (1 + is_gated))
-        kernels.linear(x, kernels.pack(weight, bias, is_gated), out, norm, activation)(9)
+        kernels.linear(x, kernels.pack(weight, bias, is_gated), out, norm, activation)(rows)
         gate, gated = (normalised(x, norm) @ stored(weight, dtype).T + bias).tensor_split([37], dim=1)
         gated = gated.clamp(-1.5, 1.5) + 1 if activation.kind == "clamped_silu" else gated
         assert_close(out, FORMULAS[activation](gate) * (gated if is_gated else 1), rounds_inputs(backend, dtype))
 
 
-@native_backends
+@exact_backends
 def test_linear_gives_the_same_bits_for_any_rows_columns_and_threads(backend, dtype):
     x, weight, norm, silu = torch.randn(50, 1411), torch.randn(150, 1411), random_norm(1411, True), Activation("silu")
 
@@ -135,20 +150,24 @@ def test_experts_are_chosen_applied_and_mixed(backend, dtype, normalises):
 ROTARY = Rotary((1.0, 0.1, 0.01), scale=1.1)
 
 
-def paged_attention(kernels, layer, sequences, page_size, chunk, rotates=False):
+def paged_attention(kernels, layer, sequences, page_size, chunk, rotates=False, first_chunk=None):
     """Feed `chunk` tokens of every sequence a step, through shuffled pages that start out as NaN."""
     counts = [-(-len(qkv) // page_size) for qkv in sequences]
     page_bytes = layer.num_kv_heads * kernels.page_bytes(layer.head_size, page_size)
     pages = torch.full((sum(counts) * page_bytes + 64,), 0xFF, dtype=torch.uint8)[:-64].view(-1, page_bytes)
     tables, outs = torch.randperm(sum(counts), dtype=torch.int32), [[] for _ in sequences]
-    for start in range(0, max(map(len, sequences)), chunk):
-        parts = [qkv[start : start + chunk] for qkv in sequences]
+    longest = max(map(len, sequences))
+    for start, end in itertools.pairwise([0, *range(first_chunk or chunk, longest + chunk, chunk)]):
+        parts = [qkv[start:end] for qkv in sequences]
+        lengths = [len(part) for part in parts if len(part)]
+        starts = torch.tensor([0, *lengths, 0]).cumsum(0).int()
+        runs = Sequences(starts, torch.tensor([len(lengths)]).int(), longest, is_decode=max(lengths) == 1)
         positions = torch.cat([torch.arange(start, start + len(part)) for part in parts]).int()
         table_starts = torch.tensor([sum(counts[:i]) for i, part in enumerate(parts) for _ in part], dtype=torch.int32)
         rows, rotation = len(positions), torch.empty(len(positions), 6)
         kernels.rotary(positions, ROTARY, rotation)(rows)
         out = torch.empty(rows, layer.num_heads * layer.head_size)
-        view = CacheView(pages, page_size, positions, table_starts, tables)
+        view = CacheView(pages, page_size, positions, table_starts, tables, runs)
         kernels.attention(torch.cat(parts), replace(layer, rotation=rotation if rotates else None), view, out)(rows)
         for collected, part in zip(outs, out.split([len(part) for part in parts]), strict=True):
             collected.append(part)
@@ -173,11 +192,15 @@ def plain_attention(layer, qkv, rotates):
     return torch.einsum("hqk,khd->qhd", weights / totals, v).flatten(1)
 
 
+def fit_page(backend, page_size):
+    return 256 if backend == "flash_attention_2" else page_size
+
+
 def random_sequences(layer, lengths):
     return [torch.randn(length, (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_size) for length in lengths]
 
 
-@every_backend
+@every_attention
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 7), (9, 3, 64), (4, 4, 80), (7, 1, 10), (4, 2, 256)])
 def test_attention_takes_any_heads_pages_and_features(backend, dtype, heads, kv_heads, size):
     kernels, base = make_kernels(backend, dtype), AttentionLayer(heads, kv_heads, size, size**-0.5)
@@ -189,14 +212,30 @@ def test_attention_takes_any_heads_pages_and_features(backend, dtype, heads, kv_
         (replace(base, window=12, sinks=torch.randn(heads)), 3, 11, True),
         (replace(base, window=21, soft_cap=1.5, query_key_norms=norms), 32, 17, True),
     ]:
-        sequences = random_sequences(layer, [50, 1, 17])
-        for qkv, out in zip(
-            sequences, paged_attention(kernels, layer, sequences, page_size, chunk, rotates), strict=True
-        ):
-            assert_close(out, plain_attention(layer, qkv, rotates), is_rounded=dtype == "bfloat16")
+        sequences, page_size = random_sequences(layer, [50, 1, 17]), fit_page(backend, page_size)
+        if backend in FLASH and FLASH[backend].obstacle(Needs(dtype, size, layer.sinks is not None, page_size)):
+            with pytest.raises(EngineError, match=r"head sizes|sinks"):
+                paged_attention(kernels, layer, sequences, page_size, chunk, rotates)
+            continue
+        # One token a step is slow in Triton's interpreter, so there the prompt comes in one piece.
+        first_chunk = 12 if chunk == 1 and backend in GPU_PATH else None
+        sequences = [qkv[:18] for qkv in sequences] if first_chunk else sequences
+        outs = paged_attention(kernels, layer, sequences, page_size, chunk, rotates, first_chunk)
+        for qkv, out in zip(sequences, outs, strict=True):
+            assert_close(out, plain_attention(layer, qkv, rotates), is_rounded=dtype != "float32")
 
 
-@native_backends
+@every_attention
+@pytest.mark.parametrize("window", [None, 140])
+def test_attention_decodes_from_a_long_context(backend, dtype, window):
+    layer = AttentionLayer(2, 1, 16, 0.6, window, sinks=torch.randn(2) if window and backend not in FLASH else None)
+    sequences = random_sequences(layer, [273, 271])
+    outs = paged_attention(make_kernels(backend, dtype), layer, sequences, fit_page(backend, 16), 2, first_chunk=270)
+    for qkv, out in zip(sequences, outs, strict=True):
+        assert_close(out, plain_attention(layer, qkv, False), is_rounded=dtype != "float32")
+
+
+@exact_backends
 @pytest.mark.parametrize("window", [None, 2, 19])
 def test_attention_gives_the_same_bits_for_any_chunks_pages_heads_and_threads(backend, dtype, window):
     layer = AttentionLayer(3, 1, 40, 0.2, window)
@@ -211,11 +250,11 @@ def test_attention_gives_the_same_bits_for_any_chunks_pages_heads_and_threads(ba
         assert torch.equal(last_head[0], whole[:, 80:])
 
 
-@every_backend
+@every_attention
 def test_a_nan_spoils_no_earlier_token_and_no_other_sequence(backend, dtype):
     layer = AttentionLayer(2, 1, 16, 0.25)
     sequences = random_sequences(layer, [20, 20])
     sequences[0][10] = torch.nan
-    spoilt, other = paged_attention(make_kernels(backend, dtype), layer, sequences, 4, 20)
+    spoilt, other = paged_attention(make_kernels(backend, dtype), layer, sequences, fit_page(backend, 4), 20)
     assert spoilt[:10].isfinite().all() and other.isfinite().all()
     assert spoilt[10:].isnan().all()

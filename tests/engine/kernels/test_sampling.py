@@ -1,5 +1,6 @@
 """The sampler of every backend, against transformers' logits processors."""
 
+import itertools
 from array import array
 
 import pytest
@@ -8,11 +9,16 @@ import transformers
 
 from shardstep.engine.collectives.interface import Solo
 from shardstep.engine.core.history import History
+from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import NO_TOKEN, SamplingRule, Segment
-from shardstep.engine.sampler import Query, Sampler
-from support.kernels import BACKENDS, make_kernels
+from shardstep.engine.inputs import Inputs
+from shardstep.engine.sampler import Query, Sampler, read_samples
+from support.gpu import HAS_GPU
+from support.kernels import BACKENDS, NATIVE, make_kernels, marked
 
-pytestmark = pytest.mark.parametrize("backend", [backend for backend in BACKENDS if backend != "eager"])
+every_backend = pytest.mark.parametrize("backend", [marked(name) for name in BACKENDS if name != "eager"])
+# Thousands of rows are too many for Triton's interpreter.
+quick_backends = pytest.mark.parametrize("backend", [marked(name) for name in (*NATIVE, "sdpa", *["triton"] * HAS_GPU)])
 
 LOGITS = 2 * torch.randn(77, generator=torch.Generator().manual_seed(0))
 ORDER = LOGITS.argsort(descending=True).tolist()
@@ -22,14 +28,21 @@ PROMPT, OUTPUT = [ORDER[0], ORDER[60]], [ORDER[1], ORDER[2], ORDER[2]]
 def sample(backend, logits, rules, given_id=None):
     history, last = History(PROMPT + OUTPUT, len(PROMPT)), array("i", OUTPUT[-1:])
     segments = [Segment(0, len(history.token_ids) - 1, last, [], rule, range(0), True, history) for rule in rules]
-    sampler = Sampler(logits.expand(len(rules), -1).contiguous(), make_kernels(backend, "float32"), Solo())
-    return list(sampler.sample([Query(segment, given_id) for segment in segments]))
+    kernels, count = make_kernels(backend, "float32"), len(rules)
+    inputs = Inputs(Limits(count, 1), CacheShape(1, (None,), 1), 1, count, kernels.device)
+    sampler = Sampler(logits.to(kernels.device).expand(count, -1).contiguous(), inputs, kernels, Solo(kernels.device))
+    queries = [Query(segment, 0, given_id) for segment in segments]
+    turn = sampler.describe(queries)
+    inputs.stage([], 1, [turn])
+    picks, errors = sampler.sample(queries, turn)
+    return read_samples(picks.cpu().numpy(), turn.draws, errors)
 
 
 def presence_and_frequency(_, scores):
     return scores - torch.zeros(77).index_put((torch.tensor(OUTPUT[:2]),), torch.tensor([0.5 + 0.7, 0.5 + 2 * 0.7]))
 
 
+@quick_backends
 @pytest.mark.parametrize(
     ("rule", "processors"),
     [
@@ -75,6 +88,23 @@ def test_tokens_follow_the_distribution_of_transformers(backend, rule, processor
     assert deviations.max() < 4
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [77, 20_000])
+def test_triton_picks_the_tokens_of_plain_torch(size):
+    logits = (3 * torch.randn(size, generator=torch.Generator().manual_seed(0))).round(decimals=1)  # With ties.
+    logits[::7] = -torch.inf
+    filters = [{}, {"top_k": 9}, {"top_p": 0.8}, {"min_p": 0.05}, {"top_k": 30, "top_p": 0.6, "min_p": 0.01}]
+    rules = [
+        SamplingRule(temperature=temperature, seed=seed, num_alternatives=seed % 4, **fields)
+        for seed, (temperature, fields) in enumerate(itertools.product([0.0, 0.5, 1.0, 1.7], filters))
+    ]
+    rules.append(SamplingRule(temperature=1e300, top_k=1, num_alternatives=20))
+    for found, expected in zip(sample("triton", logits, rules), sample("sdpa", logits, rules), strict=True):
+        assert found[:2] == (expected.token_id, pytest.approx(expected.logprob, abs=1e-5))
+        assert found.alternatives == [(i, pytest.approx(logprob, abs=1e-5)) for i, logprob in expected.alternatives]
+
+
+@every_backend
 def test_rules_mixed_in_a_batch_give_what_each_gives_alone(backend):
     rules = [
         SamplingRule(temperature=float(seed % 3), seed=seed, num_alternatives=seed % 4 - 1, **extra)
@@ -86,6 +116,7 @@ def test_rules_mixed_in_a_batch_give_what_each_gives_alone(backend):
     assert sample(backend, LOGITS, rules) == [sample(backend, LOGITS, [rule])[0] for rule in rules]
 
 
+@every_backend
 def test_logprobs_are_the_models_own_whatever_the_rule(backend):
     rule = SamplingRule(temperature=0.3, logit_bias=[(ORDER[40], 50.0)], num_alternatives=3, num_prompt_alternatives=0)
     (sampled,), (scored,) = sample(backend, LOGITS, [rule]), sample(backend, LOGITS, [rule], given_id=5)
@@ -95,12 +126,14 @@ def test_logprobs_are_the_models_own_whatever_the_rule(backend):
     assert scored[:2] == (5, pytest.approx(logprobs[5], abs=1e-5))
 
 
+@every_backend
 @pytest.mark.parametrize("rule", [{"top_p": 1e-300}, {"top_k": 1}, {"min_p": 1.0}, {"temperature": 2e-4}])
 def test_the_narrowest_filters_are_greedy(backend, rule):
     rules = [SamplingRule(**{"temperature": 1.0, **rule}, seed=seed) for seed in range(50)]
     assert {each.token_id for each in sample(backend, LOGITS, rules)} == {ORDER[0]}
 
 
+@every_backend
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_logits_that_are_not_finite_give_no_token(backend, value):
     rules = [SamplingRule(), SamplingRule(temperature=1.0, num_alternatives=2)]

@@ -1,12 +1,11 @@
 """Every family against transformers in fp32, through real ranks."""
 
 import pytest
-import torch
 import transformers
 
 from support import models
-from support.models import FAMILIES, random_ids, reference_logits
-from support.ranks import running_group
+from support.models import FAMILIES, random_ids
+from support.ranks import assert_matches_reference, running_group
 
 NUM_NEW = 20
 SHARED = random_ids(24, seed=1)
@@ -17,14 +16,6 @@ PROMPTS = [
     random_ids(19, seed=5),
 ]
 SMALL_STEPS = {"page_size": 4, "max_batch_tokens": 13, "dtype": "float32"}
-
-
-def assert_matches_reference(model, prompts, outcomes):
-    for prompt, outcome in zip(prompts, outcomes, strict=True):
-        expected = reference_logits(model, prompt + outcome.tokens[:-1])[len(prompt) - 1 :]
-        assert outcome.tokens == expected.argmax(1).tolist()
-        found = torch.stack([logits for _, logits in sorted(outcome.logits.items())])
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("tp", [1, 2, 3])

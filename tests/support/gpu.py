@@ -1,0 +1,100 @@
+"""Where the GPU path runs in the tests: on a GPU if there is one, else on the CPU with stand-ins."""
+
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+_HOST_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__array__"}
+_SIZED_BY_VALUES = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "repeat_interleave", "equal")
+_recording = threading.local()
+_interpreter_lock = threading.Lock()  # It keeps its state in globals, and here the ranks share a process.
+
+
+class HostRead(AssertionError):
+    pass
+
+
+def record(run):
+    """Stands in for a CUDA graph: a replay repeats the tensor ops and kernel launches, and none of the Python."""
+    calls = []
+    with _recording_into(calls), _RefuseHostReads(), _RecordOps(calls):
+        run()
+
+    def replay():
+        for function, args, named, results in calls:
+            for old, new in zip(results, _tensors(function(*args, **named)), strict=False):
+                old.copy_(new)
+
+    return replay
+
+
+def as_one_kernel(function):
+    """It may read values, as a kernel does, and a recording holds the whole call."""
+
+    def call(*args, **named):
+        calls = getattr(_recording, "calls", None)
+        if calls is None:
+            return function(*args, **named)
+        with _recording_into(None), _disable_current_modes(), torch._C.DisableTorchFunction():
+            result = function(*args, **named)
+        calls.append((function, args, named, _tensors(result)))
+        return result
+
+    return call
+
+
+@contextmanager
+def _recording_into(calls):
+    before, _recording.calls = getattr(_recording, "calls", None), calls
+    try:
+        yield
+    finally:
+        _recording.calls = before
+
+
+def _tensors(result):
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+class _RefuseHostReads(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") in _HOST_READS:
+            raise HostRead(function.__name__)
+        return function(*args, **kwargs or {})
+
+
+class _RecordOps(TorchDispatchMode):
+    def __init__(self, calls):
+        super().__init__()
+        self._calls = calls
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name = op.name().removeprefix("aten::")
+        has_mask = name.startswith("index") and any(tensor.dtype == torch.bool for tensor in _tensors(args[1:]))
+        if has_mask or name.startswith("lift_fresh") or any(part in name for part in _SIZED_BY_VALUES):
+            raise HostRead(name)
+        result = op(*args, **kwargs or {})
+        if not op.is_view and "empty" not in name:
+            self._calls.append((op, args, kwargs or {}, [] if op._schema.is_mutable else _tensors(result)))
+        return result
+
+
+def _interpret(*args, _run=InterpretedFunction.run, **named):
+    with _interpreter_lock:
+        return _run(*args, **named)
+
+
+InterpretedFunction.run = as_one_kernel(_interpret)
+# A third of its time would go to checks for overflow, whose results it ignores.
+interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)

@@ -1,0 +1,27 @@
+"""A rank's device, and the room on it."""
+
+import torch
+
+from shardstep.engine.device import CPU
+from shardstep.engine.errors import EngineError
+from shardstep.engine.host import free_memory
+from shardstep.worker.config import Seat
+
+
+def open_device(seat: Seat) -> torch.device:
+    """Also makes it this thread's current one."""
+    if seat.gpu is None:
+        return CPU
+    if seat.gpu >= torch.cuda.device_count():
+        has_support = torch.version.cuda or torch.version.hip
+        cause = f"sees {torch.cuda.device_count()} GPUs" if has_support else "is built for CPUs only"
+        raise EngineError(
+            f"torch {torch.__version__} {cause}. Install a build for this node's GPUs, or set device=cpu."
+        )
+    torch.cuda.set_device(seat.gpu)
+    return torch.device("cuda", seat.gpu)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What torch's allocator has taken counts as used, so after a step this is net of that step's peak."""
+    return free_memory() if device == CPU else torch.cuda.mem_get_info(device)[0]
