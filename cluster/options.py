@@ -62,6 +62,8 @@ class Options:
     trust_remote_code: bool = _option(False, "Run Python code that comes with the model.")
     logits_processors: tuple[str, ...] = _option((), "Import paths, as module:name, that requests may use.")
     placement_timeout: float = _option(300, "Seconds to wait for room on a Ray cluster.", gt=0, le=1e9)
+    stall_timeout: float = _option(30, "Seconds without progress after which a group is replaced.", ge=0.5, le=1e6)
+    max_restarts: int = _option(5, "Restarts in a row, without a token between them, before the pool fails.", ge=0)
 
 
 OPTIONS = {option.name: option for option in fields(Options)}

@@ -1,22 +1,26 @@
-"""The pool: the ledger, the group, and the threads between them."""
+"""The pool: the ledger, the replica, and the threads between them."""
 
 import atexit
 import logging
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from shardstep.cluster.api.checks import Prompt, Request, check_prompt
 from shardstep.cluster.api.errors import ShardstepError, Unavailable, describe
 from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle, waitable
-from shardstep.cluster.api.results import State, Status, Worker
+from shardstep.cluster.api.results import State, Status
 from shardstep.cluster.options import resolve_options
+from shardstep.cluster.placement.faults import GroupFailed, Stopping
 from shardstep.cluster.requests.ledger import Ledger
+from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.cluster.startup import start
+from shardstep.engine.core.messages import Report
 from shardstep.worker.wire import Stop
 
 logger = logging.getLogger(__name__)
@@ -36,16 +40,16 @@ class Pool(Frontend):
         resolved = resolve_options({"model": model, **options})
         self._max_in_flight = resolved.max_queue + resolved.max_batch_requests
         self._state: State = "serving"
+        self._is_recovering = False
         self._failure: Unavailable | None = None
+        self._restarts, self._num_restarts = Restarts(resolved.max_restarts), 0
         self._lock = threading.RLock()
         self._closing = threading.Lock()
-        self._timer_changed = threading.Condition(self._lock)
-        self._stopped = threading.Event()
+        self._changed = threading.Condition(self._lock)
         with ExitStack() as cleanup:
             started = start(resolved, cleanup)
-            self._admission, self._group, self._channel = started.admission, started.group, started.channel
-            self._ledger = Ledger(self._channel.send, self._admission.tokenizer.decode, resolved.max_queue)
-            self._reader = self._spawn(self._read_reports)
+            self._admission, self._replica = started.admission, started.replica
+            self._ledger = Ledger(self._replica.send, self._admission.tokenizer.decode, resolved.max_queue)
             self._supervisor = self._spawn(self._supervise)
             self._spawn(self._keep_time)
             self._cleanup = cleanup.pop_all()
@@ -57,41 +61,38 @@ class Pool(Frontend):
             self._ledger.release(request_id)
 
     def status(self) -> Status:
-        ranks = self._group.ready
-        workers = [
-            Worker(0, index, rank.pid, node, rank.device, rank.weight_bytes, rank.cache_bytes, rank.kernels)
-            for index, (rank, node) in enumerate(zip(ranks, self._group.nodes, strict=True))
-        ]
         with self._lock:
             ledger = self._ledger
             return Status(
-                state=self._state,
+                state="recovering" if self._is_recovering and self._state == "serving" else self._state,
                 running=ledger.num_running,
                 waiting=ledger.num_waiting,
-                pages_total=ranks[0].shape.num_pages,
+                pages_total=self._replica.ready[0].shape.num_pages,
                 pages_in_use=ledger.load.pages_in_use,
                 preemptions=ledger.load.preemptions,
                 swaps=ledger.load.swaps,
-                restarts=0,
-                exact=self._group.is_exact,
-                workers=workers,
+                restarts=self._num_restarts,
+                exact=self._replica.is_exact,
+                workers=self._replica.workers,
             )
 
     def close(self, drain: bool = True, timeout: float | None = None) -> None:
+        self._close(timeout if drain else 0, None)
+
+    def _close(self, grace: float | None, error: Unavailable | None) -> None:
+        """What is still open after `grace` seconds ends with `error`, or else as cancelled."""
         if os.getpid() != self._pid:
             return  # A forked child inherits the exit hook and the sockets, but the pool is its parent's.
         try:
             with self._lock:
                 if self._state == "serving":
                     self._state = "draining"
-                    self._channel.send(Stop.DRAIN)
-            if drain:
-                self._stopped.wait(waitable(timeout))
+                self._changed.wait_for(lambda: self._ledger.is_empty, waitable(grace))
         finally:  # Also on Ctrl-C during the drain.
-            self._end("closed", None)
+            self._end("closed", error)
             with self._closing:
-                self._supervisor.join(_ABORT_SECONDS)
-                self._group.remove()
+                self._supervisor.join(0 if self._is_recovering else _ABORT_SECONDS)
+                self._replica.stopping.set()
                 self._supervisor.join()  # Ray must outlive the thread that waits on it.
                 self._cleanup.close()
                 atexit.unregister(self._close_at_exit)
@@ -116,8 +117,8 @@ class Pool(Frontend):
         return self._admission.tokenize(check_prompt(prompt))
 
     def _cancel(self, handle: Handle) -> None:
-        with self._lock:
-            self._ledger.cancel(handle, time.monotonic())
+        with self._changing_ledger() as ledger:
+            ledger.cancel(handle, time.monotonic())
 
     def _check_open(self) -> None:
         if self._state != "serving":
@@ -130,30 +131,65 @@ class Pool(Frontend):
         with self._lock:
             due = self._ledger.next_due
             yield self._ledger
-            if self._ledger.next_due < due:
-                self._timer_changed.notify()
+            if self._ledger.next_due < due or (self._state == "draining" and self._ledger.is_empty):
+                self._changed.notify_all()
 
-    def _read_reports(self) -> None:
-        try:
-            for report in self._channel.reports():
-                with self._changing_ledger() as ledger:
-                    ledger.record(report, time.monotonic())
-        finally:
-            self._channel.close()
+    @property
+    def _has_ended(self) -> bool:
+        return self._state in ("closed", "failed")
+
+    def _record(self, report: Report) -> None:
+        with self._changing_ledger() as ledger:
+            if ledger.record(report, time.monotonic()):
+                self._restarts.note_progress()
 
     def _supervise(self) -> None:
-        self._group.wait()
-        self._reader.join()
+        """Serve with one group after another, until the pool ends."""
+        with suppress(Stopping), ExitStack() as cleanup:
+            cleanup.callback(self._replica.close)
+            while not self._has_ended:
+                serving_since = math.inf
+                try:
+                    if self._is_recovering:
+                        self._restart()
+                    serving_since = time.monotonic()
+                    self._replica.serve(self._record)
+                    cause = "The connection to rank 0 was lost."
+                except GroupFailed as failure:
+                    cause = str(failure)
+                wait = self._note_failure(cause, max(time.monotonic() - serving_since, 0))
+                self._replica.take_down()
+                self._replica.stopping.wait(wait)
+
+    def _note_failure(self, cause: str, uptime: float) -> float:
+        """Returns how long to wait before the next start."""
+        with self._changing_ledger() as ledger:
+            if self._has_ended:
+                return 0
+            self._is_recovering = True
+            blame = ledger.interrupt(cause, time.monotonic())
+            wait = self._restarts.wait_after(blame, uptime)
+            if wait is None:
+                self._end("failed", Unavailable(f"{cause.rstrip('.')}. No restart is left (max_restarts)."))
+                return 0
+        traced = " One request was the cause, and has failed." if blame is Blame.REQUEST else ""
+        logger.warning("%s.%s Replacing the group%s.", cause.rstrip("."), traced, f" in {wait:g} s" if wait else "")
+        return wait
+
+    def _restart(self) -> None:
+        self._num_restarts += 1
+        self._replica.start()
         with self._lock:
-            if self._state == "serving" or self._ledger.num_running or self._ledger.num_waiting:
-                raise Unavailable("The connection to rank 0 was lost.")
-        self._stopped.set()
+            self._is_recovering = False
+            self._ledger.resume()
+        logger.info("The new group is serving.")
 
     def _keep_time(self) -> None:
         with self._lock:
-            while self._state in ("serving", "draining"):
-                self._ledger.expire(time.monotonic())
-                self._timer_changed.wait(min(self._ledger.next_due - time.monotonic(), _MAX_SLEEP_SECONDS))
+            while not self._has_ended:
+                with self._changing_ledger() as ledger:
+                    ledger.expire(time.monotonic())
+                self._changed.wait(min(self._ledger.next_due - time.monotonic(), _MAX_SLEEP_SECONDS))
 
     def _spawn(self, work: Callable[[], None]) -> threading.Thread:
         """A thread whose failure is the pool's: no caller may be left waiting."""
@@ -169,19 +205,18 @@ class Pool(Frontend):
         thread.start()
         return thread
 
-    def _end(self, state: State, failure: Unavailable | None) -> None:
+    def _end(self, state: State, error: Unavailable | None) -> None:
         with self._lock:
-            if self._state in ("closed", "failed"):
+            if self._has_ended:
                 return
-            if failure:
-                logger.error("The pool has failed. %s", failure)
-            self._state, self._failure = state, failure
-            self._channel.send(Stop.ABORT)
-            self._ledger.end_all(failure, time.monotonic())
-            self._timer_changed.notify()
-            self._stopped.set()
-        if failure:
-            self._group.remove()  # The other ranks may be waiting for the dead one.
+            self._state = state
+            self._replica.send(Stop.DRAIN if self._ledger.is_empty else Stop.ABORT)
+            self._ledger.end_all(error, time.monotonic())
+            self._changed.notify_all()
+            if state == "failed":
+                logger.error("The pool has failed. %s", error)
+                self._failure = error
+                self._replica.stopping.set()
 
     def _close_at_exit(self) -> None:
         self.close(drain=False)

@@ -1,4 +1,4 @@
-"""Starting a pool: from its options to a group that is stepping."""
+"""Starting a pool: from its options to a group that has loaded."""
 
 import logging
 from contextlib import ExitStack
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
 from shardstep.cluster.options import Options
-from shardstep.cluster.placement.channel import Channel
 from shardstep.cluster.placement.devices import takes_gpus
 from shardstep.cluster.placement.runtime import Runtime
 from shardstep.cluster.requests.admission import Admission
@@ -22,7 +21,7 @@ from shardstep.worker.config import GroupConfig, Ready
 
 if TYPE_CHECKING:
     from shardstep.cluster.models.resolve import Model
-    from shardstep.cluster.placement.group import Group
+    from shardstep.cluster.placement.replica import Replica
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +29,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Started:
     admission: Admission
-    group: "Group"
-    channel: Channel
+    replica: "Replica"
 
 
 def start(options: Options, cleanup: ExitStack) -> Started:
@@ -42,7 +40,7 @@ def start(options: Options, cleanup: ExitStack) -> Started:
     cleanup.callback(runtime.release)
     # These take seconds to import, during which an embedded Ray starts.
     from shardstep.cluster.models.resolve import resolve_model
-    from shardstep.cluster.placement.group import Group
+    from shardstep.cluster.placement.replica import Replica
 
     model = resolve_model(options.model, options)
     _check_before_joining(model, options)
@@ -51,22 +49,17 @@ def start(options: Options, cleanup: ExitStack) -> Started:
     if runtime.is_embedded and not on_gpus:
         _check_before_fetching(model, options)
     config = group_config(model, options, on_gpus)
-    group = Group(runtime, on_gpus)
-    cleanup.callback(group.remove)
-    group.place(options.tp, options.placement_timeout)
-    channel = Channel(group.start(config))
-    cleanup.callback(channel.close)
-    if options.exact and not group.is_exact:
-        kinds = " and ".join(dict.fromkeys(rank.kernels for rank in group.ready))
-        raise ShardstepError(f"exact=True cannot hold: the ranks run unlike kernels, {kinds}.")
-    _log_backends(group.ready, options)
-    max_cached = group.ready[0].shape.max_length(model.max_context)
+    replica = Replica(runtime, config, on_gpus, options.placement_timeout)
+    cleanup.callback(replica.close)
+    replica.start()
+    _log_backends(replica.ready, options)
+    max_cached = replica.ready[0].shape.max_length(model.max_context)
     if max_cached < model.max_context and options.cache_tokens is None:
         logger.warning("The cache holds %d tokens, less than the context of %d.", max_cached, model.max_context)
     admission = Admission(
         model.tokenizer, model.defaults, model.spec.vocab_size, model.max_context, max_cached, options.logits_processors
     )
-    return Started(admission, group, channel)
+    return Started(admission, replica)
 
 
 def group_config(model: "Model", options: Options, on_gpus: bool) -> GroupConfig:
@@ -91,6 +84,8 @@ def group_config(model: "Model", options: Options, on_gpus: bool) -> GroupConfig
         cuda_graphs=options.cuda_graphs,
         overlap=options.overlap,
         compile=options.compile,
+        stall_timeout=options.stall_timeout,
+        collective_timeout=max(GroupConfig.collective_timeout, 2 * options.stall_timeout),
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from shardstep.engine import progress
 from shardstep.engine.core.messages import Segment
 from shardstep.engine.device import upload
 from shardstep.engine.processors import make_processor
@@ -74,6 +75,7 @@ def _process(row: Tensor, segment: Segment) -> str | None:
             cause = f"{type(error).__name__}: {error}"[:400]
             return f"The logits processor {path} failed: {cause}".encode(errors="backslashreplace").decode()
     row.copy_(scores[0])
+    progress.tick()
     return None
 
 

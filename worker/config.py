@@ -28,7 +28,10 @@ class GroupConfig:
     cuda_graphs: bool | None = None
     overlap: bool | None = None
     compile: bool = False
+    stall_timeout: float = 30.0
     collective_timeout: float = 600.0
+    shape: CacheShape | None = None
+    """That of the group which this one replaces."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,6 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class Ready:
-    pid: int
     weight_bytes: int
     cache_bytes: int
     shape: CacheShape

@@ -2,14 +2,12 @@
 
 from typing import NamedTuple, cast
 
+from shardstep.engine import progress
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.messages import Command
 from shardstep.engine.errors import EngineError
 from shardstep.worker.link import DriverLink
 from shardstep.worker.wire import Reader, Stop, pack_command
-
-IDLE_TICK_SECONDS = 1.0
-"""How long rank 0 sleeps on its socket at a time, while the others wait for it. Far inside the collective timeout."""
 
 
 class Diverged(EngineError):
@@ -24,7 +22,9 @@ class _Words(NamedTuple):
 
 
 class Control:
-    def __init__(self, group: Collectives, link: DriverLink | None) -> None:
+    def __init__(self, group: Collectives, link: DriverLink | None, idle_seconds: float) -> None:
+        """An idle rank 0 sleeps on its socket for `idle_seconds` at a time, while the others wait for it."""
+        self._idle_seconds = idle_seconds
         self.step = 0
         self.stop = Stop.RUN
         """The stop state that all ranks have agreed on."""
@@ -42,6 +42,7 @@ class Control:
         self.step += 1
         payload = self._read_driver(is_idle)
         table = self._all_reduce(len(payload), digest)
+        progress.tick()
         self.stop = Stop(max(words.stop for words in table))
         size = table[0].payload_size
         if not size:
@@ -56,7 +57,7 @@ class Control:
         if self._link is None:
             return b""
         parts = []
-        for message in self._link.receive(IDLE_TICK_SECONDS if is_idle else 0):
+        for message in self._link.receive(self._idle_seconds if is_idle else 0):
             if isinstance(message, Stop):
                 self.request_stop(message)
             else:
@@ -68,5 +69,5 @@ class Control:
         table = [_Words._make(row) for row in rows]
         if any((words.step, words.digest) != (self.step, digest) for words in table):
             states = "; ".join(f"rank {rank}: step {w.step}, digest {w.digest:016x}" for rank, w in enumerate(table))
-            raise Diverged(f"The ranks' schedules differ ({states}).")
+            raise Diverged(f"The ranks' schedules differ, so none ran the step ({states}).")
         return table

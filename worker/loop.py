@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from shardstep.engine.core.messages import Plan
+from shardstep.engine.core.messages import Plan, Report
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.runner import Launched, Runner
 from shardstep.worker.control import Control
@@ -42,6 +42,9 @@ class StepLoop:
             return
         plan = self._scheduler.plan()
         self._control.confirm(self._scheduler.digest)
+        if (started := self._scheduler.take_started()) and self._link:
+            # Before the step, so that the driver knows whom to suspect if it fails.
+            self._link.send(Report(started, [], [], self._scheduler.load))
         self._uncommitted.append((plan, self._runner.launch(plan)))
         num_left_running = 1 if self._overlaps and plan.segments else 0
         while len(self._uncommitted) > num_left_running:

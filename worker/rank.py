@@ -1,7 +1,6 @@
 """The life of one rank: join the group, load, and step until told to stop."""
 
 import gc
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,6 +31,8 @@ from shardstep.worker.devices import free_bytes, open_device
 from shardstep.worker.link import DriverLink, accept_members
 from shardstep.worker.loop import StepLoop
 from shardstep.worker.rendezvous import Host, join_group
+
+_IDLE_SECONDS = 1.0
 
 
 class Rank:
@@ -64,13 +65,14 @@ class Rank:
             for path in config.logits_processors if seat.rank == 0 else ():
                 import_processor(path)
             model, kernels = self._load_model(backend.kernels), backend.kernels
-            page_size = config.page_size or max(self._group.all_reduce_words([kernels.page_size]))[0]
+            page_size = config.shape.page_size if config.shape else config.page_size
+            page_size = page_size or max(self._group.all_reduce_words([kernels.page_size]))[0]
             layout = lay_out_page(model.layers, kernels, page_size)
-            self.cache = PagedCache(layout, self._agree_on_shape(model, kernels, layout, page_size), device)
+            shape = config.shape or self._agree_on_shape(model, kernels, layout, page_size)
+            self.cache = PagedCache(layout, shape, device)
             self.runner = self._make_runner(model, kernels, self.cache)
             self.scheduler = Scheduler(config.limits, self.cache.shape)
         return Ready(
-            pid=os.getpid(),
             weight_bytes=kernels.weight_bytes,
             cache_bytes=self.cache.num_bytes,
             shape=self.cache.shape,
@@ -93,9 +95,8 @@ class Rank:
                     timeout = self._config.collective_timeout
                     (connection,) = accept_members(host.driver_listener, host.rendezvous.secret, 1, timeout)
                     link = DriverLink(connection)
-                return StepLoop(
-                    Control(self._group, link), self.scheduler, self.runner, link, self._pace.overlaps
-                ).run()
+                control = Control(self._group, link, min(self._config.stall_timeout / 10, _IDLE_SECONDS))
+                return StepLoop(control, self.scheduler, self.runner, link, self._pace.overlaps).run()
         finally:
             if link:
                 link.close()

@@ -6,7 +6,7 @@ from typing import Literal
 from shardstep.cluster.api.errors import ShardstepError
 
 FinishReason = Literal["stop", "length", "cancelled", "timeout", "error"]
-State = Literal["serving", "draining", "closed", "failed"]
+State = Literal["serving", "recovering", "draining", "closed", "failed"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Timings:
     """Seconds from submission. A moment that never came is None."""
 
     queued: float | None = None
-    """Until the end of the request's first step."""
+    """Until the request's first step begins."""
     first_token: float | None = None
     total: float = 0.0
 

@@ -8,7 +8,7 @@ import socket
 import threading
 from typing import Any
 
-from shardstep.cluster.api.errors import ShardstepError
+from shardstep.cluster.api.errors import ShardstepError, Unavailable
 from shardstep.cluster.pool import Pool
 from shardstep.cluster.rpc.server import Server, check_port
 
@@ -28,9 +28,10 @@ def serve_pool(options: dict[str, Any], host: str, port: int, drain_timeout: flo
 
 async def _serve(pool: Pool, host: str, port: int, drain_timeout: float) -> None:
     def stop(may_drain: bool) -> None:
-        drain = may_drain and pool.status().state == "serving"
+        drain = may_drain and pool.status().state in ("serving", "recovering")
         logger.info(f"Letting open requests finish, for up to {drain_timeout:g} s." if drain else "Stopping.")
-        threading.Thread(target=pool.close, args=(drain, drain_timeout)).start()
+        retry = Unavailable("The server is shutting down. Retry the request on another, or later.")
+        threading.Thread(target=pool._close, args=(drain_timeout if drain else 0, retry)).start()
 
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop, True)
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop, False)

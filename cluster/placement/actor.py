@@ -7,6 +7,8 @@ from typing import NamedTuple
 import ray
 
 from shardstep.cluster.placement.devices import reveal_gpus
+from shardstep.cluster.placement.processes import Process
+from shardstep.engine import progress
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
 
 
@@ -15,16 +17,18 @@ class Place(NamedTuple):
     """Only this id tells nodes apart: several can share an address."""
     host: str
     gpu: str | None
+    process: Process
 
 
 class RankActor:
     def locate(self, environment: dict[str, str]) -> Place:
         os.environ.update(environment)
         gpu = next(map(str, ray.get_gpu_ids()), None)
-        return Place(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpu)
+        return Place(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpu, Process.own())
 
     def seat(self, config: GroupConfig, seat: Seat, gpus: list[str]) -> Rendezvous | None:
         """`gpus` are Ray's ids for those of the group on this node."""
+        gc.disable()  # Collections would take a tenth of the time to start, and find nothing.
         if gpus:
             reveal_gpus(gpus)
         from shardstep.worker.rank import Rank  # Here, so that the driver need not load the engine.
@@ -35,6 +39,10 @@ class RankActor:
     def load(self, rendezvous: Rendezvous) -> Ready:
         return self._rank.load(rendezvous)
 
+    def progress(self) -> int:
+        return progress.read()
+
     def run(self) -> int:
         gc.freeze()  # Else the collector walks all of torch's objects now and then, in the middle of a step.
+        gc.enable()
         return self._rank.run()

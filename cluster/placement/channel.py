@@ -41,9 +41,10 @@ class Channel:
                 yield from reader.reports(data)
 
     def close(self) -> None:
-        self._unsent.put(b"")
+        # In this order: only a shutdown wakes the reader, and it cannot be done once the writer has closed the socket.
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+        self._unsent.put(b"")
 
     def _write(self) -> None:
         with self._socket:

@@ -14,6 +14,8 @@ from typing import Any, ClassVar
 
 from shardstep.cluster.api.errors import ShardstepError, describe
 
+logger = logging.getLogger(__name__)
+
 _LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Else Ray binds every interface, and finds its address by way of DNS.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -75,6 +77,7 @@ class Runtime:
             finally:
                 if handler is not None and threading.current_thread() is threading.main_thread():
                     signal.signal(signal.SIGTERM, handler)  # Ray takes it.
+            self._divert_notices()
             self._undo.callback(ray.shutdown)
             self._is_connected = True
 
@@ -84,6 +87,12 @@ class Runtime:
             if not self._num_users:
                 Runtime._current = None
                 self._undo.close()
+
+    def _divert_notices(self) -> None:
+        """Ray would print that a rank has died, whatever `log_to_driver` says, and among the results on stdout."""
+        worker: Any = sys.modules["ray._private.worker"]
+        self._undo.callback(setattr, worker, "print_to_stdstream", worker.print_to_stdstream)
+        worker.print_to_stdstream = lambda data, ignore_prefix: logger.debug("Ray: %s", " ".join(data["lines"]))
 
     def _launch_head(self) -> "subprocess.Popen[str]":
         parent = tempfile.gettempdir()

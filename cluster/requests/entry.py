@@ -20,6 +20,10 @@ class Entry:
         self.feed = feed
         self.sequence_ids = range(command.sequence_id, command.sequence_id + command.num_choices)
         self.scores: list[Sample] = []
+        self.is_running = False
+        """Whether the present group has begun on it."""
+        self.strikes = 0
+        """How many groups have failed under it since its last token."""
         self._submitted = submitted
         self._detokenizers = [Detokenizer(decode, command.token_ids) for _ in self.sequence_ids]
         self._stops = [StopFinder(request.sampling.stop or ()) for _ in self.sequence_ids]
@@ -28,13 +32,42 @@ class Entry:
         self._queued: float | None = None
         self._first_token: float | None = None
 
+    @property
+    def open_ids(self) -> list[int]:
+        return [self.sequence_ids[index] for index, log in enumerate(self.feed.logs) if not log.finish_reason]
+
+    def tokens_left(self, sequence_id: int) -> int:
+        return self.command.max_length - self.command.num_prompt_tokens - len(self._output_of(sequence_id))
+
     def start(self, num_cached: int, now: float) -> None:
-        self._num_cached, self._queued = num_cached, now - self._submitted
+        self.is_running = True
+        if self._queued is None:
+            self._num_cached, self._queued = num_cached, now - self._submitted
+
+    def resume(self) -> list[Admit]:
+        """The commands with which a new group carries on. The state of the text stays here, so it needs no replay."""
+        command = self.command
+        if len(self.scores) < command.num_prompt_tokens - 1:
+            self.scores.clear()
+        else:
+            command = command._replace(rule=command.rule._replace(num_prompt_alternatives=-1))
+        if self._first_token is None:
+            return [command]
+        return [
+            command._replace(
+                sequence_id=sequence_id,
+                token_ids=[*command.token_ids, *self._output_of(sequence_id)],
+                rule=command.rule._replace(choice=self.sequence_ids.index(sequence_id), num_prompt_alternatives=-1),
+                num_choices=1,
+            )
+            for sequence_id in self.open_ids
+        ]
 
     def add(self, output: Output, now: float) -> FinishReason | None:
         """Take a token, and say why its choice has ended, if it has. With the last choice, the request ends."""
         index, sample, elapsed = output.sequence_id - self.sequence_ids.start, output.sample, now - self._submitted
         sampling, reason = self.request.sampling, output.finish_reason
+        self.strikes = 0
         if self._first_token is None:
             self._first_token = elapsed
         text = "" if reason == "stop" else self._detokenizers[index].add(sample.token_id)
@@ -76,6 +109,9 @@ class Entry:
                 error=error,
             )
             self.feed.finish(summary, reason)
+
+    def _output_of(self, sequence_id: int) -> list[int]:
+        return self.feed.logs[self.sequence_ids.index(sequence_id)].token_ids
 
     def _flush(self, index: int) -> str:
         return self._stops[index].flush() + self._detokenizers[index].flush()

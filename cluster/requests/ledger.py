@@ -10,7 +10,9 @@ from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import InvalidRequest, Overloaded, ShardstepError
 from shardstep.cluster.api.handle import Feed, Handle
 from shardstep.cluster.api.results import Error, FinishReason
+from shardstep.cluster.requests.dispatch import Dispatch
 from shardstep.cluster.requests.entry import Entry
+from shardstep.cluster.requests.restarts import Blame
 from shardstep.cluster.requests.timers import Timers
 from shardstep.engine.core.messages import Admit, Cancel, Command, Load, Output, Report
 
@@ -21,12 +23,17 @@ class Ledger:
         self._send = send
         self._decode = decode
         self._max_queue = max_queue
-        self._next_id = 0
         self._entries: dict[str, Entry] = {}
+        self._dispatch = Dispatch(send, self._entries.values())
+        self._earlier_load = Load()
         self._of_sequence: dict[int, Entry] = {}
         self._held: dict[str, list[int]] = {}
         self._deadlines = Timers()
         self._hold_ends = Timers()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
 
     @property
     def num_running(self) -> int:
@@ -49,25 +56,41 @@ class Ledger:
 
     def open(self, request: Request, command: Admit, handle: Handle, now: float) -> None:
         self.check_room(request.request_id)
-        command = command._replace(sequence_id=self._next_id)
-        self._next_id += command.num_choices
+        command = command._replace(sequence_id=self._dispatch.take_ids(command.num_choices))
         entry = self._entries[request.request_id] = Entry(request, command, Feed(handle), self._decode, now)
         self._of_sequence.update(dict.fromkeys(entry.sequence_ids, entry))
         if request.timeout is not None:
             self._deadlines.set(request.request_id, now + request.timeout)
-        self._send(command)
+        self._dispatch.admit(entry)
 
-    def record(self, report: Report, now: float) -> None:
-        self.load = report.load
+    def record(self, report: Report, now: float) -> bool:
+        """Returns whether any request has gained a token."""
+        load, earlier, has_gained = report.load, self._earlier_load, False
+        self.load = load._replace(preemptions=earlier.preemptions + load.preemptions, swaps=earlier.swaps + load.swaps)
         for sequence_id, num_cached in report.started:
             if entry := self._of_sequence.get(sequence_id):
                 entry.start(num_cached, now)
         for sequence_id, sample in report.scored:
             if entry := self._of_sequence.get(sequence_id):
                 entry.scores.append(sample)
-        for output in report.outputs:
+        for output in map(self._dispatch.receive, report.outputs):
             if entry := self._of_sequence.get(output.sequence_id):
                 self._add(entry, output, now)
+                has_gained = True
+        self._dispatch.advance()
+        return has_gained
+
+    def interrupt(self, cause: str, now: float) -> Blame:
+        """The group has gone, and all its reports are recorded. Until `resume`, new requests only wait."""
+        self.load = self._earlier_load = self.load._replace(running=0, pages_in_use=0)
+        blame, culprit = self._dispatch.interrupt()
+        if culprit:
+            message = f"This request made its group fail, also when it ran alone. {cause}"
+            self._cut_short(culprit, "error", now, Error(ShardstepError.code, message))
+        return blame
+
+    def resume(self) -> None:
+        self._dispatch.probe()
 
     def cancel(self, handle: Handle, now: float) -> None:
         if not handle.done():
@@ -111,6 +134,7 @@ class Ledger:
     def _cut_short(self, entry: Entry, reason: FinishReason, now: float, error: Error | None = None) -> None:
         self._close(entry)
         self._cancel_sequences(entry.sequence_ids)
+        self._dispatch.forget(entry)
         entry.end(reason, now, error)
 
     def _close(self, entry: Entry) -> None:

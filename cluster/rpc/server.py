@@ -33,7 +33,7 @@ _OPTIONS = (
     # Let clients check on us in the same way.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )
-_WATCH_SECONDS = 0.2
+_WATCH_SECONDS = 0.1
 _FLUSH_SECONDS = 2.0
 
 
@@ -65,10 +65,13 @@ class Server:
         await self._server.start()
 
     async def serve_until_pool_ends(self) -> None:
-        """Health follows the pool: NOT_SERVING from the moment it drains or fails."""
-        while (state := self._pool.status().state) in ("serving", "draining"):
-            if state == "draining":
-                await self._health.enter_graceful_shutdown()
+        """Health follows the pool: NOT_SERVING while it recovers, and from the moment it drains or fails."""
+        shown = "serving"
+        while (state := self._pool.status().state) not in ("closed", "failed"):
+            if state != shown:
+                shown, statuses = state, health_pb2.HealthCheckResponse
+                for name in (health.OVERALL_HEALTH, SERVICE_NAME):
+                    await self._health.set(name, statuses.SERVING if state == "serving" else statuses.NOT_SERVING)
             await asyncio.sleep(_WATCH_SECONDS)
         await self._health.enter_graceful_shutdown()
         await self._server.stop(_FLUSH_SECONDS)

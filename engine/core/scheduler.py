@@ -62,6 +62,10 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._sequences
 
+    @property
+    def load(self) -> Load:
+        return Load(len(self._running), self._tables.pool.num_in_use, self._num_preemptions, self._num_swaps)
+
     def apply(self, command: Command) -> None:
         if isinstance(command, Admit):
             choices = [Sequence(command, choice, len(self._shape.windows)) for choice in range(command.num_choices)]
@@ -105,9 +109,12 @@ class Scheduler:
                 if finish_reason:
                     self._end(sequence, is_finished=finish_reason != "error")
             scored += [Scored(sequence.id, sample) for sample in own]
+        return Report(self.take_started(), scored, outputs, self.load)
+
+    def take_started(self) -> list[Started]:
+        """The sequences that have entered a plan for the first time, since this or `commit` was last called."""
         started, self._started = self._started, []
-        load = Load(len(self._running), self._tables.pool.num_in_use, self._num_preemptions, self._num_swaps)
-        return Report(started, scored, outputs, load)
+        return started
 
     def _share_tokens(self) -> list[tuple[Sequence, int]]:
         """Each running sequence's part of the token budget. The policy says whether decodes or prefills come first."""

@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
+from shardstep.engine import progress
 from shardstep.engine.cache import PagedCache
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Op
@@ -81,6 +82,7 @@ class ForeignDecoder:
                 heads = torch.cat([functional.pad(part[0], (0, size - part.shape[3])) for part in (q, k, v)])
                 qkv[:rows] = heads.transpose(0, 1).flatten(1)
                 op(rows)
+                progress.tick()
                 return out[:rows].view(1, rows, -1, size)[..., : v.shape[3]].to(q.dtype, copy=True).contiguous()
 
             self._attend = attend

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Self, cast
 
+from shardstep.engine import progress
 from shardstep.engine.kernels.interface import Op
 
 
@@ -26,3 +27,4 @@ class Program:
     def __call__(self, rows: int) -> None:
         for op in self._ops:
             op(rows)
+            progress.tick()

@@ -6,6 +6,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from shardstep.engine import progress
 from shardstep.engine.errors import EngineError
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
@@ -39,5 +40,6 @@ class Checkpoint:
             raise EngineError(f"The tensor {name} is {stored.get_dtype()}; quantised checkpoints are not supported.")
         if tuple(stored.get_shape()) != shape:
             raise EngineError(f"The tensor {name} has shape {stored.get_shape()}; the config calls for {list(shape)}.")
+        progress.tick()
         whole: Tensor = stored[:]
         return whole if run is None else whole.narrow(axis, run.start, len(run))

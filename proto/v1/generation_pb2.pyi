@@ -664,7 +664,7 @@ class Status(_message.Message):
     EXACT_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
-    """"serving", "draining", "closed" or "failed"."""
+    """"serving", "recovering", "draining", "closed" or "failed"."""
     running: _builtins.int
     waiting: _builtins.int
     pages_total: _builtins.int

@@ -87,7 +87,7 @@ def test_closing_stops_every_rank_on_one_step_and_leaves_nothing(tiny, how, reas
     pool.close(**how)
     pool.close()
     assert handle.result(timeout=0).choices[0].finish_reason == reason
-    assert len(pool._group.last_steps) == 2 and len(set(pool._group.last_steps)) == 1
+    assert len(pool._replica.last_steps) == 2 and len(set(pool._replica.last_steps)) == 1
     assert pool.status().state == "closed" and num_groups() == before
     assert_gone(pool.status().workers)
     with pytest.raises(Unavailable, match="closed"):
@@ -95,8 +95,8 @@ def test_closing_stops_every_rank_on_one_step_and_leaves_nothing(tiny, how, reas
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_dead_rank_ends_open_requests_with_the_cause(tiny, rank):
-    with Pool(tiny("llama"), tp=2, logits_processors=PROCESSORS[1:2]) as pool:
+def test_without_restarts_a_dead_rank_ends_open_requests_with_the_cause(tiny, rank):
+    with Pool(tiny("llama"), tp=2, max_restarts=0, logits_processors=PROCESSORS[1:2]) as pool:
         handle = pool.submit("a", SLOW)
         next(iter(handle))
         os.kill(pool.status().workers[rank].pid, signal.SIGKILL)

@@ -71,7 +71,7 @@ def agreement_with_fp32(model, has_bf16_dot, monkeypatch):
     """Of 1,200 greedy bf16 tokens. Matmuls with bf16 dot products round their inputs; any CPU can emulate them."""
     best = runnable_variants()[0]
     monkeypatch.setattr(
-        "shardstep.worker.backend.runnable_variants", lambda: [replace(best, has_bf16_dot=has_bf16_dot)]
+        "shardstep.engine.kernels.native.build.runnable_variants", lambda: [replace(best, has_bf16_dot=has_bf16_dot)]
     )
     inputs, agreed = [token_ids(model, prompt) for prompt in prompts(model)], []
     with running_group(model, dtype="bfloat16") as group:

@@ -45,9 +45,11 @@ def serving(pool):
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     server = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    health = asyncio.run_coroutine_threadsafe(server.serve_until_pool_ends(), loop)
     try:
         yield server.address
     finally:
+        health.cancel()
         asyncio.run_coroutine_threadsafe(server._server.stop(0), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()

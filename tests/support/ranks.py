@@ -28,10 +28,10 @@ def make_config(model, on_gpu=False, **options):
     return replace(group_config(resolve_model(model, options), options, on_gpu), collective_timeout=180)
 
 
-def make_seats(tp, on_one_node=True, gpus=None):
+def make_seats(tp, on_one_node=True, gpus=None, cores=1):
     # One core each: the native thread pool belongs to the process, and here the ranks share one.
     return [
-        Seat(rank, "127.0.0.1", tuple(range(tp)) if on_one_node else (rank,), 1, gpus[rank] if gpus else None)
+        Seat(rank, "127.0.0.1", tuple(range(tp)) if on_one_node else (rank,), cores, gpus[rank] if gpus else None)
         for rank in range(tp)
     ]
 
@@ -88,10 +88,10 @@ class Driver:
 
 
 @contextmanager
-def running_group(model, on_one_node=True, prepare=lambda rank: None, on_gpu=False, capture=None, **options):
+def running_group(model, on_one_node=True, prepare=lambda rank: None, on_gpu=False, capture=None, cores=1, **options):
     """Yields a `Driver`. `prepare` sees each rank once it has loaded. `capture` stands in for CUDA graphs."""
     config = make_config(model, on_gpu, **options)
-    ranks = [Rank(config, seat) for seat in make_seats(config.tp, on_one_node, [0] * config.tp * on_gpu)]
+    ranks = [Rank(config, seat) for seat in make_seats(config.tp, on_one_node, [0] * config.tp * on_gpu, cores)]
     for rank in ranks if capture else ():
         rank._choose_capture = lambda _: lambda: capture
     rendezvous = ranks[0].open()

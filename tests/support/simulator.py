@@ -159,7 +159,7 @@ def _random_script(rng, max_length):
             seed=rng.randrange(2),
             stop_token_ids=rng.choice([(), (), (0,)]),
             num_prompt_alternatives=rng.choice([-1, -1, -1, 0]),
-            presence_penalty=rng.choice([0, 0, 0, 1]),
+            processors=rng.choice([(), (), (), (("needs its last token", ""),)]),
         )
         limit, choices = rng.randint(length + 1, max_length), rng.choice([1, 1, 3])
         admits.append(Admit(next_id, prompt, length, limit, rule, choices, rng.randint(0, 2), rng.random() < 0.2))

@@ -60,7 +60,7 @@ def test_any_rank_can_abort_all_on_one_step(tiny, monkeypatch, on_one_node):
     monkeypatch.setattr(rank_module, "Control", Impatient)
     with running_group(tiny("llama"), on_one_node, tp=3) as group:
         group.admit([1, 2, 3], 200)
-        assert len(list(group.reports)) == 1
+        assert sum(len(report.outputs) for report in group.reports) == 1
     assert len({run.result() for run in group.runs}) == 1
 
 
@@ -96,7 +96,7 @@ def test_a_rank_that_raises_releases_those_that_wait_for_it(tiny):
 
     with running_group(tiny("llama"), prepare=prepare, tp=3) as group:
         group.admit([1, 2, 3], 5)
-        assert list(group.reports) == []
+        assert [(len(report.started), report.outputs) for report in group.reports] == [(1, [])]
     assert [type(run.exception()) for run in group.runs] == [GroupBroken, ZeroDivisionError, GroupBroken]
 
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 from cffi import FFI
 from torch import Tensor
 
+from shardstep.engine import progress
 from shardstep.engine.errors import GroupBroken
 from shardstep.engine.kernels.interface import Op
 from shardstep.engine.kernels.native.build import SOURCES
@@ -24,7 +25,9 @@ ffi.cdef((SOURCES / "abi.h").read_text())
 @cache
 def load_library(path: Path) -> Library:
     # Never unloaded, since its threads run for as long as the process does.
-    return ffi.dlopen(str(path), os.RTLD_NOW | os.RTLD_NODELETE)
+    library: Library = ffi.dlopen(str(path), os.RTLD_NOW | os.RTLD_NODELETE)
+    progress.include(library.progress)
+    return library
 
 
 class StructArray:

@@ -114,8 +114,21 @@ def test_serve_listens_on_loopback_only_and_drains_on_sigterm(tiny):
         assert not any(map(is_alive, family))
 
 
+@pytest.mark.parametrize(("grace", "num_signals"), [(0.5, 1), (3600, 2)])
+def test_what_a_drain_leaves_ends_with_a_status_that_says_to_retry(tiny, grace, num_signals):
+    with served(tiny("llama"), "--tp", 1, "--drain-timeout", grace) as (process, client, _):
+        handle = client.submit("a", SLOW)
+        process.terminate()
+        if num_signals == 2:
+            wait_until(lambda: client.status().state == "draining")
+            process.terminate()
+        result = handle.result()
+        assert result.error.code == "unavailable" and "Retry" in result.error.message
+        assert process.wait(30) == 0
+
+
 def test_serve_exits_with_an_error_when_its_pool_fails(tiny):
-    with served(tiny("llama")) as (process, client, _):
+    with served(tiny("llama"), "--max-restarts", 0) as (process, client, _):
         handle = client.submit("a", SLOW)
         os.kill(client.status().workers[1].pid, signal.SIGKILL)
         assert "Rank 1 died" in handle.result().error.message

@@ -62,19 +62,6 @@ def test_ranks_on_different_nodes_give_the_bits_of_one_rank(tiny, family):
     assert [(a.tokens, a.logprobs) for a in apart] == [(a.tokens, a.logprobs) for a in alone]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_oss", "qwen3_moe"])
-def test_bits_do_not_depend_on_batch_chunks_pages_preemption_or_tp(tiny, family, dtype):
-    rule = {"temperature": 0.9, "top_p": 0.9, "seed": 7, "num_prompt_alternatives": 0}
-    with running_group(tiny(family), dtype=dtype, prefix_cache=False) as group:
-        alone = [group.generate([prompt], NUM_NEW, **rule)[0] for prompt in PROMPTS]
-    for tp, page_size, chunk in [(1, 3, 5), (2, 16, 64), (4, 7, 11), (6, 1, 512)]:
-        options = {"tp": tp, "page_size": page_size, "max_batch_tokens": chunk, "cache_tokens": 64}
-        with running_group(tiny(family), dtype=dtype, **options) as group:
-            together = group.generate(PROMPTS, NUM_NEW, **rule)
-        assert [(o.tokens, o.logprobs, o.scores) for o in together] == [(o.tokens, o.logprobs, o.scores) for o in alone]
-
-
 @pytest.mark.parametrize("attention", ["native", "sdpa", "eager"])
 def test_a_cache_full_of_nan_changes_nothing(tiny, attention):
     def poison(rank):

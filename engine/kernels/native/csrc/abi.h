@@ -12,6 +12,7 @@ typedef struct { Op op; const void *args; } Call;
 // Run calls in order, up to the first that fails.
 int run_calls(const Call *calls, int num_calls, int rows);
 void set_num_threads(int num_threads);
+long progress(void);  // rises with each task that the calling thread of a kernel finishes
 // How many output columns make one panel of a packed matrix.
 int panel_width(void);
 

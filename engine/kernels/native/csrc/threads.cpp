@@ -33,13 +33,18 @@ struct alignas(64) {
 alignas(64) std::atomic<int> num_unfinished;
 alignas(64) std::atomic<int> num_active{1};
 int num_started = 1;
+alignas(64) std::atomic<long> num_ticks;
+
+void tick() { num_ticks.store(num_ticks.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed); }
 
 void work(int thread) {
     const int count = num_active;
     int num_done = 0;
     for (int i = 0; i < count && thread < count; i++)
-        for (int index; (index = ranges[(thread + i) % count].claim(i == 0)) >= 0; num_done++)
+        for (int index; (index = ranges[(thread + i) % count].claim(i == 0)) >= 0; num_done++) {
             job.task(job.context, index);
+            if (thread == 0) tick();
+        }
     if (num_done) num_unfinished -= num_done;
 }
 
@@ -55,6 +60,8 @@ void serve(int thread) {
 
 int num_threads() { return num_active; }
 
+long progress() { return num_ticks; }
+
 void set_num_threads(int count) {
     num_active = std::clamp(count, 1, MAX_THREADS);
     for (; num_started < num_active; num_started++) std::thread(serve, num_started).detach();
@@ -63,7 +70,7 @@ void set_num_threads(int count) {
 void run_tasks(int num_tasks, void (*task)(const void *, int), const void *context) {
     const uint64_t count = std::min(num_threads(), num_tasks);
     if (count <= 1) {
-        for (int index = 0; index < num_tasks; index++) task(context, index);
+        for (int index = 0; index < num_tasks; index++, tick()) task(context, index);
         return;
     }
     job = {task, context};

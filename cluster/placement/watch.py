@@ -1,0 +1,55 @@
+"""Noticing that a group hangs, which Ray never reports."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+_PROBES_A_LIMIT = 10
+_MAX_PROBE_SECONDS = 3.0
+_MAX_POLL_SECONDS = 0.25
+
+
+class Watch:
+    """Asks each rank for its count of progress, but only while nothing else shows that the group is working."""
+
+    def __init__(
+        self, probe: Callable[[int], "Future[int]"], size: int, stall_limit: float, silence_limit: float
+    ) -> None:
+        """The limits are in seconds: without progress on any rank, and without an answer from some rank."""
+        self._probe = probe
+        self._stall_limit, self._silence_limit = stall_limit, silence_limit
+        self._interval = min(min(stall_limit, silence_limit) / _PROBES_A_LIMIT, _MAX_PROBE_SECONDS)
+        self.poll_seconds = min(self._interval / 2, _MAX_POLL_SECONDS)
+        self._counts = [0] * size
+        self._asked: dict[int, tuple[Future[int], float]] = {}
+        self._last_poll = time.monotonic()
+        self._now = self._last_progress = self._last_asked = 0.0
+
+    def note_progress(self) -> None:
+        self._last_progress = self._now
+
+    def poll(self) -> str | None:
+        """Call it every `poll_seconds`. Says what is wrong, if anything is."""
+        # A gap counts as little: the driver may have been suspended, and the ranks with it.
+        last, self._last_poll = self._last_poll, time.monotonic()
+        self._now += min(self._last_poll - last, 2 * self.poll_seconds)
+        for rank, (answer, _) in list(self._asked.items()):
+            if answer.done():
+                del self._asked[rank]
+                if not answer.exception() and answer.result() != self._counts[rank]:
+                    self._counts[rank] = answer.result()
+                    self.note_progress()
+        waits = {rank: self._now - asked for rank, (_, asked) in self._asked.items()}
+        # Progress is seen up to an interval and a poll late, and the limit is to hold all the same.
+        is_stalled = self._now - self._last_progress > self._stall_limit - self._interval - 2 * self.poll_seconds
+        limit = self._interval if is_stalled else self._silence_limit
+        if silent := [rank for rank, wait in waits.items() if wait > limit]:
+            return f"Rank {' and '.join(map(str, silent))} stopped answering"
+        if is_stalled:
+            return f"No rank made progress for {self._stall_limit:g} s"
+        if self._now - max(self._last_progress - self.poll_seconds, self._last_asked) >= self._interval:
+            self._last_asked = self._now
+            for rank in range(len(self._counts)):
+                if rank not in self._asked:
+                    self._asked[rank] = self._probe(rank), self._now
+        return None

@@ -1,0 +1,93 @@
+"""Which requests the group is given, and which of them is to blame when it fails.
+
+A new group first gets a probe of our own, which shows that it can step at all. Then each request with enough strikes
+runs alone, for one token. If the group fails under it, it is the cause. When all have passed, every request resumes.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from shardstep.cluster.requests.entry import Entry
+from shardstep.cluster.requests.restarts import STRIKES_FOR_TRIAL, Blame
+from shardstep.engine.core.messages import Admit, Command, Output, SamplingRule
+
+
+@dataclass
+class _Trial:
+    entry: Entry | None
+    """None for the probe."""
+    awaited: set[int]
+
+
+class Dispatch:
+    def __init__(self, send: Callable[[Command], object], entries: Collection[Entry]) -> None:
+        """`entries` is a live view of the open requests, oldest first."""
+        self._send = send
+        self._entries = entries
+        self._next_id = 0
+        self._is_open = True
+        self._trial: _Trial | None = None
+
+    def take_ids(self, count: int) -> int:
+        self._next_id += count
+        return self._next_id - count
+
+    def admit(self, entry: Entry) -> None:
+        if self._is_open:
+            self._send(entry.command)
+
+    def interrupt(self) -> tuple[Blame, Entry | None]:
+        """The group has gone. Returns the blame, and the request that has it, if one does."""
+        tried, was_open = self._trial.entry if self._trial else None, self._is_open
+        self._trial, self._is_open = None, False
+        # If none had started, the fault may yet lie in scheduling one.
+        suspects = [entry for entry in self._entries if entry.is_running] or list(self._entries)
+        for entry in self._entries:
+            entry.is_running = False
+        if tried and tried.strikes >= STRIKES_FOR_TRIAL:  # Else one of its choices has just had a token.
+            for entry in self._entries:
+                entry.strikes = min(entry.strikes, STRIKES_FOR_TRIAL - 1)
+            return Blame.REQUEST, tried
+        if not (tried or (was_open and suspects)):
+            return Blame.GROUP, None
+        for entry in suspects:
+            entry.strikes += 1
+        return Blame.UNKNOWN, None
+
+    def probe(self) -> None:
+        """A new group is ready."""
+        sequence_id = self.take_ids(1)
+        self._trial = _Trial(None, {sequence_id})
+        self._send(Admit(sequence_id, [0], 1, 2, SamplingRule()))
+
+    def forget(self, entry: Entry) -> None:
+        """It was cut short. If it was on trial, its step may yet fail, and the next suspect must not be blamed."""
+        if self._trial and self._trial.entry is entry:
+            self.probe()
+
+    def receive(self, output: Output) -> Output:
+        """The output as it would have been outside a trial, whose limit of one token is not the request's."""
+        trial = self._trial
+        if not trial or output.sequence_id not in trial.awaited:
+            return output
+        trial.awaited.remove(output.sequence_id)
+        if trial.entry and output.finish_reason == "length" and trial.entry.tokens_left(output.sequence_id) > 1:
+            return output._replace(finish_reason=None)
+        return output
+
+    def advance(self) -> None:
+        """After each report."""
+        if not self._trial or self._trial.awaited:
+            return
+        suspect = next((entry for entry in self._entries if entry.strikes >= STRIKES_FOR_TRIAL), None)
+        if suspect:
+            commands = [
+                command._replace(max_length=len(command.token_ids) + 1, holds_pages=False)
+                for command in suspect.resume()
+            ]
+            self._trial = _Trial(suspect, set(suspect.open_ids))
+        else:
+            commands = [command for entry in self._entries for command in entry.resume()]
+            self._trial, self._is_open = None, True
+        for command in commands:
+            self._send(command)

@@ -1,0 +1,134 @@
+"""Streams under random cancels and kills, each compared with its undisturbed run. Exits with 1 if anything differs."""
+
+import argparse
+import json
+import os
+import random
+import signal
+import statistics
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import psutil
+
+from shardstep import Pool, Result, Sampling
+
+_WORDS = ("the", "a", "river", "city", "code", "story", "why", "seven", "old", "winter", "日本", "café", "😀")
+_MEMORY_SLACK = 1.1
+
+
+class Job(NamedTuple):
+    prompt: str
+    sampling: Sampling
+    cancel_after: int | None
+    """A number of chunks."""
+
+
+def make_job(rng: random.Random) -> Job:
+    extras: list[dict[str, Any]] = [{}, {}, {"n": 2}, {"frequency_penalty": 0.5}, {"stop": [" the ", "ing,"]}]
+    sampling = Sampling(
+        max_tokens=rng.randint(8, 32),
+        temperature=rng.choice([0, 0.8]),
+        seed=rng.getrandbits(32),
+        logprobs=0,
+        **rng.choice(extras),
+    )
+    prompt = " ".join(rng.choices(_WORDS, k=rng.randint(2, 12)))
+    return Job(prompt, sampling, rng.randint(0, 6) if rng.random() < 0.15 else None)
+
+
+def stream(pool: Pool, job: Job) -> Result:
+    handle, texts = pool.submit(job.prompt, job.sampling), [""] * (job.sampling.n or 1)
+    if job.cancel_after == 0:
+        handle.cancel()
+    for count, chunk in enumerate(handle, 1):
+        texts[chunk.index] += chunk.text
+        if count == job.cancel_after:
+            handle.cancel()
+    result = handle.result()
+    if texts != [choice.text for choice in result.choices]:
+        raise AssertionError(f"The chunks of {job} do not add up to its result.")
+    return result
+
+
+def agrees(result: Result, expected: Result) -> bool:
+    """A cancelled choice must be a beginning of its undisturbed one."""
+    return result.error is None and all(
+        found == whole
+        or (found.finish_reason == "cancelled" and found.token_ids == whole.token_ids[: len(found.token_ids)])
+        for found, whole in zip(result.choices, expected.choices, strict=True)
+    )
+
+
+def kill_a_rank(pool: Pool, rng: random.Random) -> float:
+    """Returns the seconds until a request that is made at that moment has its token."""
+    restarts, start = pool.status().restarts, time.monotonic()
+    os.kill(rng.choice(pool.status().workers).pid, signal.SIGKILL)
+    while pool.status().restarts == restarts:
+        time.sleep(0.01)
+    pool.submit("a", Sampling(max_tokens=1), priority=-1).result()
+    return time.monotonic() - start
+
+
+def measure(pool: Pool) -> dict[str, int]:
+    time.sleep(2)  # For the last cancels to reach the ranks.
+    driver, status = psutil.Process(), pool.status()
+    ranks = [psutil.Process(worker.pid) for worker in status.workers]
+    family = driver.children(recursive=True)
+    return {
+        "driver_mib": driver.memory_info().rss >> 20,
+        "ranks_mib": sum(rank.memory_info().rss for rank in ranks) >> 20,
+        "driver_descriptors": driver.num_fds(),
+        "rank_descriptors": sum(rank.num_fds() for rank in ranks),
+        "driver_python_threads": threading.active_count(),
+        "processes": sum(process.status() != psutil.STATUS_ZOMBIE for process in family),
+        "pages_in_use": status.pages_in_use,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tp", type=int, default=2)
+    parser.add_argument("--streams", type=int, default=2000)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--at-once", type=int, default=32)
+    args, rng = parser.parse_args(), random.Random(0)
+    jobs = [make_job(rng) for _ in range(args.streams)]
+    with Pool(args.model, tp=args.tp, cache_tokens=2048) as pool:
+        with ThreadPoolExecutor(args.at_once) as threads:
+            expected = list(threads.map(lambda job: stream(pool, job._replace(cancel_after=None)), jobs))
+        before, pauses = measure(pool), []
+        with ThreadPoolExecutor(args.at_once) as threads:
+            outcomes = [threads.submit(stream, pool, job) for job in jobs]
+            for kill in range(args.kills):
+                outcomes[kill * len(jobs) // (args.kills + 1)].result()
+                time.sleep(rng.uniform(0, 0.3))
+                pauses.append(kill_a_rank(pool, rng))
+            results = [outcome.result() for outcome in outcomes]
+        after, restarts = measure(pool), pool.status().restarts
+        alone = [kill_a_rank(pool, rng) for _ in range(min(args.kills, 5))]
+    report = {
+        "streams": len(results),
+        "cancelled": sum(any(choice.finish_reason == "cancelled" for choice in each.choices) for each in results),
+        "differing": sum(not agrees(*pair) for pair in zip(results, expected, strict=True)),
+        "restarts": restarts,
+        "grown": [
+            name for name, size in before.items() if after[name] > size * (_MEMORY_SLACK if "mib" in name else 1)
+        ],
+        "before": before,
+        "after": after,
+    }
+    for name, seconds in (("seconds_to_next_token_under_load", pauses), ("seconds_to_next_token_alone", alone)):
+        report[name] = (
+            {"median": round(statistics.median(seconds), 1), "most": round(max(seconds), 1)} if seconds else {}
+        )
+    print(json.dumps(report, indent=2))
+    return 1 if report["differing"] or report["grown"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

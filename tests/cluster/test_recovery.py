@@ -1,0 +1,209 @@
+"""Streams outlive their ranks. The faults are real ones, in real processes."""
+
+import os
+import re
+import signal
+import time
+from dataclasses import replace
+
+import grpc
+import psutil
+import pytest
+import torch
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from shardstep import Client, Pool, Sampling, ShardstepError, Unavailable
+from shardstep.cluster.placement import group
+from support import models
+from support.faults import POISON, Cues
+from support.pools import PROCESSORS, greedy, is_empty, serving, wait_until
+
+pytestmark = pytest.mark.usefixtures("ray_runtime")
+
+STALL_SECONDS = 2
+OPTIONS = {"tp": 2, "max_batch_tokens": 16, "page_size": 4, "cache_tokens": 1024, "logits_processors": PROCESSORS[:2]}
+TEXT = "né 日本語 ENDLESS 😀 END"
+SEEDED = Sampling(max_tokens=24, ignore_eos=True, seed=5, logprobs=2)
+REQUESTS = [
+    (list(range(60)), replace(SEEDED, prompt_logprobs=1)),  # Scored, so it is prefilled even when it is cached.
+    ("three choices", replace(SEEDED, n=3, repetition_penalty=1.3, frequency_penalty=0.4, min_tokens=9)),
+    ([7], greedy(40, presence_penalty=1.0)),
+]
+
+
+@pytest.fixture(scope="module")
+def cues(tmp_path_factory):
+    cues = Cues(tmp_path_factory.mktemp("cues"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(group, "RankActor", cues.actor_class())
+        yield cues
+
+
+@pytest.fixture(autouse=True)
+def no_cue_left_behind(cues):
+    yield
+    cues.clear()
+
+
+@pytest.fixture(scope="module")
+def frail(ray_runtime, cues, tiny):
+    with Pool(tiny("llama"), stall_timeout=STALL_SECONDS, max_restarts=2, **OPTIONS) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def requests(frail):
+    """With one whose characters span tokens, and whose text is held back again and again for a stop string."""
+    forced = {"force": {"token_ids": frail._tokenize(TEXT + "!"), "after": 1}}
+    return [*REQUESTS, ("a", greedy(40, stop=["語 ENDX", "END!"], processor_args=forced))]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(frail, requests):
+    answers = stream_all(frail, requests)
+    assert answers[-1][0][0].text == TEXT.removesuffix("END")
+    return answers
+
+
+def stream_all(frontend, requests):
+    """Each request's result, after checking that its chunks add up to it."""
+    answers = []
+    for handle in [frontend.submit(*request) for request in requests]:
+        chunks, result = list(handle), handle.result()
+        for choice in result.choices:
+            own = [chunk for chunk in chunks if chunk.index == choice.index]
+            assert "".join(chunk.text for chunk in own) == choice.text
+            assert [token for chunk in own for token in chunk.token_ids] == choice.token_ids
+        answers.append((result.choices, result.prompt_top_logprobs, result.usage.completion_tokens, result.error))
+    return answers
+
+
+def ranks_of(pool):
+    return [psutil.Process(worker.pid) for worker in pool.status().workers]
+
+
+def have_gone(processes):
+    return not any(map(_is_alive, processes))
+
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("faults", "logged"),
+    [
+        ([(0, "prefill", "SIGKILL"), (1, "decode", "SIGKILL")], "Rank 1 died while running"),
+        ([(1, "prefill", "SIGKILL"), (0, "load", "SIGKILL")], "Rank 0 died while loading"),
+        ([(0, "decode", "SIGKILL"), (1, "load", "SIGKILL"), (1, "replay", "SIGKILL")], "Rank 1 died while loading"),
+        ([(1, "decode", "raise"), (0, "replay", "SIGKILL")], "Rank 1 failed while running: RuntimeError: planted"),
+        ([(0, "decode", "out of memory")], "Rank 0 failed while running: MemoryError"),
+        ([(1, "decode", "SIGSTOP")], "Rank 1 stopped answering"),
+        ([(0, "decode", 3600)], "No rank made progress for 2 s"),
+        ([(1, "decode", "diverge")], "schedules differ, so none ran the step (rank 0: step"),
+    ],
+    ids=str,
+)
+def test_streams_come_out_whole_after_faults(frail, cues, requests, undisturbed, caplog, capfd, faults, logged):
+    old_ranks, restarts = ranks_of(frail), frail.status().restarts
+    for fault in faults:
+        cues.add(*fault)
+    assert stream_all(frail, requests) == undisturbed
+    assert not cues.left() and frail.status().restarts == restarts + len(faults)
+    assert logged in caplog.text and have_gone(old_ranks) and frail.status().exact
+    assert capfd.readouterr().out == ""
+    wait_until(lambda: is_empty(frail))
+
+
+@pytest.mark.parametrize(("num_tokens", "fault"), [(0, "SIGKILL"), (9, "raise")])
+def test_a_poisoned_request_fails_alone_and_costs_none_of_the_budget(
+    frail, cues, requests, undisturbed, num_tokens, fault
+):
+    restarts = frail.status().restarts
+    cues.add(1, "poison", fault, repeats=True)
+    *others, (choices, _, _, error) = stream_all(frail, [*requests, ([POISON, num_tokens], greedy(30))])
+    assert others == undisturbed
+    assert error.code == "internal" and "also when it ran alone. Rank 1" in error.message
+    assert (len(choices[0].token_ids), choices[0].finish_reason) == (num_tokens, "error")
+    assert frail.submit("a", greedy(1)).result().error is None
+    assert frail.status().restarts == restarts + 3  # More than max_restarts.
+
+
+def test_health_fails_for_a_stopped_rank_and_requests_wait_for_the_new_group(frail, requests, undisturbed):
+    with serving(frail) as address, grpc.insecure_channel(address) as channel, Client(address) as client:
+
+        def is_healthy():
+            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+            return reply.status == reply.SERVING
+
+        assert is_healthy()
+        os.kill(frail.status().workers[0].pid, signal.SIGSTOP)
+        wait_until(lambda: not is_healthy())
+        assert client.status().state == "recovering"
+        assert client.submit("a", timeout=0.01).result().choices[0].finish_reason == "timeout"
+        assert stream_all(client, requests) == undisturbed
+        wait_until(is_healthy)
+
+
+def test_a_slow_load_idleness_and_a_long_step_are_no_stall(cues, tmp_path):
+    sizes = {"hidden_size": 384, "num_hidden_layers": 8, "max_position_embeddings": 1 << 16}
+    folder = models.save(models.make_model("llama", **sizes), tmp_path)
+    cues.add(0, "load", 2)
+    options = {"stall_timeout": 1, "max_restarts": 0, "max_batch_tokens": 1 << 16, "prefix_cache": False}
+    with Pool(folder, cache_tokens=1 << 16, **options) as pool:
+        time.sleep(2)
+        length, seconds = 3000, 0
+        while seconds < 2:  # However quick the machine, until one step outlasts the timeout.
+            length *= 2
+            result = pool.submit([1] * length, greedy(1)).result()
+            seconds = result.timings.total
+            assert result.error is None and pool.status().state == "serving"
+
+
+def test_a_rank_that_dies_in_the_first_load_ends_the_start_and_leaves_no_process(cues, tiny, monkeypatch):
+    groups, load = [], group.Group.load
+    monkeypatch.setattr(group.Group, "load", lambda self, rendezvous: groups.append(self) or load(self, rendezvous))
+    cues.add(1, "load", "SIGKILL")
+    with pytest.raises(ShardstepError, match="Rank 1 died while loading"):
+        Pool(tiny("llama"), **OPTIONS)
+    (only,) = groups
+    assert len(only.places) == 2 and not any(place.process.exists for place in only.places)
+
+
+@pytest.mark.parametrize(("moment", "doing"), [("load", "loading"), ("step", "running")])
+def test_past_the_budget_requests_end_with_the_cause_and_new_ones_are_refused(cues, tiny, caplog, moment, doing):
+    with Pool(tiny("llama"), max_restarts=2) as pool:
+        cues.add(0, "decode", "SIGKILL")
+        cues.add(0, moment, "raise", repeats=True)
+        result = pool.submit("a", greedy(30)).result()
+        assert result.error.code == "unavailable" and f"while {doing}: RuntimeError: planted" in result.error.message
+        assert result.choices[0].token_ids and (pool.status().state, pool.status().restarts) == ("failed", 2)
+        with pytest.raises(Unavailable, match="planted"):
+            pool.submit("a")
+    assert re.findall("Replacing the group(.*)", caplog.text) == [".", " in 0.5 s."]
+
+
+def test_a_drain_outlasts_a_restart_and_an_abort_breaks_one_off(cues, tiny):
+    pool = Pool(tiny("llama"))
+    cues.add(0, "decode", "SIGKILL")
+    cues.add(0, "poison", "SIGKILL")
+    cues.add(0, "load", 3600)
+    short, long = pool.submit("a", greedy(8)), pool.submit([POISON, 20], greedy(30))
+    short.add_done_callback(lambda _: (wait_until(lambda: not cues.left()), pool.close(drain=False)))
+    pool.close()
+    assert [handle.result().choices[0].finish_reason for handle in (short, long)] == ["length", "cancelled"]
+    assert not any(place.process.exists for place in pool._replica._group.places)
+
+
+def test_non_finite_logits_fail_only_their_request(tmp_path):
+    model = models.make_model("llama")
+    model.model.embed_tokens.weight[POISON] = torch.nan
+    with Pool(models.save(model, tmp_path), page_size=2) as pool:
+        clean = [1, 2, 3, 4, 5]
+        spoilt, mate = pool.generate([[*clean, POISON, 6], clean], greedy(6, prompt_logprobs=0))
+        (later,) = pool.generate([clean], greedy(6))
+        assert "not finite" in spoilt.error.message and pool.status().restarts == 0
+    assert mate.choices[0].token_ids == later.choices[0].token_ids == models.reference_greedy(str(tmp_path), clean, 6)

@@ -1,0 +1,159 @@
+"""A seeded simulator of the driver's bookkeeping, over the fake ranks, which die at random or of poisoned requests.
+
+Commands and reports are delayed, and those under way are lost with the group.
+"""
+
+import random
+from collections import Counter, deque
+
+from shardstep import Sampling
+from shardstep.cluster.api.checks import check_request
+from shardstep.cluster.api.handle import Handle
+from shardstep.cluster.requests.ledger import Ledger
+from shardstep.cluster.requests.restarts import Blame, Restarts
+from shardstep.engine.core.limits import CacheShape, Limits
+from shardstep.engine.core.messages import Admit, Report, SamplingRule
+from support.simulator import VOCABULARY, FakeRank, solo
+
+
+def decode(token_ids):
+    return "".join("abcdefg"[token_id] for token_id in token_ids)
+
+
+class Crash(Exception):
+    pass
+
+
+class FakeGroup:
+    """`poisons` maps the seed of a request to the position at which it crashes a step."""
+
+    def __init__(self, limits, shape, overlaps, poisons):
+        self.rank, self.commands, self.reports = FakeRank(limits, shape, overlaps), deque(), deque()
+        execute, scheduler = self.rank.runner.execute, self.rank.scheduler
+
+        def risky_execute(plan):
+            self.reports.append(Report(scheduler.take_started(), [], [], scheduler.load))
+            for segment in plan.segments:
+                if poisons.get(segment.rule.seed) in range(segment.start, segment.start + len(segment.token_ids)):
+                    raise Crash
+            return execute(plan)
+
+        self.rank.runner.execute = risky_execute
+
+    def step(self, num_commands):
+        commands = [self.commands.popleft() for _ in range(min(num_commands, len(self.commands)))]
+        if report := self.rank.step(commands):
+            self.reports.append(report)
+
+
+def simulate_driver(seed):
+    """Run one random scenario and check it. Returns counts of what happened."""
+    try:
+        return _Scenario(random.Random(seed)).run()
+    except Exception as error:
+        raise AssertionError(f"simulate_driver({seed}) failed: {error!r}") from error
+
+
+class _Scenario:
+    def __init__(self, rng):
+        self.rng, self.reached = rng, Counter()
+        self.windows = rng.choice([(None,), (None, 3)])
+        shape = CacheShape(
+            rng.choice([1, 4]), self.windows, rng.randint(20, 40) * len(self.windows), rng.choice([0, 50])
+        )
+        limits = Limits(rng.choice([3, 8, 64]), rng.randint(1, 6), rng.random() < 0.8)
+        self.poisons, self.requests, self.cancelled = {}, [], set()
+        overlaps = rng.random() < 0.5
+        self.make_group = lambda: FakeGroup(limits, shape, overlaps, self.poisons)
+        self.group, self.restarts, self.kills_in_a_row = self.make_group(), Restarts(4), 0
+        self.ledger = Ledger(lambda command: self.group and self.group.commands.append(command), decode, 1000)
+
+    def run(self):
+        rng, num_requests = self.rng, self.rng.randint(3, 12)
+        for _ in range(50_000):
+            if len(self.requests) < num_requests and rng.random() < 0.2:
+                self.submit()
+            if self.requests and rng.random() < 0.01:
+                handle = rng.choice(self.requests)[0]
+                self.cancelled |= set() if handle.done() else {handle}
+                self.ledger.cancel(handle, 0)
+            self.advance()
+            if len(self.requests) == num_requests and self.ledger.is_empty:
+                break
+        else:
+            raise AssertionError("never finished")
+        for request in self.requests:
+            self.check(*request)
+        self.check_no_page_is_left()
+        return self.reached
+
+    def submit(self):
+        rng, seed = self.rng, len(self.requests) + 1
+        prompt = [rng.randrange(VOCABULARY) for _ in range(rng.randint(1, 9))]
+        stop, is_scored = rng.choice([None, ["ab"], ["cdc", "ff"]]), rng.random() < 0.3
+        rule = SamplingRule(seed=seed, stop_token_ids=rng.choice([(), (0,)]), num_prompt_alternatives=is_scored - 1)
+        hold = rng.choice([None, None, 5.0])
+        admit = Admit(0, prompt, len(prompt), len(prompt) + rng.randint(1, 10), rule, rng.choice([1, 3]), 0, bool(hold))
+        if rng.random() < 0.1:
+            self.poisons[seed] = rng.randrange(len(prompt) - 1, admit.max_length)
+        sampling = Sampling(stop=stop, prompt_logprobs=0 if is_scored else None)
+        request = check_request(prompt, sampling, None, 0, None, hold)
+        handle = Handle(request.request_id, sampling, admit.num_choices, lambda: None)
+        self.requests.append((handle, admit, stop or ()))
+        self.ledger.open(request, admit, handle, 0)
+
+    def advance(self):
+        rng = self.rng
+        if self.group is None:
+            if rng.random() < 0.3:
+                self.group = self.make_group()
+                self.ledger.resume()
+            return
+        # From outside, a request is never struck often enough to be taken for the cause.
+        may_kill = self.kills_in_a_row < 2 and all(entry.strikes < 2 for entry in self.ledger._entries.values())
+        if may_kill and rng.random() < 0.03:
+            self.kills_in_a_row += 1
+            self.reached["kills"] += 1
+            return self.fail()
+        try:
+            self.group.step(rng.choice([0, 1, 99]))
+        except Crash:
+            self.deliver(len(self.group.reports))
+            return self.fail()
+        self.deliver(rng.choice([0, 1, 99]))
+
+    def deliver(self, count):
+        for _ in range(min(count, len(self.group.reports))):
+            if self.ledger.record(self.group.reports.popleft(), 0):
+                self.restarts.note_progress()
+                self.kills_in_a_row = 0
+
+    def fail(self):
+        self.group = None
+        blame = self.ledger.interrupt("Crash.", 0)
+        self.reached["traced"] += blame is Blame.REQUEST
+        assert self.restarts.wait_after(blame, 0) is not None, "gave up"
+
+    def check(self, handle, admit, stops):
+        result = handle.result(timeout=0)
+        assert not result.error or admit.rule.seed in self.poisons, "an innocent request failed"
+        for choice in result.choices:
+            tokens, scores = solo(admit, choice.index, self.windows)
+            text = decode(tokens[:-1] if tokens[-1] in admit.rule.stop_token_ids else tokens)
+            if matches := [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]:
+                tokens, text = tokens[: min(matches)[0]], text[: min(matches)[1]]
+            if choice.finish_reason in ("cancelled", "error"):
+                assert handle in self.cancelled or result.error
+                assert choice.token_ids == tokens[: len(choice.token_ids)], "wrong tokens"
+            else:
+                assert (choice.token_ids, choice.text) == (tokens, text), "wrong output"
+                assert result.prompt_logprobs in (None, [None, *scores]), "wrong prompt scores"
+                self.reached["whole"] += 1
+
+    def check_no_page_is_left(self):
+        self.poisons.clear()
+        self.ledger.expire(10)
+        for _ in range(10 if self.group else 0):
+            self.group.step(999)
+            self.deliver(999)
+        assert self.ledger.load.pages_in_use == 0, "leaked pages"

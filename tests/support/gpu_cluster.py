@@ -1,0 +1,66 @@
+"""Places groups on a Ray cluster that only declares GPUs, and prints what came of it: `gpu_cluster.py MODEL`."""
+
+import json
+import os
+import sys
+from threading import Event
+
+import ray
+from ray.cluster_utils import Cluster
+
+from shardstep import Pool, ShardstepError
+from shardstep.cluster.placement.devices import takes_gpus
+from shardstep.cluster.placement.group import Group
+from shardstep.cluster.placement.reservation import Reservation
+from shardstep.worker.config import GroupConfig
+
+
+def add_node(cluster, visible):
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    node = cluster.add_node(num_cpus=4, num_gpus=len(visible.split(",")), object_store_memory=80 << 20)
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    return node.node_id
+
+
+def seat(tp):
+    """Each rank's node, the GPUs it sees, the one it will take of those, and the one Ray gave it."""
+    reservation, stopping = Reservation(tp, on_gpus=True, is_embedded=False), Event()
+    reservation.wait(60, stopping)
+    group = Group(reservation, GroupConfig(None, (), "float32", tp, "auto", None, None, None), stopping, 60)
+    group.seat({})
+
+    def look(actor):
+        return os.environ["CUDA_VISIBLE_DEVICES"].split(","), actor._rank._seat.gpu
+
+    views = ray.get([actor.__ray_call__.remote(look) for actor in group._actors])
+    # As if they were on other hosts, where only a task can end them.
+    processes = [place.process for place in group.places]
+    type(processes[0]).is_within_reach = property(lambda _: False)
+    group.remove()
+    reservation.release()
+    assert not any(process.exists for process in processes)
+    return [[place.node, *view, place.gpu] for place, view in zip(group.places, views, strict=True)]
+
+
+def refusal(model, **options):
+    try:
+        Pool(model, **options).close()
+    except ShardstepError as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "object_store_memory": 80 << 20}
+    cluster = Cluster(initialize_head=True, connect=True, head_node_args=head)
+    try:
+        found = {"auto_without": takes_gpus("auto", 1, False), "large": add_node(cluster, "4,6,7")}
+        found |= {"auto_with": takes_gpus("auto", 1, False), "cpu_with": takes_gpus("cpu", 1, False)}
+        found["packed"] = seat(2)
+        found["small"] = add_node(cluster, "2")
+        found["spanning"] = seat(4)
+        found["too_many"] = refusal(sys.argv[1], device="auto", tp=5, placement_timeout=1)
+        found["no_real_gpu"] = refusal(sys.argv[1], device="auto")
+        print(json.dumps(found))
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
