@@ -2,12 +2,11 @@
 
 import atexit
 import logging
-import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from shardstep.cluster.api.checks import Prompt, Request, check_prompt
@@ -16,11 +15,9 @@ from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle, waitable
 from shardstep.cluster.api.results import State, Status
 from shardstep.cluster.options import resolve_options
-from shardstep.cluster.placement.faults import GroupFailed, Stopping
 from shardstep.cluster.requests.ledger import Ledger
-from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.cluster.startup import start
-from shardstep.engine.core.messages import Report
+from shardstep.cluster.supervisor import Supervisor
 from shardstep.worker.wire import Stop
 
 logger = logging.getLogger(__name__)
@@ -40,9 +37,7 @@ class Pool(Frontend):
         resolved = resolve_options({"model": model, **options})
         self._max_in_flight = resolved.max_queue + resolved.max_batch_requests
         self._state: State = "serving"
-        self._is_recovering = False
         self._failure: Unavailable | None = None
-        self._restarts, self._num_restarts = Restarts(resolved.max_restarts), 0
         self._lock = threading.RLock()
         self._closing = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -50,7 +45,8 @@ class Pool(Frontend):
             started = start(resolved, cleanup)
             self._admission, self._replica = started.admission, started.replica
             self._ledger = Ledger(self._replica.send, self._admission.tokenizer.decode, resolved.max_queue)
-            self._supervisor = self._spawn(self._supervise)
+            self._supervisor = Supervisor(self._replica, resolved.max_restarts, self._changing_ledger, self._has_ended)
+            self._supervising = self._spawn(self._supervisor.run)
             self._spawn(self._keep_time)
             self._cleanup = cleanup.pop_all()
         self._pid = os.getpid()
@@ -64,14 +60,14 @@ class Pool(Frontend):
         with self._lock:
             ledger = self._ledger
             return Status(
-                state="recovering" if self._is_recovering and self._state == "serving" else self._state,
+                state="recovering" if self._supervisor.is_recovering and self._state == "serving" else self._state,
                 running=ledger.num_running,
                 waiting=ledger.num_waiting,
                 pages_total=self._replica.ready[0].shape.num_pages,
                 pages_in_use=ledger.load.pages_in_use,
                 preemptions=ledger.load.preemptions,
                 swaps=ledger.load.swaps,
-                restarts=self._num_restarts,
+                restarts=self._supervisor.num_restarts,
                 exact=self._replica.is_exact,
                 workers=self._replica.workers,
             )
@@ -91,9 +87,9 @@ class Pool(Frontend):
         finally:  # Also on Ctrl-C during the drain.
             self._end("closed", error)
             with self._closing:
-                self._supervisor.join(0 if self._is_recovering else _ABORT_SECONDS)
+                self._supervising.join(0 if self._supervisor.is_recovering else _ABORT_SECONDS)
                 self._replica.stopping.set()
-                self._supervisor.join()  # Ray must outlive the thread that waits on it.
+                self._supervising.join()  # Ray must outlive the thread that waits on it.
                 self._cleanup.close()
                 atexit.unregister(self._close_at_exit)
 
@@ -134,59 +130,12 @@ class Pool(Frontend):
             if self._ledger.next_due < due or (self._state == "draining" and self._ledger.is_empty):
                 self._changed.notify_all()
 
-    @property
     def _has_ended(self) -> bool:
         return self._state in ("closed", "failed")
 
-    def _record(self, report: Report) -> None:
-        with self._changing_ledger() as ledger:
-            if ledger.record(report, time.monotonic()):
-                self._restarts.note_progress()
-
-    def _supervise(self) -> None:
-        """Serve with one group after another, until the pool ends."""
-        with suppress(Stopping), ExitStack() as cleanup:
-            cleanup.callback(self._replica.close)
-            while not self._has_ended:
-                serving_since = math.inf
-                try:
-                    if self._is_recovering:
-                        self._restart()
-                    serving_since = time.monotonic()
-                    self._replica.serve(self._record)
-                    cause = "The connection to rank 0 was lost."
-                except GroupFailed as failure:
-                    cause = str(failure)
-                wait = self._note_failure(cause, max(time.monotonic() - serving_since, 0))
-                self._replica.take_down()
-                self._replica.stopping.wait(wait)
-
-    def _note_failure(self, cause: str, uptime: float) -> float:
-        """Returns how long to wait before the next start."""
-        with self._changing_ledger() as ledger:
-            if self._has_ended:
-                return 0
-            self._is_recovering = True
-            blame = ledger.interrupt(cause, time.monotonic())
-            wait = self._restarts.wait_after(blame, uptime)
-            if wait is None:
-                self._end("failed", Unavailable(f"{cause.rstrip('.')}. No restart is left (max_restarts)."))
-                return 0
-        traced = " One request was the cause, and has failed." if blame is Blame.REQUEST else ""
-        logger.warning("%s.%s Replacing the group%s.", cause.rstrip("."), traced, f" in {wait:g} s" if wait else "")
-        return wait
-
-    def _restart(self) -> None:
-        self._num_restarts += 1
-        self._replica.start()
-        with self._lock:
-            self._is_recovering = False
-            self._ledger.resume()
-        logger.info("The new group is serving.")
-
     def _keep_time(self) -> None:
         with self._lock:
-            while not self._has_ended:
+            while not self._has_ended():
                 with self._changing_ledger() as ledger:
                     ledger.expire(time.monotonic())
                 self._changed.wait(min(self._ledger.next_due - time.monotonic(), _MAX_SLEEP_SECONDS))
@@ -201,13 +150,13 @@ class Pool(Frontend):
                 known = isinstance(error, ShardstepError)
                 self._end("failed", Unavailable(str(error) if known else f"{type(error).__name__}: {describe(error)}"))
 
-        thread = threading.Thread(target=run, name=f"shardstep{work.__name__}", daemon=True)
+        thread = threading.Thread(target=run, name=f"shardstep-{work.__name__.lstrip('_')}", daemon=True)
         thread.start()
         return thread
 
     def _end(self, state: State, error: Unavailable | None) -> None:
         with self._lock:
-            if self._has_ended:
+            if self._has_ended():
                 return
             self._state = state
             self._replica.send(Stop.DRAIN if self._ledger.is_empty else Stop.ABORT)

@@ -67,8 +67,10 @@ class CudaGraphs:
             try:
                 # NCCL's watchdog thread polls its events meanwhile, which the global mode would take for a fault.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                run()
-                graph.capture_end()
+                try:
+                    run()
+                finally:
+                    graph.capture_end()
             finally:
                 if collects:
                     gc.enable()

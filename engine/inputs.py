@@ -36,7 +36,7 @@ class Inputs:
     ) -> None:
         max_tokens, num_groups = limits.max_batch_tokens, len(shape.windows)
         self.max_sequences = min(limits.max_batch_requests, max_tokens)
-        self._max_length = shape.max_length(max_positions)
+        self.max_length = shape.max_length(max_positions)
         self._spare_page = shape.num_pages
         self._shapes = {
             "indices": (max_turn,),
@@ -49,7 +49,7 @@ class Inputs:
             "sequence_starts": (self.max_sequences + 1,),
             "num_sequences": (1,),
             # Last, so that the copy can stop where the step's tables do.
-            "page_tables": (num_groups * self.max_sequences * shape.pages_for(self._max_length) + max_tokens,),
+            "page_tables": (num_groups * self.max_sequences * shape.pages_for(self.max_length) + max_tokens,),
         }
         self._offsets, size = {}, 0
         for name, dimensions in self._shapes.items():
@@ -62,7 +62,7 @@ class Inputs:
 
     def batch(self, is_decode: bool) -> Batch:
         parts = self._parts
-        sequences = Sequences(parts["sequence_starts"], parts["num_sequences"], self._max_length, is_decode)
+        sequences = Sequences(parts["sequence_starts"], parts["num_sequences"], self.max_length, is_decode)
         names = ("token_ids", "positions", "table_starts", "wants_logits", "page_tables")
         return Batch(**{name: parts[name] for name in names}, sequences=sequences)
 

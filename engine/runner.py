@@ -1,5 +1,6 @@
 """Running a plan: move pages, stage inputs, run the model, sample. Only reading the samples waits for the device."""
 
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from shardstep.engine.cache import PagedCache
 from shardstep.engine.collectives.interface import Collectives
+from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import Limits
-from shardstep.engine.core.messages import Plan, Sample, Segment
+from shardstep.engine.core.messages import Plan, Sample, SamplingRule, Segment
 from shardstep.engine.device import CPU, Milestone, host_buffer
 from shardstep.engine.graphs import Bucketed, Capture
 from shardstep.engine.inputs import Inputs
@@ -69,11 +71,22 @@ class Runner:
 
     def warm_up(self, capture: Capture | None) -> None:
         """Run steps of every size on padding alone. With `capture`, later steps are padded and replayed."""
-        turn = self._sampler.describe([])._replace(rows=list(range(len(self.logits))))
-        self._inputs.stage([], self._max_tokens, [self._sampler.describe([]), turn])
+        self._inputs.stage([], self._max_tokens, [])
         for program in (self._mixed, self._decode, self._head, self._sampler.program):
             program.warm_up(capture)
         Milestone(self._device).wait(self._pace.timeout)
+
+    def warm_up_briefly(self) -> None:
+        """For kernels that would take each row of padding in turn: the longest prompt of one step, then one token."""
+        shape = self._cache.shape
+        for count in (min(self._max_tokens, self._inputs.max_length), 1):
+            history, tables = History([0] * (count + 1), count + 1), array("i", [shape.num_pages])
+            tables *= shape.pages_for(count)
+            rule = SamplingRule(num_prompt_alternatives=0)
+            segment = Segment(
+                0, 0, history.token_ids[:-1], [tables] * len(shape.windows), rule, range(count), False, history
+            )
+            self.launch(Plan([], [], [segment], []))()
 
     def launch(self, plan: Plan) -> Launched:
         self._cache.swap_out(plan.swaps_out)

@@ -1,7 +1,8 @@
 """Host memory for the pages of preempted requests.
 
 A page lies there whole, as all its slots side by side. Pages pass through a small buffer on the device, and cross to
-the host on a stream of their own. So a step can reuse pages that are swapped out as soon as they have been gathered.
+the host on a stream of their own. So a step can reuse pages that go out as soon as they have been gathered, and those
+that come in cross while the step before still runs.
 """
 
 import weakref
@@ -31,6 +32,7 @@ class SwapSpace:
         self._buffer_slots = self._buffer.split(sizes, dim=1)
         self._streams: Any = torch.get_device_module(device)
         self._stream = self._streams.Stream()
+        self._buffer_was_read = self._streams.current_stream().record_event()
         if device != CPU:
             _pin(memory, self)
 
@@ -46,13 +48,14 @@ class SwapSpace:
 
     def swap_in(self, moves: Moves) -> None:
         for pages, places in self._turns(moves, cache_side=1):
-            self._stream.wait_stream(self._streams.current_stream())
+            self._stream.wait_event(self._buffer_was_read)
             with self._streams.stream(self._stream):
                 for index, place in enumerate(places):
                     self._buffer[index].copy_(self._pages[place], non_blocking=True)
             self._streams.current_stream().wait_stream(self._stream)
             for slot, gathered in zip(self._slots, self._buffer_slots, strict=True):
                 slot[pages] = gathered[: len(places)]
+            self._buffer_was_read = self._streams.current_stream().record_event()
 
     def _turns(self, moves: Moves, cache_side: int) -> Iterator[tuple[Tensor, list[int]]]:
         """As many as the buffer holds at a time: the pages of the cache, and their places here."""

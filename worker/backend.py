@@ -1,4 +1,4 @@
-"""Choosing a rank's kernels. Each backend is imported only if it is tried: a GPU needs no compiler, a CPU no Triton."""
+"""Choosing a rank's kernels. Each backend is imported only if it is tried, and may then turn out to be missing."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,13 +7,14 @@ import torch
 
 from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
-from shardstep.engine.kernels.flash.versions import FASTEST_FIRST, FlashVersion, Needs
+from shardstep.engine.kernels.flash.versions import FASTEST_FIRST, FLASH_2, FlashVersion, Needs
 from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.kernels.plain.kernels import PlainKernels
 from shardstep.engine.model.spec import ModelSpec
 from shardstep.worker.config import GroupConfig
 
 _FLASH = {version.name: version for version in FASTEST_FIRST}
+_FLASH_2_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ def _flash(version: FlashVersion, config: GroupConfig, device: torch.device) -> 
         needs = Needs(config.dtype, spec.head_size, spec.names.sinks is not None, config.page_size)
         if obstacle := version.obstacle(needs):
             raise EngineError(obstacle)
+        if config.attention == "auto" and version is FLASH_2 and spec.max_positions > _FLASH_2_CONTEXT:
+            raise EngineError("it splits a decode's keys by the model's longest context, which leaves the GPU idle")
     elif config.attention == "auto":
         raise EngineError("the model's heads are not known until it has loaded")
     package = version.load(*describe_gpu(device))
@@ -123,6 +126,14 @@ def _check_triton(device: torch.device) -> None:
         raise EngineError("it needs a GPU, or TRITON_INTERPRET=1")
     if device != CPU and triton.knobs.runtime.interpret:
         raise EngineError("TRITON_INTERPRET=1 is for device=cpu")
+    if device != CPU:
+        generation, is_amd = describe_gpu(device)
+        if generation < 8 and not is_amd:
+            raise EngineError(f"it needs compute capability 8 or later, not {generation}")
+        try:
+            triton.runtime.driver.active.get_current_target()
+        except Exception as error:
+            raise EngineError(f"Triton cannot build its driver, for which it needs a C compiler ({error})") from error
 
 
 def _refuse_exact(config: GroupConfig) -> None:

@@ -33,6 +33,7 @@ from shardstep.worker.loop import StepLoop
 from shardstep.worker.rendezvous import Host, join_group
 
 _IDLE_SECONDS = 1.0
+_GPU_RESERVE_BYTES = 512 << 20  # For what depends on the requests: penalised logits, long page tables, forks.
 
 
 class Rank:
@@ -54,7 +55,7 @@ class Rank:
         self._device = device = open_device(seat)
         sharers = seat.neighbours if device == CPU else (seat.rank,)
         check_weights_fit(config.spec, config.dtype, config.tp, sharers, free_bytes(device), device != CPU)
-        backend = choose_backend(config, device, self._count_threads())
+        self._backend = backend = choose_backend(config, device, self._count_threads())
         self._group: Collectives = Solo(device)
         if config.tp > 1:
             self._group = join_group(config, seat, rendezvous, self._host, device)
@@ -133,8 +134,12 @@ class Rank:
     def _make_runner(self, model: Model, kernels: Kernels[Any], cache: PagedCache) -> Runner:
         config = self._config
         runner = Runner(model, config.spec, cache, kernels, self._group, config.limits, self._pace)
-        if self._make_capture or self._device != CPU or config.compile:
-            runner.warm_up(self._make_capture() if self._make_capture else None)
+        if self._make_capture:
+            runner.warm_up(self._make_capture())
+        elif self._device != CPU and self._backend.can_be_captured and isinstance(model, Decoder):
+            runner.warm_up(None)
+        elif self._device != CPU or config.compile:
+            runner.warm_up_briefly()
         return runner
 
     def _agree_on_shape(self, model: Model, kernels: Kernels[Any], layout: PageLayout, page_size: int) -> CacheShape:
@@ -146,16 +151,17 @@ class Rank:
         if self._device == CPU:
             page_bytes, free = host_bytes, free_bytes(CPU) - num_swap_pages * host_bytes
         else:
-            trial = CacheShape(page_size, windows, len(windows), min(num_swap_pages, 1))
+            num_pages = len(windows) * -(-self._config.limits.max_batch_tokens // page_size)
+            trial = CacheShape(page_size, windows, num_pages, min(num_swap_pages, 1))
             page_bytes, free = own_bytes, self._measure_room(model, kernels, layout, trial)
         counts = count_pages(budget, page_size, len(windows), page_bytes, free), num_swap_pages
         return CacheShape(page_size, windows, *map(min, zip(*self._group.all_reduce_words(counts), strict=True)))
 
     def _measure_room(self, model: Model, kernels: Kernels[Any], layout: PageLayout, shape: CacheShape) -> int:
-        """What is left on the GPU once the largest steps have run, and their graphs exist, beside a tiny cache."""
+        """What is left on the GPU once the largest steps have run, and their graphs exist, beside a small cache."""
         torch.cuda.empty_cache()
         trial = self._make_runner(model, kernels, PagedCache(layout, shape, self._device))
-        free = free_bytes(self._device)
+        free = max(free_bytes(self._device) - _GPU_RESERVE_BYTES, 0)
         del trial
         gc.collect()
         torch.cuda.empty_cache()

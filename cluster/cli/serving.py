@@ -27,15 +27,18 @@ def serve_pool(options: dict[str, Any], host: str, port: int, drain_timeout: flo
 
 
 async def _serve(pool: Pool, host: str, port: int, drain_timeout: float) -> None:
+    server, was_signalled = Server(pool, host, port), False
+
     def stop(may_drain: bool) -> None:
-        drain = may_drain and pool.status().state in ("serving", "recovering")
-        logger.info(f"Letting open requests finish, for up to {drain_timeout:g} s." if drain else "Stopping.")
+        nonlocal was_signalled
+        grace, was_signalled = drain_timeout if may_drain and not was_signalled else 0, True
+        logger.info(f"Letting open requests finish, for up to {grace:g} s." if grace else "Stopping.")
+        server.deliver_within(grace)
         retry = Unavailable("The server is shutting down. Retry the request on another, or later.")
-        threading.Thread(target=pool._close, args=(drain_timeout if drain else 0, retry)).start()
+        threading.Thread(target=pool._close, args=(grace, retry)).start()
 
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop, True)
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop, False)
-    server = Server(pool, host, port)
     await server.start()
     logger.info("Serving on %s", server.address)
     await server.serve_until_pool_ends()

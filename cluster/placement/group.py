@@ -17,7 +17,7 @@ from shardstep.cluster.placement.actor import Place, RankActor
 from shardstep.cluster.placement.faults import GroupFailed, check_wanted
 from shardstep.cluster.placement.processes import end_processes
 from shardstep.cluster.placement.reservation import Reservation
-from shardstep.cluster.placement.watch import Watch
+from shardstep.cluster.placement.watch import Patience, Watch
 from shardstep.engine.errors import EngineError, GroupBroken
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
 
@@ -29,36 +29,45 @@ _PROBES = "probes"  # A second thread in each actor, which answers while the fir
 
 
 class Group:
-    def __init__(self, reservation: Reservation, config: GroupConfig, stopping: Event, silence_limit: float) -> None:
-        """While it starts, a rank may be slow, but not silent for over `silence_limit` seconds."""
+    def __init__(self, reservation: Reservation, config: GroupConfig, stopping: Event) -> None:
         self.places: list[Place] = []
         self.ready: list[Ready] = []
         self._config, self._stopping, self._on_gpus = config, stopping, reservation.on_gpus
         actor_class = ray.remote(concurrency_groups={_PROBES: 1})(RankActor)  # type: ignore[call-overload]
         self._actors = [actor_class.options(**reservation.actor_options(rank)).remote() for rank in range(config.tp)]
-        self.watch = Watch(self._probe, config.tp, config.collective_timeout, silence_limit)
 
-    def seat(self, environment: dict[str, str]) -> Rendezvous:
+    def allow(self, patience: Patience) -> None:
+        """For what is called next."""
+        self.watch = Watch(self._probe, self._config.tp, patience)
+
+    def locate(self, environment: dict[str, str]) -> None:
+        answers = [actor.locate.remote(environment).future() for actor in self._actors]
+        try:
+            self._await(answers, "starting")
+        finally:  # Those that did answer must be ended too.
+            self.places = [answer.result() for answer in answers if answer.done() and not answer.exception()]
+
+    def seat(self) -> Rendezvous:
         """Tell each rank its place in the group. Returns where rank 0 waits."""
-        self.places = places = self._await([actor.locate.remote(environment) for actor in self._actors], "starting")
+        places = self.places
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
         seating = []
         for rank, (actor, place) in enumerate(zip(self._actors, places, strict=True)):
             neighbours = tuple(index for index, other in enumerate(places) if other.node == place.node)
             gpus = [places[other].gpu for other in neighbours] if self._on_gpus else []
             seat = Seat(rank, place.host, neighbours, cores[place.node], neighbours.index(rank) if gpus else None)
-            seating.append(actor.seat.remote(self._config, seat, gpus))
+            seating.append(actor.seat.remote(self._config, seat, gpus).future())
         rendezvous: Rendezvous = self._await(seating, "starting")[0]
         return rendezvous
 
     def load(self, rendezvous: Rendezvous) -> None:
-        self.ready = self._await([actor.load.remote(rendezvous) for actor in self._actors], "loading")
+        self.ready = self._await([actor.load.remote(rendezvous).future() for actor in self._actors], "loading")
 
     def run(self) -> list[int]:
         """Step until every rank has stopped, and return each one's last step. If one fails, this raises at once."""
         check_wanted(self._stopping)
-        self.watch = Watch(self._probe, self._config.tp, self._config.stall_timeout, math.inf)
-        return self._await([actor.run.remote() for actor in self._actors], "running")
+        self.allow(Patience(self._config.stall_timeout, math.inf))
+        return self._await([actor.run.remote().future() for actor in self._actors], "running")
 
     def remove(self) -> None:
         """Returns when the processes have gone, so that their memory is free for the next."""
@@ -91,12 +100,11 @@ class Group:
         future: Future[int] = self._actors[rank].progress.options(concurrency_group=_PROBES).remote().future()
         return future
 
-    def _await(self, calls: list[Any], doing: str) -> list[Any]:
+    def _await(self, futures: "list[Future[Any]]", doing: str) -> list[Any]:
         """Each rank's answer. Of several failures, the one reported is the cause, not the others' noticing it.
 
         Futures, not `ray.wait`: if the user shuts Ray down, that would hang, or start a new Ray without our settings.
         """
-        futures = [call.future() for call in calls]
         pending, echo, deadline = set(futures), None, math.inf
         while pending and time.monotonic() < deadline and check_wanted(self._stopping):
             if stall := self.watch.poll():

@@ -2,16 +2,20 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardstep.cluster.api.errors import Unavailable
+from ray.exceptions import RayError
+
+from shardstep.cluster.api.errors import Unavailable, describe
 from shardstep.cluster.api.results import Worker
 from shardstep.cluster.placement.channel import Channel
 from shardstep.cluster.placement.faults import GroupFailed
 from shardstep.cluster.placement.group import Group
 from shardstep.cluster.placement.reservation import Reservation
 from shardstep.cluster.placement.runtime import Runtime
+from shardstep.cluster.placement.watch import Patience
 from shardstep.engine.core.messages import Command, Report
 from shardstep.worker.config import GroupConfig, Ready
 from shardstep.worker.wire import Stop
@@ -19,7 +23,8 @@ from shardstep.worker.wire import Stop
 logger = logging.getLogger(__name__)
 
 # Loading a library holds a rank's interpreter, and the first time it may come from a slow disk.
-_FIRST_SILENCE_SECONDS, _LATER_SILENCE_SECONDS = 120.0, 10.0
+_COLD = Patience(stall=600, silence=120)
+_WARM = Patience(stall=30, silence=10)
 
 
 class Replica:
@@ -35,6 +40,8 @@ class Replica:
         self._reservation = Reservation(config.tp, on_gpus, runtime.is_embedded)
         self._kernels: set[str] = set()
         self._places: list[tuple[int, str]] = []
+        self._warm_nodes: set[str] = set()
+        self._longest_start = 0.0
         self._group: Group | None = None
         self._channel: Channel | None = None
 
@@ -50,13 +57,31 @@ class Replica:
             for index, (rank, (pid, node)) in enumerate(zip(self.ready, self._places, strict=True))
         ]
 
+    @property
+    def probe_length(self) -> int:
+        """Enough for a prefill over two pages and a decode, if the cache and the context have room."""
+        shape = self.ready[0].shape
+        return shape.max_length(min(shape.page_size + 3, self._config.spec.max_positions))
+
     def start(self) -> None:
+        try:
+            self._start()
+        except RayError as error:
+            raise GroupFailed(f"Ray could not start the ranks: {describe(error)}") from error
+
+    def _start(self) -> None:
         self._reservation.wait(self._placement_timeout, self.stopping)
-        silence = max(self._config.stall_timeout, _LATER_SILENCE_SECONDS if self.ready else _FIRST_SILENCE_SECONDS)
-        group = self._group = Group(self._reservation, self._config, self.stopping, silence)
-        rendezvous = group.seat(self._runtime.actor_environment)
+        began = time.monotonic()
+        group = self._group = Group(self._reservation, self._config, self.stopping)
+        group.allow(self._patience(is_warm=bool(self.ready) and self._runtime.is_embedded))
+        group.locate(self._runtime.actor_environment)
         self._places = [(place.process.pid, place.node) for place in group.places]
+        nodes = {place.node for place in group.places}
+        group.allow(self._patience(is_warm=nodes <= self._warm_nodes))
+        rendezvous = group.seat()
         group.load(rendezvous)
+        self._warm_nodes |= nodes
+        self._longest_start = max(self._longest_start, time.monotonic() - began)
         kernels = self._kernels | {rank.kernels for rank in group.ready}
         if len(kernels) > 1:
             unlike = f"the ranks run on unlike kernels, {' and '.join(sorted(kernels))}"
@@ -114,3 +139,7 @@ class Replica:
     def close(self) -> None:
         self.take_down()
         self._reservation.release()
+
+    def _patience(self, is_warm: bool) -> Patience:
+        stall, silence = _WARM._replace(stall=_WARM.stall + 3 * self._longest_start) if is_warm else _COLD
+        return Patience(max(stall, self._config.stall_timeout), max(silence, self._config.stall_timeout))

@@ -3,22 +3,29 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
-_PROBES_A_LIMIT = 10
+_PROBES_A_LIMIT = 16
 _MAX_PROBE_SECONDS = 3.0
 _MAX_POLL_SECONDS = 0.25
+
+
+class Patience(NamedTuple):
+    """In seconds."""
+
+    stall: float
+    """Without progress on any rank."""
+    silence: float
+    """Without an answer from some rank."""
 
 
 class Watch:
     """Asks each rank for its count of progress, but only while nothing else shows that the group is working."""
 
-    def __init__(
-        self, probe: Callable[[int], "Future[int]"], size: int, stall_limit: float, silence_limit: float
-    ) -> None:
-        """The limits are in seconds: without progress on any rank, and without an answer from some rank."""
+    def __init__(self, probe: Callable[[int], "Future[int]"], size: int, patience: Patience) -> None:
         self._probe = probe
-        self._stall_limit, self._silence_limit = stall_limit, silence_limit
-        self._interval = min(min(stall_limit, silence_limit) / _PROBES_A_LIMIT, _MAX_PROBE_SECONDS)
+        self._stall_limit, self._silence_limit = patience
+        self._interval = min(min(patience) / _PROBES_A_LIMIT, _MAX_PROBE_SECONDS)
         self.poll_seconds = min(self._interval / 2, _MAX_POLL_SECONDS)
         self._counts = [0] * size
         self._asked: dict[int, tuple[Future[int], float]] = {}
@@ -40,13 +47,13 @@ class Watch:
                     self._counts[rank] = answer.result()
                     self.note_progress()
         waits = {rank: self._now - asked for rank, (_, asked) in self._asked.items()}
-        # Progress is seen up to an interval and a poll late, and the limit is to hold all the same.
-        is_stalled = self._now - self._last_progress > self._stall_limit - self._interval - 2 * self.poll_seconds
+        # Progress is seen up to an interval and a few polls late, and the limit is to hold all the same.
+        is_stalled = self._now - self._last_progress > self._stall_limit - self._interval - 3 * self.poll_seconds
         limit = self._interval if is_stalled else self._silence_limit
         if silent := [rank for rank, wait in waits.items() if wait > limit]:
             return f"Rank {' and '.join(map(str, silent))} stopped answering"
         if is_stalled:
-            return f"No rank made progress for {self._stall_limit:g} s"
+            return f"No rank made progress for {self._stall_limit:.3g} s"
         if self._now - max(self._last_progress - self.poll_seconds, self._last_asked) >= self._interval:
             self._last_asked = self._now
             for rank in range(len(self._counts)):

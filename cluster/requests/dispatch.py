@@ -1,15 +1,18 @@
 """Which requests the group is given, and which of them is to blame when it fails.
 
 A new group first gets a probe of our own, which shows that it can step at all. Then each request with enough strikes
-runs alone, for one token. If the group fails under it, it is the cause. When all have passed, every request resumes.
+runs alone, for one token. If a group fails under it twice, it is the cause: once could be chance. When all have passed,
+every request resumes.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from shardstep.cluster.requests.entry import Entry
-from shardstep.cluster.requests.restarts import STRIKES_FOR_TRIAL, Blame
+from shardstep.cluster.requests.restarts import Blame
 from shardstep.engine.core.messages import Admit, Command, Output, SamplingRule
+
+_STRIKES_FOR_TRIAL, _STRIKES_TO_FAIL = 2, 4
 
 
 @dataclass
@@ -27,6 +30,12 @@ class Dispatch:
         self._next_id = 0
         self._is_open = True
         self._trial: _Trial | None = None
+        self._probe_length = 2
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the group is given every request."""
+        return self._is_open
 
     def take_ids(self, count: int) -> int:
         self._next_id += count
@@ -41,34 +50,33 @@ class Dispatch:
         tried, was_open = self._trial.entry if self._trial else None, self._is_open
         self._trial, self._is_open = None, False
         # If none had started, the fault may yet lie in scheduling one.
-        suspects = [entry for entry in self._entries if entry.is_running] or list(self._entries)
+        running = [entry for entry in self._entries if entry.is_running] or list(self._entries)
         for entry in self._entries:
             entry.is_running = False
-        if tried and tried.strikes >= STRIKES_FOR_TRIAL:  # Else one of its choices has just had a token.
-            for entry in self._entries:
-                entry.strikes = min(entry.strikes, STRIKES_FOR_TRIAL - 1)
-            return Blame.REQUEST, tried
-        if not (tried or (was_open and suspects)):
+        if not (was_open or tried):
             return Blame.GROUP, None
-        for entry in suspects:
+        for entry in [tried] if tried else running:
             entry.strikes += 1
-        return Blame.UNKNOWN, None
+        if tried and tried.strikes >= _STRIKES_TO_FAIL:
+            for entry in self._entries:
+                entry.strikes = min(entry.strikes, _STRIKES_FOR_TRIAL - 1)
+            return Blame.REQUEST, tried
+        return Blame.UNKNOWN if running else Blame.IDLE, None
 
-    def probe(self) -> None:
-        """A new group is ready."""
-        sequence_id = self.take_ids(1)
-        self._trial = _Trial(None, {sequence_id})
-        self._send(Admit(sequence_id, [0], 1, 2, SamplingRule()))
+    def begin(self, probe_length: int) -> None:
+        """A new group is ready. The probe is a prefill and a decode, with that many tokens in all."""
+        self._probe_length = max(probe_length, 2)
+        self._probe()
 
     def forget(self, entry: Entry) -> None:
         """It was cut short. If it was on trial, its step may yet fail, and the next suspect must not be blamed."""
         if self._trial and self._trial.entry is entry:
-            self.probe()
+            self._probe()
 
     def receive(self, output: Output) -> Output:
         """The output as it would have been outside a trial, whose limit of one token is not the request's."""
         trial = self._trial
-        if not trial or output.sequence_id not in trial.awaited:
+        if not (trial and output.finish_reason and output.sequence_id in trial.awaited):
             return output
         trial.awaited.remove(output.sequence_id)
         if trial.entry and output.finish_reason == "length" and trial.entry.tokens_left(output.sequence_id) > 1:
@@ -79,7 +87,7 @@ class Dispatch:
         """After each report."""
         if not self._trial or self._trial.awaited:
             return
-        suspect = next((entry for entry in self._entries if entry.strikes >= STRIKES_FOR_TRIAL), None)
+        suspect = next((entry for entry in self._entries if entry.strikes >= _STRIKES_FOR_TRIAL), None)
         if suspect:
             commands = [
                 command._replace(max_length=len(command.token_ids) + 1, holds_pages=False)
@@ -91,3 +99,8 @@ class Dispatch:
             self._trial, self._is_open = None, True
         for command in commands:
             self._send(command)
+
+    def _probe(self) -> None:
+        sequence_id, num_prompt = self.take_ids(1), max(self._probe_length - 2, 1)
+        self._trial = _Trial(None, {sequence_id})
+        self._send(Admit(sequence_id, [0] * num_prompt, num_prompt, self._probe_length, SamplingRule()))

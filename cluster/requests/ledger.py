@@ -27,6 +27,7 @@ class Ledger:
         self._dispatch = Dispatch(send, self._entries.values())
         self._earlier_load = Load()
         self._of_sequence: dict[int, Entry] = {}
+        self._unstarted: set[str] = set()
         self._held: dict[str, list[int]] = {}
         self._deadlines = Timers()
         self._hold_ends = Timers()
@@ -51,7 +52,7 @@ class Ledger:
     def check_room(self, request_id: str) -> None:
         if request_id in self._entries:
             raise InvalidRequest(f"A request with the id {request_id!r} is still open.")
-        if (waiting := min(self.num_waiting, len(self._entries))) >= self._max_queue:
+        if (waiting := len(self._unstarted)) >= self._max_queue:
             raise Overloaded(f"{waiting:,} requests are waiting, and max_queue is {self._max_queue:,}.")
 
     def open(self, request: Request, command: Admit, handle: Handle, now: float) -> None:
@@ -61,22 +62,24 @@ class Ledger:
         self._of_sequence.update(dict.fromkeys(entry.sequence_ids, entry))
         if request.timeout is not None:
             self._deadlines.set(request.request_id, now + request.timeout)
+        self._unstarted.add(request.request_id)
         self._dispatch.admit(entry)
 
     def record(self, report: Report, now: float) -> bool:
-        """Returns whether any request has gained a token."""
+        """Returns whether any request has gained a token. One that it gains alone, on trial, proves too little."""
         load, earlier, has_gained = report.load, self._earlier_load, False
         self.load = load._replace(preemptions=earlier.preemptions + load.preemptions, swaps=earlier.swaps + load.swaps)
         for sequence_id, num_cached in report.started:
             if entry := self._of_sequence.get(sequence_id):
                 entry.start(num_cached, now)
+                self._unstarted.discard(entry.request.request_id)
         for sequence_id, sample in report.scored:
             if entry := self._of_sequence.get(sequence_id):
                 entry.scores.append(sample)
         for output in map(self._dispatch.receive, report.outputs):
             if entry := self._of_sequence.get(output.sequence_id):
                 self._add(entry, output, now)
-                has_gained = True
+                has_gained |= self._dispatch.is_open and output.finish_reason != "error"
         self._dispatch.advance()
         return has_gained
 
@@ -89,8 +92,8 @@ class Ledger:
             self._cut_short(culprit, "error", now, Error(ShardstepError.code, message))
         return blame
 
-    def resume(self) -> None:
-        self._dispatch.probe()
+    def resume(self, probe_length: int) -> None:
+        self._dispatch.begin(probe_length)
 
     def cancel(self, handle: Handle, now: float) -> None:
         if not handle.done():
@@ -139,6 +142,7 @@ class Ledger:
 
     def _close(self, entry: Entry) -> None:
         del self._entries[entry.request.request_id]
+        self._unstarted.discard(entry.request.request_id)
         self._deadlines.clear(entry.request.request_id)
         for sequence_id in entry.sequence_ids:
             self._of_sequence.pop(sequence_id, None)

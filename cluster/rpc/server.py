@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -35,6 +36,7 @@ _OPTIONS = (
 )
 _WATCH_SECONDS = 0.1
 _FLUSH_SECONDS = 2.0
+_UNBOUNDED_SECONDS = 1e6
 
 
 def check_port(host: str, port: int) -> None:
@@ -49,6 +51,7 @@ def check_port(host: str, port: int) -> None:
 class Server:
     def __init__(self, pool: "Pool", host: str, port: int) -> None:
         self._pool = pool
+        self._deliver_until = 0.0
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health: Any = health.aio.HealthServicer()
         service: Any = GenerationService(pool)
@@ -64,6 +67,10 @@ class Server:
         await self._health.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
 
+    def deliver_within(self, seconds: float) -> None:
+        """Once the pool has ended, slow readers have until that long from now to take the rest of their answers."""
+        self._deliver_until = time.monotonic() + seconds
+
     async def serve_until_pool_ends(self) -> None:
         """Health follows the pool: NOT_SERVING while it recovers, and from the moment it drains or fails."""
         shown = "serving"
@@ -74,7 +81,11 @@ class Server:
                     await self._health.set(name, statuses.SERVING if state == "serving" else statuses.NOT_SERVING)
             await asyncio.sleep(_WATCH_SECONDS)
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(_FLUSH_SECONDS)
+        delivering = asyncio.ensure_future(self._server.stop(_UNBOUNDED_SECONDS))
+        while not delivering.done() and time.monotonic() < self._deliver_until:
+            await asyncio.wait([delivering], timeout=_WATCH_SECONDS)
+        await asyncio.wait([delivering], timeout=_FLUSH_SECONDS)
+        await self._server.stop(0)
 
 
 def _address(host: str, port: int) -> str:

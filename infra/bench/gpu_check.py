@@ -10,14 +10,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 _ROOT = Path(__file__).parents[2]
-_NEEDED = ("torch", "triton", "transformers", "msgpack", "xxhash", "psutil", "pytest", "xdist")
+_NEEDED = ("torch", "triton", "transformers", "msgpack", "xxhash", "psutil", "pytest", "pytest_timeout", "xdist")
 _TESTS = ("tests/gpu", "tests/engine/kernels/test_contract.py", "tests/engine/kernels/test_sampling.py")
-_SECONDS, _TEST_SECONDS, _OWN_SECONDS = 465, 270, 100  # The whole, and the most that a part may take of it.
+_SECONDS, _TEST_SECONDS, _OWN_SECONDS = 460, 240, 90  # The whole, and the most that a part may take of it.
 _TARGETS = {"throughput_over_transformers": 1.5, "decode_share_of_bandwidth_limit": 0.7}
 
 
@@ -62,7 +63,18 @@ def _run_tests(rehearses: bool) -> dict[str, Any]:
     workers = ["-k", "lookup"] if rehearses else ["-n", str(min(len(os.sched_getaffinity(0)), 16)), "--dist=worksteal"]
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder) / "results.xml"
-        command = ["-m", "pytest", "-q", "-m", "gpu", f"--junitxml={results}", "--durations=5", *workers, *_TESTS]
+        command = [
+            "-m",
+            "pytest",
+            "-q",
+            "-m",
+            "gpu",
+            f"--junitxml={results}",
+            "--durations=5",
+            "--timeout=150",
+            *workers,
+            *_TESTS,
+        ]
         error = _run(command, _TEST_SECONDS, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"})
         cases = list(ElementTree.parse(results).iter("testcase")) if results.exists() else []
 
@@ -90,19 +102,23 @@ def _run(arguments: list[str], seconds: float, **options: Any) -> str | None:
     try:
         return f"ended with code {code}" if (code := process.wait(seconds)) else None
     except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)  # pytest then writes the results that it has.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
         return f"was stopped after {seconds:.0f} s"
     finally:
-        if process.poll() is None:
+        with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        process.wait()
 
 
 def _compare(own: dict[str, Any], peer: dict[str, Any]) -> dict[str, Any]:
     found = {}
     if "default" in own:
         found["decode_share_of_bandwidth_limit"] = own["default"]["decode_rate"] / own["decode_limit"]
-        if rates := [figures["throughput"] for figures in peer.values() if isinstance(figures, dict)]:
-            found["throughput_over_transformers"] = own["default"]["throughput"] / max(rates)
+        if "error" not in peer:  # Else its best setting may be one that did not finish.
+            best = max(figures["throughput"] for figures in peer.values())
+            found["throughput_over_transformers"] = own["default"]["throughput"] / best
     return {
         name: {"found": round(value, 3), "target": _TARGETS[name], "is_met": value >= _TARGETS[name]}
         for name, value in found.items()

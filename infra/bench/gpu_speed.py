@@ -31,7 +31,8 @@ from shardstep.worker.wire import Stop
 
 Requests = list[tuple[list[int], int]]
 _NUM_RUNS = 3
-_PEER_SECONDS = 15  # A setting that takes longer than this for one run is not run again.
+_MAX_DIFFERENCE = 0.15  # As a share of the spread of the logprobs. Both sides round to bf16, in different places.
+_PEER_SECONDS = 10  # A setting that takes longer than this for one run is not run again.
 
 
 class Size(NamedTuple):
@@ -173,7 +174,9 @@ def time_shardstep(size: Size) -> Iterator[dict[str, Any]]:
             figures = {"kernels": engine.ready.kernels, "load_seconds": round(time.perf_counter() - start, 1)}
             reports = engine.run([(prompt, 1)], num_prompt_alternatives=0)
             found = torch.tensor([scored.sample.logprob for report in reports for scored in report.scored])
-            figures["mean_logprob_difference"] = round(float((found - expected).abs().mean()), 4)
+            figures["mean_logprob_difference"] = difference = round(float((found - expected).abs().mean()), 4)
+            if not difference < _MAX_DIFFERENCE * float(expected.std()):
+                raise RuntimeError(f"The logprobs differ from those of transformers, by {difference} on average.")
             figures["decode_rate"] = statistics.median(engine.decode_rate(prompt, length) for _ in range(_NUM_RUNS))
             yield {name: figures | measure_throughput(size, engine.generate, float("inf"))}
 

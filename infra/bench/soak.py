@@ -10,14 +10,18 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import psutil
 
 from shardstep import Pool, Result, Sampling
+from shardstep.cluster.api.results import Choice
 
 _WORDS = ("the", "a", "river", "city", "code", "story", "why", "seven", "old", "winter", "日本", "café", "😀")
 _MEMORY_SLACK = 1.1
+_TARGET_SECONDS = 5.0
 
 
 class Job(NamedTuple):
@@ -54,23 +58,35 @@ def stream(pool: Pool, job: Job) -> Result:
     return result
 
 
-def agrees(result: Result, expected: Result) -> bool:
-    """A cancelled choice must be a beginning of its undisturbed one."""
+def stream_all(pool: Pool, jobs: list[Job], at_once: int) -> list[Result]:
+    with ThreadPoolExecutor(at_once) as threads:
+        return list(threads.map(lambda job: stream(pool, job), jobs))
+
+
+def agrees(job: Job, result: Result, expected: Result) -> bool:
+    """A choice that was cancelled on purpose must be a beginning of its undisturbed one."""
+
+    def bits(choice: Choice) -> list[tuple[int, float]]:
+        return list(zip(choice.token_ids, choice.logprobs or (), strict=True))
+
     return result.error is None and all(
-        found == whole
-        or (found.finish_reason == "cancelled" and found.token_ids == whole.token_ids[: len(found.token_ids)])
+        bits(found) == bits(whole)[: len(found.token_ids)]
+        if found.finish_reason == "cancelled" and job.cancel_after is not None
+        else replace(found, timestamps=None) == replace(whole, timestamps=None)
         for found, whole in zip(result.choices, expected.choices, strict=True)
     )
 
 
 def kill_a_rank(pool: Pool, rng: random.Random) -> float:
-    """Returns the seconds until a request that is made at that moment has its token."""
-    restarts, start = pool.status().restarts, time.monotonic()
-    os.kill(rng.choice(pool.status().workers).pid, signal.SIGKILL)
-    while pool.status().restarts == restarts:
-        time.sleep(0.01)
-    pool.submit("a", Sampling(max_tokens=1), priority=-1).result()
-    return time.monotonic() - start
+    """Under a stream of its own. Returns the longest gap between two of that stream's tokens."""
+    handle = pool.submit("Once upon a time", Sampling(max_tokens=48, ignore_eos=True, timestamps=True))
+    pid = rng.choice(pool.status().workers).pid
+    next(iter(handle))
+    os.kill(pid, signal.SIGKILL)
+    result = handle.result()
+    if result.error:
+        raise SystemExit(result.error.message)
+    return max(later - earlier for earlier, later in pairwise(result.choices[0].timestamps or ()))
 
 
 def measure(pool: Pool) -> dict[str, int]:
@@ -99,8 +115,10 @@ def main() -> int:
     args, rng = parser.parse_args(), random.Random(0)
     jobs = [make_job(rng) for _ in range(args.streams)]
     with Pool(args.model, tp=args.tp, cache_tokens=2048) as pool:
-        with ThreadPoolExecutor(args.at_once) as threads:
-            expected = list(threads.map(lambda job: stream(pool, job._replace(cancel_after=None)), jobs))
+        whole_jobs, num_warming = [job._replace(cancel_after=None) for job in jobs], len(jobs) // 10
+        expected = stream_all(pool, whole_jobs[:num_warming], args.at_once)
+        warm = measure(pool)
+        expected += stream_all(pool, whole_jobs[num_warming:], args.at_once)
         before, pauses = measure(pool), []
         with ThreadPoolExecutor(args.at_once) as threads:
             outcomes = [threads.submit(stream, pool, job) for job in jobs]
@@ -114,11 +132,12 @@ def main() -> int:
     report = {
         "streams": len(results),
         "cancelled": sum(any(choice.finish_reason == "cancelled" for choice in each.choices) for each in results),
-        "differing": sum(not agrees(*pair) for pair in zip(results, expected, strict=True)),
+        "differing": sum(not agrees(*trio) for trio in zip(jobs, results, expected, strict=True)),
         "restarts": restarts,
         "grown": [
             name for name, size in before.items() if after[name] > size * (_MEMORY_SLACK if "mib" in name else 1)
         ],
+        "warm": warm,
         "before": before,
         "after": after,
     }
@@ -126,8 +145,11 @@ def main() -> int:
         report[name] = (
             {"median": round(statistics.median(seconds), 1), "most": round(max(seconds), 1)} if seconds else {}
         )
+    # The last ranks are young, so a leak of theirs would show only over the undisturbed run.
+    report["grown"] += ["ranks_mib, undisturbed"] * (before["ranks_mib"] > warm["ranks_mib"] * _MEMORY_SLACK)
+    report["is_quick"] = max(alone, default=0) <= _TARGET_SECONDS
     print(json.dumps(report, indent=2))
-    return 1 if report["differing"] or report["grown"] else 0
+    return 1 if report["differing"] or report["grown"] or restarts != args.kills or not report["is_quick"] else 0
 
 
 if __name__ == "__main__":

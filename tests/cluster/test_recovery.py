@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 
 import grpc
@@ -98,11 +99,13 @@ def _is_alive(process):
     [
         ([(0, "prefill", "SIGKILL"), (1, "decode", "SIGKILL")], "Rank 1 died while running"),
         ([(1, "prefill", "SIGKILL"), (0, "load", "SIGKILL")], "Rank 0 died while loading"),
-        ([(0, "decode", "SIGKILL"), (1, "load", "SIGKILL"), (1, "replay", "SIGKILL")], "Rank 1 died while loading"),
-        ([(1, "decode", "raise"), (0, "replay", "SIGKILL")], "Rank 1 failed while running: RuntimeError: planted"),
+        ([(0, "decode", "SIGKILL"), (1, "load", "SIGKILL")], "Rank 1 died while loading"),
+        (
+            [(1, "decode", "raise"), (0, "replay", "SIGKILL"), (0, "replay", "SIGKILL")],
+            "Rank 1 failed while running: RuntimeError: planted",
+        ),
         ([(0, "decode", "out of memory")], "Rank 0 failed while running: MemoryError"),
-        ([(1, "decode", "SIGSTOP")], "Rank 1 stopped answering"),
-        ([(0, "decode", 3600)], "No rank made progress for 2 s"),
+        ([(1, "decode", "SIGSTOP"), (0, "load", "SIGSTOP")], "Rank 0 stopped answering while loading"),
         ([(1, "decode", "diverge")], "schedules differ, so none ran the step (rank 0: step"),
     ],
     ids=str,
@@ -118,27 +121,30 @@ def test_streams_come_out_whole_after_faults(frail, cues, requests, undisturbed,
     wait_until(lambda: is_empty(frail))
 
 
-@pytest.mark.parametrize(("num_tokens", "fault"), [(0, "SIGKILL"), (9, "raise")])
+@pytest.mark.parametrize(("num_tokens", "fault"), [(0, "SIGKILL"), (9, 3600)])
 def test_a_poisoned_request_fails_alone_and_costs_none_of_the_budget(
     frail, cues, requests, undisturbed, num_tokens, fault
 ):
     restarts = frail.status().restarts
     cues.add(1, "poison", fault, repeats=True)
-    *others, (choices, _, _, error) = stream_all(frail, [*requests, ([POISON, num_tokens], greedy(30))])
+    *others, (choices, _, _, error) = stream_all(frail, [*requests, ([POISON, num_tokens], greedy(30, n=2))])
     assert others == undisturbed
-    assert error.code == "internal" and "also when it ran alone. Rank 1" in error.message
+    assert error.code == "internal" and "also when it ran alone" in error.message
     assert (len(choices[0].token_ids), choices[0].finish_reason) == (num_tokens, "error")
     assert frail.submit("a", greedy(1)).result().error is None
-    assert frail.status().restarts == restarts + 3  # More than max_restarts.
+    assert frail.status().restarts == restarts + 4  # More than max_restarts.
+
+
+@contextmanager
+def served(pool):
+    """Yields a client, and a function that asks for the server's health."""
+    with serving(pool) as address, grpc.insecure_channel(address) as channel, Client(address) as client:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        yield client, lambda: check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
 
 
 def test_health_fails_for_a_stopped_rank_and_requests_wait_for_the_new_group(frail, requests, undisturbed):
-    with serving(frail) as address, grpc.insecure_channel(address) as channel, Client(address) as client:
-
-        def is_healthy():
-            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-            return reply.status == reply.SERVING
-
+    with served(frail) as (client, is_healthy):
         assert is_healthy()
         os.kill(frail.status().workers[0].pid, signal.SIGSTOP)
         wait_until(lambda: not is_healthy())
@@ -151,16 +157,21 @@ def test_health_fails_for_a_stopped_rank_and_requests_wait_for_the_new_group(fra
 def test_a_slow_load_idleness_and_a_long_step_are_no_stall(cues, tmp_path):
     sizes = {"hidden_size": 384, "num_hidden_layers": 8, "max_position_embeddings": 1 << 16}
     folder = models.save(models.make_model("llama", **sizes), tmp_path)
-    cues.add(0, "load", 2)
-    options = {"stall_timeout": 1, "max_restarts": 0, "max_batch_tokens": 1 << 16, "prefix_cache": False}
-    with Pool(folder, cache_tokens=1 << 16, **options) as pool:
+    options = {"tp": 2, "stall_timeout": 1, "max_batch_tokens": 1 << 16, "prefix_cache": False}
+    with Pool(folder, cache_tokens=1 << 16, **options) as pool, served(pool) as (_, is_healthy):
+        cues.add(0, "step", "SIGKILL")
+        cues.add(1, "load", 2)
+        pool.submit([1], greedy(1)).result()
         time.sleep(2)
         length, seconds = 3000, 0
         while seconds < 2:  # However quick the machine, until one step outlasts the timeout.
             length *= 2
-            result = pool.submit([1] * length, greedy(1)).result()
-            seconds = result.timings.total
-            assert result.error is None and pool.status().state == "serving"
+            handle = pool.submit([1] * length, greedy(1))
+            while not handle.done():
+                assert is_healthy()
+                time.sleep(0.1)
+            seconds = handle.result().timings.total
+        assert pool.status().restarts == 1
 
 
 def test_a_rank_that_dies_in_the_first_load_ends_the_start_and_leaves_no_process(cues, tiny, monkeypatch):

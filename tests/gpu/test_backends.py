@@ -21,15 +21,15 @@ def choose(monkeypatch, tmp_path):
     """On a GPU that is only described, with the named modules installed."""
 
     def run(installed=STAND_INS, gpu=(9, False), model=("llama", FITTING), **options):
-        for name in (*STAND_INS, "kernels"):
-            monkeypatch.setitem(sys.modules, name, installed.get(name))
-        monkeypatch.setattr(backend, "describe_gpu", lambda _: gpu)
-        monkeypatch.setattr(backend, "_check_triton", lambda _: None)
-        monkeypatch.setattr(Gpu, "of", lambda _: Gpu(1 << 16, 1))
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
         config = make_config(
             models.save(models.make_model(model[0], **model[1]), tmp_path), **{"dtype": "bfloat16"} | options
         )
+        for name in (*STAND_INS, "kernels"):
+            monkeypatch.setitem(sys.modules, name, installed.get(name))
+        monkeypatch.setattr(backend, "describe_gpu", lambda _: gpu)
+        monkeypatch.setattr(backend, "_check_triton", lambda *_: None)
+        monkeypatch.setattr(Gpu, "of", lambda _: Gpu(1 << 16, 1))
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
         return backend.choose_backend(config, torch.device("cuda", 0), 1)
 
     return run
@@ -40,8 +40,14 @@ def choose(monkeypatch, tmp_path):
     [
         ({}, "flash_attention_3", 16, ""),
         ({"gpu": (8, False)}, "flash_attention_2", 256, "does not run on compute capability 8"),
-        ({"gpu": (9, True)}, "flash_attention_2", 256, "does not run on AMD GPUs"),
+        ({"gpu": (9, True)}, "triton (GPU)", 16, "does not run on AMD GPUs"),
         ({"gpu": (8, False), "page_size": 32}, "triton (GPU)", 16, "a multiple of 256, not 32"),
+        (
+            {"gpu": (8, False), "model": ("llama", FITTING | {"max_position_embeddings": 1 << 17})},
+            "triton (GPU)",
+            16,
+            "longest context",
+        ),
         ({"installed": {}}, "triton (GPU)", 16, "flash_attn is not installed"),
         ({"dtype": "float32"}, "triton (GPU)", 16, "bfloat16 or float16, not float32"),
         ({"exact": True}, "triton (GPU)", 16, "exact=True"),

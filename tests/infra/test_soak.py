@@ -2,6 +2,7 @@ import json
 import sys
 
 import pytest
+
 import soak
 
 
@@ -13,4 +14,7 @@ def test_a_short_soak_loses_nothing(tiny, monkeypatch, capsys):
     soak.main()
     report = json.loads(capsys.readouterr().out)
     assert (report["differing"], report["restarts"], report["after"]["pages_in_use"]) == (0, 1, 0)
-    assert report["cancelled"] > 0
+    assert (
+        report["cancelled"] > 0
+        and report["after"]["driver_python_threads"] <= report["before"]["driver_python_threads"]
+    )

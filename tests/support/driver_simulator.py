@@ -56,7 +56,7 @@ def simulate_driver(seed):
 
 class _Scenario:
     def __init__(self, rng):
-        self.rng, self.reached = rng, Counter()
+        self.rng, self.reached, self.now = rng, Counter(), 0
         self.windows = rng.choice([(None,), (None, 3)])
         shape = CacheShape(
             rng.choice([1, 4]), self.windows, rng.randint(20, 40) * len(self.windows), rng.choice([0, 50])
@@ -65,7 +65,7 @@ class _Scenario:
         self.poisons, self.requests, self.cancelled = {}, [], set()
         overlaps = rng.random() < 0.5
         self.make_group = lambda: FakeGroup(limits, shape, overlaps, self.poisons)
-        self.group, self.restarts, self.kills_in_a_row = self.make_group(), Restarts(4), 0
+        self.group, self.restarts, self.kills_in_a_row = self.make_group(), Restarts(9), 0
         self.ledger = Ledger(lambda command: self.group and self.group.commands.append(command), decode, 1000)
 
     def run(self):
@@ -77,6 +77,8 @@ class _Scenario:
                 handle = rng.choice(self.requests)[0]
                 self.cancelled |= set() if handle.done() else {handle}
                 self.ledger.cancel(handle, 0)
+            self.now += 1
+            self.ledger.expire(self.now)
             self.advance()
             if len(self.requests) == num_requests and self.ledger.is_empty:
                 break
@@ -97,21 +99,23 @@ class _Scenario:
         if rng.random() < 0.1:
             self.poisons[seed] = rng.randrange(len(prompt) - 1, admit.max_length)
         sampling = Sampling(stop=stop, prompt_logprobs=0 if is_scored else None)
-        request = check_request(prompt, sampling, None, 0, None, hold)
+        request = check_request(prompt, sampling, None, 0, rng.choice([None] * 7 + [60]), hold)
         handle = Handle(request.request_id, sampling, admit.num_choices, lambda: None)
         self.requests.append((handle, admit, stop or ()))
-        self.ledger.open(request, admit, handle, 0)
+        self.ledger.open(request, admit, handle, self.now)
 
     def advance(self):
         rng = self.rng
         if self.group is None:
             if rng.random() < 0.3:
                 self.group = self.make_group()
-                self.ledger.resume()
+                self.ledger.resume(rng.choice([2, 7]))
+            elif rng.random() < 0.05 and self.kills_in_a_row < 3:  # As it loads.
+                self.kills_in_a_row += 1
+                self.fail()
             return
-        # From outside, a request is never struck often enough to be taken for the cause.
-        may_kill = self.kills_in_a_row < 2 and all(entry.strikes < 2 for entry in self.ledger._entries.values())
-        if may_kill and rng.random() < 0.03:
+        # Two kills under a request on trial would make it the cause, so a poisoned batch gets only one.
+        if self.kills_in_a_row < (1 if self.poisons else 3) and rng.random() < 0.03:
             self.kills_in_a_row += 1
             self.reached["kills"] += 1
             return self.fail()
@@ -124,7 +128,7 @@ class _Scenario:
 
     def deliver(self, count):
         for _ in range(min(count, len(self.group.reports))):
-            if self.ledger.record(self.group.reports.popleft(), 0):
+            if self.ledger.record(self.group.reports.popleft(), self.now):
                 self.restarts.note_progress()
                 self.kills_in_a_row = 0
 
@@ -142,8 +146,8 @@ class _Scenario:
             text = decode(tokens[:-1] if tokens[-1] in admit.rule.stop_token_ids else tokens)
             if matches := [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]:
                 tokens, text = tokens[: min(matches)[0]], text[: min(matches)[1]]
-            if choice.finish_reason in ("cancelled", "error"):
-                assert handle in self.cancelled or result.error
+            if choice.finish_reason in ("cancelled", "timeout", "error"):
+                assert (choice.finish_reason == "cancelled") == (handle in self.cancelled)
                 assert choice.token_ids == tokens[: len(choice.token_ids)], "wrong tokens"
             else:
                 assert (choice.token_ids, choice.text) == (tokens, text), "wrong output"
@@ -152,7 +156,7 @@ class _Scenario:
 
     def check_no_page_is_left(self):
         self.poisons.clear()
-        self.ledger.expire(10)
+        self.ledger.expire(self.now + 10)
         for _ in range(10 if self.group else 0):
             self.group.step(999)
             self.deliver(999)

@@ -12,6 +12,7 @@ from shardstep import Pool, ShardstepError
 from shardstep.cluster.placement.devices import takes_gpus
 from shardstep.cluster.placement.group import Group
 from shardstep.cluster.placement.reservation import Reservation
+from shardstep.cluster.placement.watch import Patience
 from shardstep.worker.config import GroupConfig
 
 
@@ -26,8 +27,10 @@ def seat(tp):
     """Each rank's node, the GPUs it sees, the one it will take of those, and the one Ray gave it."""
     reservation, stopping = Reservation(tp, on_gpus=True, is_embedded=False), Event()
     reservation.wait(60, stopping)
-    group = Group(reservation, GroupConfig(None, (), "float32", tp, "auto", None, None, None), stopping, 60)
-    group.seat({})
+    group = Group(reservation, GroupConfig(None, (), "float32", tp, "auto", None, None, None), stopping)
+    group.allow(Patience(60, 60))
+    group.locate({})
+    group.seat()
 
     def look(actor):
         return os.environ["CUDA_VISIBLE_DEVICES"].split(","), actor._rank._seat.gpu

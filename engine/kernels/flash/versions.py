@@ -23,7 +23,6 @@ class FlashVersion:
     """The repository and version that the `kernels` package fetches."""
     generations: range
     """The major compute capabilities of NVIDIA's that it is built for."""
-    runs_on_amd: bool
     page_multiple: int
     dtypes: tuple[DType, ...] = ("bfloat16", "float16")
     head_sizes: range = range(8, 257, 8)
@@ -42,7 +41,8 @@ class FlashVersion:
 
     def load(self, generation: int, is_amd: bool) -> Any:
         """The installed package, else a prebuilt one if `kernels` is installed."""
-        if not (self.runs_on_amd if is_amd else generation in self.generations):
+        # Of its two ROCm builds, one ignores soft caps and the other page tables, both without a word.
+        if is_amd or generation not in self.generations:
             raise EngineError(f"it does not run on {'AMD GPUs' if is_amd else f'compute capability {generation}'}")
         try:
             return importlib.import_module(self.module)
@@ -58,8 +58,8 @@ class FlashVersion:
             raise EngineError(f"{cause}, and kernels cannot load {repository} ({error})") from error
 
 
-FLASH_2 = FlashVersion("flash_attention_2", "flash_attn", ("kernels-community/flash-attn2", 4), range(8, 99), True, 256)
+FLASH_2 = FlashVersion("flash_attention_2", "flash_attn", ("kernels-community/flash-attn2", 4), range(8, 99), 256)
 FLASH_3 = FlashVersion(
-    "flash_attention_3", "flash_attn_interface", ("kernels-community/flash-attn3", 2), range(9, 10), False, 1
+    "flash_attention_3", "flash_attn_interface", ("kernels-community/flash-attn3", 2), range(9, 10), 1
 )
 FASTEST_FIRST = (FLASH_3, FLASH_2)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardstep.engine import progress
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView
 from shardstep.engine.kernels.plain.layers import normalise
 
@@ -41,6 +42,7 @@ def attend(qkv: Tensor, layer: AttentionLayer, cache: CacheView, dtype: torch.dt
         is_poisoned = (visible & ~(k + v).isfinite().all(2).all(0)).any(1)
         attended = method(q[own].transpose(0, 1), k.nan_to_num(0, 0, 0), v.nan_to_num(0, 0, 0), visible, layer)
         out[own] = attended.masked_fill(is_poisoned[:, None], torch.nan).transpose(0, 1)
+        progress.tick()
     return out.flatten(1)
 
 

@@ -35,8 +35,11 @@ def multiply_by_library(x: Tensor, matrix: PlainMatrix, out: Tensor, activation:
     if is_bare and activation == IDENTITY and out.dtype == weight.dtype:
         torch.mm(x, weight.T, out=out)
     else:
+        # Logits and the residual stream must not be rounded to 16 bits on the way.
+        is_wide = out.dtype != weight.dtype and x.is_cuda and not torch.version.hip
+        product = torch.mm(x, weight.T, out_dtype=out.dtype) if is_wide else x @ weight.T
         _finish[rows, triton.cdiv(width, _FINISHED_COLUMNS)](
-            x @ weight.T, matrix.bias, out, width, out.stride(0),
+            product, matrix.bias, out, width, out.stride(0),
             COLUMNS=_FINISHED_COLUMNS, **finish_arguments(matrix, activation, accumulate),
         )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""How the work is cut up for a GPU. The sizes were tuned on an H100, and shrink to fit a smaller shared memory."""
+"""How the work is cut up for a GPU. The sizes are meant for an H100, and shrink to fit a smaller shared memory."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

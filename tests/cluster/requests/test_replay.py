@@ -4,10 +4,17 @@ from collections import Counter
 
 import pytest
 
+from shardstep import Overloaded, Sampling
+from shardstep.cluster.api.checks import check_request
+from shardstep.cluster.api.handle import Handle
 from shardstep.cluster.requests.dispatch import Dispatch
 from shardstep.cluster.requests.entry import Entry
+from shardstep.cluster.requests.ledger import Ledger
 from shardstep.cluster.requests.restarts import Blame, Restarts
-from support.driver_simulator import simulate_driver
+from shardstep.engine.core.limits import CacheShape, Limits
+from shardstep.engine.core.messages import Admit, SamplingRule
+from support.driver_simulator import decode, simulate_driver
+from support.simulator import FakeRank
 
 SEEDS = range(600)
 
@@ -52,15 +59,64 @@ def test_restarts_back_off_from_no_wait_until_the_budget_is_spent():
     assert waits(Restarts(9), *[Blame.GROUP] * 10) == [0, 0.5, 1, 2, 4, 8, 16, 30, 30, None]
 
 
-def test_progress_or_a_long_idle_life_resets_the_budget_and_the_back_off():
+def test_progress_or_a_quiet_life_resets_the_budget_and_the_back_off():
     restarts = Restarts(2)
     assert waits(restarts, Blame.GROUP, Blame.GROUP) == [0, 0.5]
     restarts.note_progress()
-    assert waits(restarts, Blame.GROUP, Blame.GROUP) == [0, 0.5]
-    assert waits(restarts, *[Blame.GROUP] * 5, uptime=3600) == [0] * 5
+    assert waits(restarts, Blame.GROUP, Blame.IDLE) == [0, 0.5]
+    assert waits(restarts, *[Blame.IDLE] * 5, uptime=30) == [0] * 5
+
+
+def test_a_long_hang_under_the_probe_is_no_quiet_life():
+    assert waits(Restarts(2), *[Blame.GROUP] * 3, uptime=3600) == [0, 0.5, None]
 
 
 def test_failures_traced_to_a_request_do_not_count():
     restarts = Restarts(1)
-    assert waits(restarts, *[Blame.UNKNOWN, Blame.UNKNOWN, Blame.REQUEST] * 3) == [0, 0.5, 0] * 3
+    assert waits(restarts, *([Blame.UNKNOWN] * 3 + [Blame.REQUEST]) * 3) == [0, 0.5, 1, 0] * 3
     assert waits(restarts, Blame.UNKNOWN, Blame.GROUP) == [0, None]
+
+
+class Bench:
+    """A ledger with two running requests, before a fake rank."""
+
+    def __init__(self, max_queue=9):
+        self.commands = []
+        self.ledger = Ledger(self.commands.append, decode, max_queue)
+        self.renew()
+        for _ in range(2):
+            self.submit()
+            self.step()
+
+    def submit(self):
+        request = check_request([1], Sampling(), None, 0, None, None)
+        handle = Handle(request.request_id, request.sampling, 1, lambda: None)
+        self.ledger.open(request, Admit(0, [1], 1, 99, SamplingRule()), handle, 0)
+
+    def renew(self):
+        self.commands.clear()
+        self.rank = FakeRank(Limits(64, 8), CacheShape(4, (None,), 99))
+
+    def step(self):
+        commands, self.commands[:] = self.commands[:], []
+        return self.ledger.record(self.rank.step(commands), 0)
+
+
+def test_a_fault_that_needs_a_batch_spends_the_budget():
+    bench, restarts, count = Bench(), Restarts(1), 0
+    while restarts.wait_after(bench.ledger.interrupt("Out of memory.", 0), 0) is not None:
+        bench.renew()
+        bench.ledger.resume(2)
+        while len(bench.commands) < 2:  # The probe and the trials pass, and then both together fail.
+            if bench.step():
+                restarts.note_progress()
+        count += 1
+    assert count == 6
+
+
+def test_requests_that_a_failure_has_paused_do_not_fill_the_queue():
+    bench = Bench(max_queue=1)
+    bench.ledger.interrupt("Killed.", 0)
+    bench.submit()
+    with pytest.raises(Overloaded):
+        bench.submit()

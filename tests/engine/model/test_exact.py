@@ -41,7 +41,7 @@ def check_every_way(model, dtype, cramped_tokens=48):
         assert all(rank.is_exact for rank in group.ready)
         assert bool(group.load.preemptions) == (way in ("preempted", "swapped"))
         assert bool(group.load.swaps) == (way == "swapped")
-        assert together[1].cached or group.load.preemptions
+        assert together[1].cached > 0 or way in ("preempted", "swapped")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
