@@ -80,10 +80,13 @@ def agrees(job: Job, result: Result, expected: Result) -> bool:
 def kill_a_rank(pool: Pool, rng: random.Random) -> float:
     """Under a stream of its own. Returns the longest gap between two of that stream's tokens."""
     handle = pool.submit("Once upon a time", Sampling(max_tokens=48, ignore_eos=True, timestamps=True))
-    pid = rng.choice(pool.status().workers).pid
+    status = pool.status()
     next(iter(handle))
-    os.kill(pid, signal.SIGKILL)
+    os.kill(rng.choice(status.workers).pid, signal.SIGKILL)
     result = handle.result()
+    while pool.status().restarts == status.restarts and pool.status().state != "failed":
+        time.sleep(0.01)  # A tiny model may have finished first.
+    pool.submit("a", Sampling(max_tokens=1), priority=-1).result()
     if result.error:
         raise SystemExit(result.error.message)
     return max(later - earlier for earlier, later in pairwise(result.choices[0].timestamps or ()))

@@ -8,8 +8,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
-
 from shardstep.engine import kernels
 
 SCRIPT = Path(__file__).parents[1] / "support" / "compile_kernels.py"
@@ -20,15 +18,13 @@ def launched_kernels():
     return {name for text in sources for name in re.findall(r"^ +(_[a-z_]+)\[", text, re.MULTILINE)}
 
 
-@pytest.mark.parametrize("target", ["sm80", "sm90", "gfx942"])
-def test_every_kernel_compiles_within_the_shared_memory(target):
+def test_every_kernel_compiles_in_bf16_and_fp16_within_the_shared_memory():
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
 
-    def compile_for(dtype):
-        command = [sys.executable, "-P", SCRIPT, target, dtype]
-        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    def compile_for(target):
+        return json.loads(subprocess.check_output([sys.executable, "-P", SCRIPT, target], env=environment))
 
-    with ThreadPoolExecutor(2) as threads:
-        for report in threads.map(compile_for, ["bfloat16", "float16"]):
+    with ThreadPoolExecutor(3) as threads:
+        for report in threads.map(compile_for, ["sm80", "sm90", "gfx942"]):
             assert set(report["shared"]) == launched_kernels()
             assert 0 < max(report["shared"].values()) <= report["limit"]

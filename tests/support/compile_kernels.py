@@ -1,4 +1,4 @@
-"""Compile every Triton kernel for a GPU that is not there: `compile_kernels.py TARGET DTYPE`.
+"""Compile every Triton kernel for a GPU that is not there: `compile_kernels.py TARGET`.
 
 It launches each op as a model would, with a driver that only compiles, and prints the shared memory of each kernel.
 """
@@ -21,7 +21,6 @@ from shardstep.engine.model.spec import Activation, Rotary
 
 TARGETS = {
     "sm80": (GPUTarget("cuda", 80, 32), Gpu(163 << 10, 108)),
-    "sm89": (GPUTarget("cuda", 89, 32), Gpu(99 << 10, 58)),
     "sm90": (GPUTarget("cuda", 90, 32), Gpu(227 << 10, 132)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Gpu(64 << 10, 304, is_amd=True)),
 }
@@ -57,7 +56,7 @@ def launch_all(gpu, dtype):
     hidden, routes = floats(rows, 512), Routes(ints(rows, 2), floats(rows, 2))
     wide, narrow = kernels.pack(operands(1 << 15, 512), is_gated=True), kernels.pack(operands(512, 512), floats(512))
     # The widest tile of each kind is the one that needs the most shared memory.
-    for count in (1, 32, 64, rows):
+    for count in (1, 64, 256, rows):
         exact.linear(hidden, wide, operands(rows, 1 << 14), norm, silu)(count)
     for count in (1, 64, 129):
         kernels.linear(operands(rows, 512), narrow, hidden, accumulate=True)(count)
@@ -81,5 +80,6 @@ def launch_all(gpu, dtype):
 if __name__ == "__main__":
     target, gpu = TARGETS[sys.argv[1]]
     shared = compile_only(target)
-    launch_all(gpu, sys.argv[2])
+    for dtype in ("bfloat16", "float16"):
+        launch_all(gpu, dtype)
     print(json.dumps({"limit": gpu.shared_bytes, "shared": shared}))

@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 HAS_GPU = torch.cuda.is_available()
@@ -18,6 +19,7 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__array__"}
 _SIZED_BY_VALUES = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "repeat_interleave", "equal")
 _recording = threading.local()
+_patched = {}
 _interpreter_lock = threading.Lock()  # It keeps its state in globals, and here the ranks share a process.
 
 
@@ -92,9 +94,18 @@ class _RecordOps(TorchDispatchMode):
 
 def _interpret(*args, _run=InterpretedFunction.run, **named):
     with _interpreter_lock:
+        _patched.clear()
         return _run(*args, **named)
 
 
+def _patch_once_a_launch(function, _patch=interpreter._patch_lang):
+    """The interpreter would patch the language anew at each call from one kernel to another."""
+    if function.__module__ not in _patched:
+        _patched[function.__module__] = _patch(function)
+    return _patched[function.__module__]
+
+
 InterpretedFunction.run = as_one_kernel(_interpret)
+interpreter._patch_lang = _patch_once_a_launch
 # A third of its time would go to checks for overflow, whose results it ignores.
 interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)

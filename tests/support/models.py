@@ -98,7 +98,10 @@ def reference(name):
         "experts_implementation": "eager",
         "return_dict": True,
     }
-    return transformers.AutoModelForCausalLM.from_pretrained(name, **options).requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, **options).requires_grad_(False)
+    for layer in model.model.layers if model.config.model_type == "gpt_oss" else ():
+        layer.mlp.experts.limit = model.config.swiglu_limit  # transformers 5.17 has 7, whatever the config says.
+    return model
 
 
 def reference_logits(name, token_ids):

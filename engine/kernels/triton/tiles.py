@@ -1,4 +1,4 @@
-"""How the work is cut up for a GPU. The sizes are meant for an H100, and shrink to fit a smaller shared memory."""
+"""How the work is cut up for a GPU. The sizes were chosen on an H200, and shrink to fit a smaller shared memory."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,15 +43,15 @@ class AttentionTile(NamedTuple):
 
 # For up to that many rows: the widest tile first. A narrower one is taken while there are too few to fill the GPU.
 _MATMUL_TILES = {
-    16: [MatmulTile(16, 64, 256, 4, 3), MatmulTile(16, 32, 256, 4, 5)],
-    32: [MatmulTile(32, 64, 256, 4, 3), MatmulTile(32, 32, 256, 4, 5)],
+    16: [MatmulTile(16, 64, 256, 4, 3), MatmulTile(16, 32, 512, 4, 4), MatmulTile(16, 16, 512, 2, 4)],
     64: [MatmulTile(64, 128, 128, 4, 4), MatmulTile(64, 64, 128, 4, 5), MatmulTile(64, 32, 256, 4, 4)],
-    None: [
+    256: [
         MatmulTile(128, 256, 64, 8, 4),
-        MatmulTile(128, 128, 64, 8, 4),
+        MatmulTile(128, 128, 64, 8, 6),
         MatmulTile(64, 128, 128, 4, 4),
         MatmulTile(64, 64, 128, 4, 5),
     ],
+    None: [MatmulTile(128, 256, 64, 8, 3), MatmulTile(128, 128, 64, 4, 3), MatmulTile(64, 64, 128, 4, 5)],
 }
 _FLOAT32_TILE = MatmulTile(32, 64, 32, 4, 2)  # Without tensor cores, which would round the inputs.
 _BUSY_SHARE = 0.7

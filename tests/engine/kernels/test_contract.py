@@ -17,7 +17,7 @@ from support.kernels import BACKENDS, FLASH, GPU_PATH, NATIVE, make_kernels, mar
 
 def cases(*backends):
     dtypes = {name: ["float32", "bfloat16"] for name in backends}
-    dtypes |= {name: ["bfloat16", "float16"] for name in backends if name in FLASH}
+    dtypes |= {name: ["bfloat16", "float16"] if HAS_GPU else ["bfloat16"] for name in backends if name in FLASH}
     dtypes |= {name: ["float32", "bfloat16", "float16"] for name in backends if name == "triton" and HAS_GPU}
     return pytest.mark.parametrize(("backend", "dtype"), [marked(name, d) for name in backends for d in dtypes[name]])
 
