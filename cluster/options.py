@@ -55,7 +55,7 @@ class Options:
     page_size: int | None = _option(None, "Tokens a page. Default: what suits the kernels.", ge=1, le=4096)
     prefix_cache: bool = _option(True, "Share and keep the pages of common prefixes.")
     swap_gib: float = _option(0, "Memory a host for preempted requests' pages; else they are recomputed.", ge=0)
-    exact: bool | None = _option(None, "Insist on bit-identical results in any batch. CPUs give them by default.")
+    exact: bool | None = _option(None, "The same bits in any batch and at any tp. CPUs give them by default.")
     cuda_graphs: bool | None = _option(None, "Replay steps from CUDA graphs. Default: wherever that can be done.")
     overlap: bool | None = _option(None, "Plan a step while the one before it runs. Default: on GPUs.")
     compile: bool = _option(False, "Compile all of a step but attention with torch.compile.")
@@ -63,7 +63,9 @@ class Options:
     logits_processors: tuple[str, ...] = _option((), "Import paths, as module:name, that requests may use.")
     placement_timeout: float = _option(300, "Seconds to wait for room on a Ray cluster.", gt=0, le=1e9)
     stall_timeout: float = _option(30, "Seconds without progress after which a group is replaced.", ge=0.5, le=1e6)
-    max_restarts: int = _option(5, "Restarts in a row, without a token between them, before the pool fails.", ge=0)
+    max_restarts: int = _option(
+        5, "Restarts in a row before the pool fails. Tracing a bad request may take more.", ge=0
+    )
 
 
 OPTIONS = {option.name: option for option in fields(Options)}
@@ -92,9 +94,16 @@ def resolve_options(given: Mapping[str, Any], config_file: Path | None = None) -
         fault = error.errors()[0]
         name = str(fault["loc"][0])
         raise InvalidOption(f"Invalid {name}={brief(values[name])}{origins[name]}: {fault['msg']}.") from None
-    if options.exact and options.compile:
-        raise InvalidOption("exact=True cannot hold with compile=True: compiled matmuls sum in an order of their own.")
+    _check_together(options)
     return options
+
+
+def _check_together(options: Options) -> None:
+    if options.exact and (options.compile or options.attention not in ("auto", "native", "triton")):
+        rival = "compile=True" if options.compile else f"attention={options.attention}"
+        raise InvalidOption(f"exact=True cannot hold with {rival}, whose order of summing changes with the batch.")
+    if options.cuda_graphs and (options.device == "cpu" or options.attention in ("native", "sdpa", "eager")):
+        raise InvalidOption("cuda_graphs=True cannot hold: it needs a GPU, and the Triton or flash-attn kernels.")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -138,4 +138,4 @@ def _check_triton(device: torch.device) -> None:
 
 def _refuse_exact(config: GroupConfig) -> None:
     if config.exact:
-        raise EngineError("exact=True cannot hold with it")
+        raise EngineError("exact=True cannot hold, since its order of summing changes with the batch")

@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from shardstep.cluster.api.errors import Unavailable, describe
 from shardstep.cluster.placement.faults import GroupFailed, check_wanted
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Reservation:
     def wait(self, timeout: float, stopping: Event) -> None:
         """Ray finds new room by itself when a node is lost, so this is called before each start."""
         start, has_warned = time.monotonic(), False
-        while check_wanted(stopping) and not self._placement.wait(_POLL_SECONDS):
+        while check_wanted(stopping) and not self._is_ready():
             waited = time.monotonic() - start
             if waited > timeout:
                 raise GroupFailed(f"The Ray cluster had no room within {timeout:g} s: {self._shortfall()}")
@@ -49,6 +50,15 @@ class Reservation:
             with suppress(RayError):
                 ray.util.remove_placement_group(self._placement)
         self._placement = None
+
+    def _is_ready(self) -> bool:
+        try:
+            return bool(self._placement.wait(_POLL_SECONDS))
+        except Exception as error:  # Ray raises no narrower kind.
+            raise Unavailable(
+                f"Ray has removed the pool's placement group, as it does when the driver's own node fails, so no rank "
+                f"can start. Open a new pool. ({describe(error)})"
+            ) from error
 
     def _shortfall(self) -> str:
         free, total = ray.available_resources(), ray.cluster_resources()

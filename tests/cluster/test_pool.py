@@ -108,6 +108,13 @@ def test_without_restarts_a_dead_rank_ends_open_requests_with_the_cause(tiny, ra
         assert_gone(pool.status().workers)
 
 
+def test_a_pool_whose_room_is_taken_away_fails_and_says_so(tiny):
+    with Pool(tiny("llama"), logits_processors=PROCESSORS[1:2]) as pool:
+        handle = pool.submit("a", SLOW)
+        ray.util.remove_placement_group(pool._replica._reservation._placement)
+        assert "removed the pool's placement group" in handle.result(timeout=60).error.message
+
+
 def test_a_damaged_checkpoint_ends_the_start_with_the_rank_and_the_cause(tmp_path):
     folder = models.save(models.make_model("llama"), tmp_path)
     os.truncate(tmp_path / "model.safetensors", 5000)

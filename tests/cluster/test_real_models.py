@@ -14,7 +14,7 @@ from support.models import GPT2, SMOL, reference, reference_logits
 from support.pools import serving
 from support.ranks import running_group
 
-pytestmark = pytest.mark.usefixtures("ray_runtime")
+pytestmark = [pytest.mark.alone, pytest.mark.usefixtures("ray_runtime")]
 
 TEXTS = [
     "What is the capital of France?",

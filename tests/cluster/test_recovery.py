@@ -154,6 +154,7 @@ def test_health_fails_for_a_stopped_rank_and_requests_wait_for_the_new_group(fra
         wait_until(is_healthy)
 
 
+@pytest.mark.alone
 def test_a_slow_load_idleness_and_a_long_step_are_no_stall(cues, tmp_path):
     sizes = {"hidden_size": 384, "num_hidden_layers": 8, "max_position_embeddings": 1 << 16}
     folder = models.save(models.make_model("llama", **sizes), tmp_path)

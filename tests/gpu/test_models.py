@@ -66,7 +66,7 @@ def test_flash_attention_serves_padded_steps(tmp_path, monkeypatch, attention):
     options = SMALL_STEPS | {"page_size": None if attention == "flash_attention_2" else 4, "max_batch_requests": 4}
     capture = None if is_real else (lambda run: run) if HAS_GPU else record
     with running_group(folder, attention=attention, dtype="float16", capture=capture, **options) as group:
-        outcomes = group.generate(PROMPTS, 12)
+        outcomes = group.generate(PROMPTS, NUM_NEW)
     assert group.ready[0].kernels == attention and group.ready[0].has_graphs
     assert_scores_are_close(folder, PROMPTS, outcomes)
 

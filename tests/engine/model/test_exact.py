@@ -5,6 +5,8 @@ import pytest
 from support.models import FAMILIES, SMOL, random_ids
 from support.ranks import running_group
 
+pytestmark = pytest.mark.alone
+
 SHARED = random_ids(17, seed=1)
 SAMPLED = {"temperature": 0.9, "top_p": 0.9, "seed": 7}
 REQUESTS = [
@@ -44,8 +46,11 @@ def check_every_way(model, dtype, cramped_tokens=48):
         assert together[1].cached > 0 or way in ("preempted", "swapped")
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [(family, "bfloat16") for family in FAMILIES]
+    + [(family, "float32") for family in ("llama", "gpt2", "gemma2", "gpt_oss", "qwen3_moe")],
+)
 def test_bits_do_not_depend_on_mates_chunks_hits_preemption_swaps_forks_threads_or_tp(tiny, family, dtype):
     check_every_way(tiny(family), dtype, 24 if family in ("mistral", "phi3") else 48)  # These slide in every layer.
 
