@@ -121,7 +121,7 @@ def test_streams_come_out_whole_after_faults(frail, cues, requests, undisturbed,
     wait_until(lambda: is_empty(frail))
 
 
-@pytest.mark.parametrize(("num_tokens", "fault"), [(0, "SIGKILL"), (9, 3600)])
+@pytest.mark.parametrize(("num_tokens", "fault"), [(0, "SIGKILL"), pytest.param(9, 3600, marks=pytest.mark.slow)])
 def test_a_poisoned_request_fails_alone_and_costs_none_of_the_budget(
     frail, cues, requests, undisturbed, num_tokens, fault
 ):
@@ -154,7 +154,6 @@ def test_health_fails_for_a_stopped_rank_and_requests_wait_for_the_new_group(fra
         wait_until(is_healthy)
 
 
-@pytest.mark.alone
 def test_a_slow_load_idleness_and_a_long_step_are_no_stall(cues, tmp_path):
     sizes = {"hidden_size": 384, "num_hidden_layers": 8, "max_position_embeddings": 1 << 16}
     folder = models.save(models.make_model("llama", **sizes), tmp_path)

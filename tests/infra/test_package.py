@@ -31,7 +31,7 @@ def test_every_public_name_exists():
     assert [getattr(shardstep, name).__name__ for name in shardstep.__all__] == shardstep.__all__
 
 
-@pytest.mark.alone
+@pytest.mark.slow
 def test_the_benchmark_runs_beside_a_peer(tiny, tmp_path):
     rows = tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps({"question": f"{i}?", "answer": "yes"}) + "\n" for i in range(105)))

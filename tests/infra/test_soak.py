@@ -7,6 +7,7 @@ import soak
 
 
 @pytest.mark.usefixtures("ray_runtime")
+@pytest.mark.slow
 def test_a_short_soak_loses_nothing(tiny, monkeypatch, capsys):
     monkeypatch.setattr(
         sys, "argv", ["soak", "--model", tiny("llama"), "--tp", "1", "--streams", "150", "--kills", "1"]

@@ -5,8 +5,6 @@ import pytest
 from support.models import FAMILIES, SMOL, random_ids
 from support.ranks import running_group
 
-pytestmark = pytest.mark.alone
-
 SHARED = random_ids(17, seed=1)
 SAMPLED = {"temperature": 0.9, "top_p": 0.9, "seed": 7}
 REQUESTS = [
@@ -55,6 +53,6 @@ def test_bits_do_not_depend_on_mates_chunks_hits_preemption_swaps_forks_threads_
     check_every_way(tiny(family), dtype, 24 if family in ("mistral", "phi3") else 48)  # These slide in every layer.
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_nor_do_those_of_a_real_model(dtype):
     check_every_way(SMOL, dtype)

@@ -7,8 +7,6 @@ from support import models
 from support.models import FAMILIES, random_ids
 from support.ranks import assert_matches_reference, running_group
 
-pytestmark = pytest.mark.alone
-
 NUM_NEW = 20
 SHARED = random_ids(24, seed=1)
 PROMPTS = [
