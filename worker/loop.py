@@ -41,10 +41,10 @@ class StepLoop:
         if self._control.stop is Stop.ABORT:
             return
         plan = self._scheduler.plan()
-        self._control.confirm(self._scheduler.digest)
         if (started := self._scheduler.take_started()) and self._link:
-            # Before the step, so that the driver knows whom to suspect if it fails.
+            # Before any rank can begin the step, so that the driver knows whom to suspect if it fails.
             self._link.send(Report(started, [], [], self._scheduler.load))
+        self._control.confirm(self._scheduler.digest)
         self._uncommitted.append((plan, self._runner.launch(plan)))
         num_left_running = 1 if self._overlaps and plan.segments else 0
         while len(self._uncommitted) > num_left_running:

@@ -83,7 +83,7 @@ def test_ranks_whose_plans_differ_stop_before_the_forward_pass(tiny, on_one_node
 
     with running_group(tiny("llama"), on_one_node, prepare, tp=2) as group:
         group.admit([1, 2, 3], 5)
-        assert list(group.reports) == []
+        assert not any(report.outputs for report in group.reports)
     errors = [run.exception() for run in group.runs]
     assert any(isinstance(error, Diverged) and "rank 1: step" in str(error) for error in errors)
     assert all(errors) and not executed
