@@ -12,7 +12,6 @@ from shardstep.engine.core.messages import Cancel
 from shardstep.engine.errors import EngineError
 from shardstep.engine.graphs import bucket_sizes
 from shardstep.engine.kernels.triton.kernels import TritonKernels
-from support import models
 from support.gpu import HAS_GPU, HostRead, as_one_kernel, record
 from support.models import random_ids
 from support.ranks import running_group
@@ -60,16 +59,12 @@ def test_padding_and_overlap_change_no_bit(tiny, family, tp, swap_gib):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "swap_gib"), [("gpt_oss", 0.01), *[("gemma2", 0), ("gpt2", 0.01)] * HAS_GPU])
-def test_replayed_overlapped_steps_give_the_tokens_of_plain_torch(tiny, tmp_path, family, swap_gib):
-    count, folder = 16, tiny(family)
-    if not HAS_GPU:  # The interpreter is slow.
-        model_type, changes = models.FAMILIES[family]
-        fewer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-        count, folder = 8, models.save(models.make_model(model_type, **changes | fewer), tmp_path)
-    with running_group(folder, attention="sdpa", **CRAMPED) as group:
+def test_replayed_overlapped_steps_give_the_tokens_of_plain_torch(tiny, family, swap_gib):
+    count = 16 if HAS_GPU else 8
+    with running_group(tiny(family), attention="sdpa", **CRAMPED) as group:
         expected = run_busily(group, count)
     how = {"on_gpu": True} if HAS_GPU else {"capture": record, "overlap": True}
-    with running_group(folder, attention="triton", swap_gib=swap_gib, **CRAMPED, **how) as group:
+    with running_group(tiny(family), attention="triton", swap_gib=swap_gib, **CRAMPED, **how) as group:
         found = run_busily(group, count)
     assert group.ready[0].has_graphs and group.ready[0].overlaps and bool(group.load.swaps) == bool(swap_gib)
     assert found == [(tokens, pytest.approx(logprobs, abs=1e-4)) for tokens, logprobs in expected]
