@@ -60,9 +60,12 @@ class Driver:
 
     def admit(self, prompt, count, n=1, **rule):
         rule = SamplingRule(**{"num_alternatives": 0, **rule})
+        # Made before the ranks can look them up, since a rank's thread records logits in them.
+        outcomes = {sequence_id: Outcome() for sequence_id in range(self.next_id, self.next_id + n)}
+        self.outcomes.update(outcomes)
         self.channel.send(Admit(self.next_id, prompt, len(prompt), len(prompt) + count, rule, n))
         self.next_id += n
-        return [self.outcomes[sequence_id] for sequence_id in range(self.next_id - n, self.next_id)]
+        return list(outcomes.values())
 
     def read(self):
         report = next(self.reports, None)
