@@ -28,6 +28,10 @@ class Options:
     model: str | None = _option(None, "A name on the Hugging Face hub, or a folder.", min_length=1)
     revision: str | None = _option(None, "A branch, tag or commit of the model on the hub.")
     tp: int = _option(1, "How many ranks the model is split over.", ge=1)
+    replicas: int = _option(1, "How many groups of tp ranks serve.", ge=1, le=4096)
+    cpus_per_rank: int | None = _option(
+        None, "Cores a rank. Default: an equal share of this machine's, or of half a cluster's free ones.", ge=1
+    )
     device: Literal["auto", "cpu", "cuda"] = _option(
         "auto", "auto takes GPUs if the cluster has any. cuda covers ROCm."
     )
@@ -45,7 +49,7 @@ class Options:
     )
     max_context: int | None = _option(None, "Prompt and output tokens a request. Default: the model's.", ge=2)
     max_batch_tokens: int | None = _option(None, "Tokens a step. Default: 512 on CPUs, 2048 on GPUs.", ge=1, le=1 << 16)
-    max_batch_requests: int = _option(256, "Requests that run at once.", ge=1, le=1 << 16)
+    max_batch_requests: int = _option(256, "Requests that run at once on a replica.", ge=1, le=1 << 16)
     max_queue: int = _option(16384, "Requests that may wait; more are refused.", ge=1)
     admission_margin: float = _option(0.02, "The share of pages that a new request must leave free.", ge=0, lt=1)
     cache_tokens: int | None = _option(None, "Room in the cache. Default: from memory_fraction.", ge=1)

@@ -1,4 +1,4 @@
-"""The pool: the ledger, the replica, and the threads between them."""
+"""The pool: the ledger, the replicas, and the threads between them."""
 
 import atexit
 import logging
@@ -10,24 +10,24 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from shardstep.cluster.api.checks import Prompt, Request, check_prompt
-from shardstep.cluster.api.errors import ShardstepError, Unavailable, describe
+from shardstep.cluster.api.errors import Unavailable, as_unavailable
 from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle, waitable
 from shardstep.cluster.api.results import State, Status
+from shardstep.cluster.fleet import Fleet
 from shardstep.cluster.options import resolve_options
 from shardstep.cluster.requests.ledger import Ledger
-from shardstep.cluster.startup import start
-from shardstep.cluster.supervisor import Supervisor
+from shardstep.cluster.startup import make_admission, prepare
 from shardstep.worker.wire import Stop
 
 logger = logging.getLogger(__name__)
 
-_ABORT_SECONDS = 2.0  # How long the ranks get to finish their step before they are killed.
+_STRAGGLER_SECONDS = 2.0  # Replicas that start together are ready together, and the first requests should see them all.
 _MAX_SLEEP_SECONDS = 3600.0
 
 
 class Pool(Frontend):
-    """A model on a group of Ray actors. It is ready when the constructor returns, and safe to use from any thread.
+    """A model on groups of Ray actors. The constructor returns once one is ready. Safe to use from any thread.
 
     `options` are those of the command line, with underscores. One that is not given is read from its SHARDSTEP_*
     variable.
@@ -35,21 +35,25 @@ class Pool(Frontend):
 
     def __init__(self, model: "str | os.PathLike[str] | None" = None, **options: Any) -> None:
         resolved = resolve_options({"model": model, **options})
-        self._max_in_flight = resolved.max_queue + resolved.max_batch_requests
+        self._max_in_flight = resolved.max_queue + resolved.max_batch_requests * resolved.replicas
         self._state: State = "serving"
         self._failure: Unavailable | None = None
         self._lock = threading.RLock()
         self._closing = threading.Lock()
         self._changed = threading.Condition(self._lock)
+        self._pid = os.getpid()
         with ExitStack() as cleanup:
-            started = start(resolved, cleanup)
-            self._admission, self._replica = started.admission, started.replica
-            self._ledger = Ledger(self._replica.send, self._admission.tokenizer.decode, resolved.max_queue)
-            self._supervisor = Supervisor(self._replica, resolved.max_restarts, self._changing_ledger, self._has_ended)
-            self._supervising = self._spawn(self._supervisor.run)
+            loaded, self._blueprint = prepare(resolved, cleanup)
+            self._model_name, self._tokenizer = loaded.files.name, loaded.tokenizer
+            self._fleet = Fleet(self._blueprint, resolved.max_restarts, self)
+            self._ledger = Ledger(self._fleet.sends, self._tokenizer.decode, resolved.max_queue)
+            cleanup.callback(self._fleet.join)  # Ray must outlive the threads that wait on it.
+            cleanup.callback(self._end, "closed", None)
+            self._fleet.launch()
+            self._await_first_replica()
+            self._admission = make_admission(loaded, self._blueprint, resolved)
             self._spawn(self._keep_time)
             self._cleanup = cleanup.pop_all()
-        self._pid = os.getpid()
         atexit.register(self._close_at_exit)
 
     def release(self, request_id: str) -> None:
@@ -58,18 +62,18 @@ class Pool(Frontend):
 
     def status(self) -> Status:
         with self._lock:
-            ledger = self._ledger
+            ledger, fleet, load = self._ledger, self._fleet, self._ledger.load
             return Status(
-                state="recovering" if self._supervisor.is_recovering and self._state == "serving" else self._state,
+                state="recovering" if not fleet.is_serving and self._state == "serving" else self._state,
                 running=ledger.num_running,
                 waiting=ledger.num_waiting,
-                pages_total=self._replica.ready[0].shape.num_pages,
-                pages_in_use=ledger.load.pages_in_use,
-                preemptions=ledger.load.preemptions,
-                swaps=ledger.load.swaps,
-                restarts=self._supervisor.num_restarts,
-                exact=self._replica.is_exact,
-                workers=self._replica.workers,
+                pages_total=sum(replica.num_pages for replica in fleet.shown),
+                pages_in_use=load.pages_in_use,
+                preemptions=load.preemptions,
+                swaps=load.swaps,
+                restarts=fleet.num_restarts,
+                exact=self._blueprint.is_exact,
+                workers=[worker for replica in fleet.shown for worker in replica.workers],
             )
 
     def close(self, drain: bool = True, timeout: float | None = None) -> None:
@@ -87,9 +91,6 @@ class Pool(Frontend):
         finally:  # Also on Ctrl-C during the drain.
             self._end("closed", error)
             with self._closing:
-                self._supervising.join(0 if self._supervisor.is_recovering else _ABORT_SECONDS)
-                self._replica.stopping.set()
-                self._supervising.join()  # Ray must outlive the thread that waits on it.
                 self._cleanup.close()
                 atexit.unregister(self._close_at_exit)
 
@@ -133,6 +134,20 @@ class Pool(Frontend):
     def _has_ended(self) -> bool:
         return self._state in ("closed", "failed")
 
+    def _await_first_replica(self) -> None:
+        with self._lock:
+            self._changed.wait_for(lambda: self._has_served() or self._has_ended())
+            self._changed.wait_for(lambda: not self._fleet.is_loading or self._has_ended(), _STRAGGLER_SECONDS)
+            if self._failure:
+                raise self._failure
+
+    def _has_served(self) -> bool:
+        return self._fleet.has_served
+
+    def _note_serving(self) -> None:
+        self._fleet.has_served = True
+        self._changed.notify_all()
+
     def _keep_time(self) -> None:
         with self._lock:
             while not self._has_ended():
@@ -147,8 +162,7 @@ class Pool(Frontend):
             try:
                 work()
             except Exception as error:
-                known = isinstance(error, ShardstepError)
-                self._end("failed", Unavailable(str(error) if known else f"{type(error).__name__}: {describe(error)}"))
+                self._end("failed", as_unavailable(error))
 
         thread = threading.Thread(target=run, name=f"shardstep-{work.__name__.lstrip('_')}", daemon=True)
         thread.start()
@@ -159,13 +173,13 @@ class Pool(Frontend):
             if self._has_ended():
                 return
             self._state = state
-            self._replica.send(Stop.DRAIN if self._ledger.is_empty else Stop.ABORT)
+            self._fleet.stop(Stop.DRAIN if self._ledger.is_empty else Stop.ABORT)
             self._ledger.end_all(error, time.monotonic())
             self._changed.notify_all()
             if state == "failed":
-                logger.error("The pool has failed. %s", error)
+                if self._has_served():
+                    logger.error("The pool has failed. %s", error)
                 self._failure = error
-                self._replica.stopping.set()
 
     def _close_at_exit(self) -> None:
         self.close(drain=False)

@@ -1,15 +1,17 @@
-"""Starting a pool: from its options to a group that has loaded."""
+"""Starting a pool: from its options to the blueprint of its groups."""
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
 from shardstep.cluster.options import Options
+from shardstep.cluster.placement.blueprint import Blueprint
+from shardstep.cluster.placement.demand import Demand, choose_cpus_per_rank
 from shardstep.cluster.placement.devices import takes_gpus
 from shardstep.cluster.placement.runtime import Runtime
 from shardstep.cluster.requests.admission import Admission
+from shardstep.cluster.requests.structure import Structure
 from shardstep.engine.budget import CacheBudget, check_weights_fit
 from shardstep.engine.core.limits import Limits
 from shardstep.engine.errors import EngineError
@@ -21,18 +23,11 @@ from shardstep.worker.config import GroupConfig, Ready
 
 if TYPE_CHECKING:
     from shardstep.cluster.models.resolve import Model
-    from shardstep.cluster.placement.replica import Replica
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Started:
-    admission: Admission
-    replica: "Replica"
-
-
-def start(options: Options, cleanup: ExitStack) -> Started:
+def prepare(options: Options, cleanup: ExitStack) -> "tuple[Model, Blueprint]":
     """All that is begun is put on `cleanup`, also if a later part fails."""
     if options.model is None:
         raise InvalidOption("No model is given. Name one on the Hugging Face hub, or a folder.")
@@ -40,33 +35,51 @@ def start(options: Options, cleanup: ExitStack) -> Started:
     cleanup.callback(runtime.release)
     # These take seconds to import, during which an embedded Ray starts.
     from shardstep.cluster.models.resolve import resolve_model
-    from shardstep.cluster.placement.replica import Replica
 
     model = resolve_model(options.model, options)
     _check_before_joining(model, options)
     runtime.connect()
-    on_gpus = takes_gpus(options.device, options.tp, runtime.is_embedded)
-    if runtime.is_embedded and not on_gpus:
+    demand = _size_up(options, runtime.is_embedded)
+    if runtime.is_embedded and not demand.on_gpus:
         _check_before_fetching(model, options)
-    config = group_config(model, options, on_gpus)
-    replica = Replica(runtime, config, on_gpus, options.placement_timeout)
-    cleanup.callback(replica.close)
-    replica.start()
-    _log_backends(replica.ready, options)
-    max_cached = replica.ready[0].shape.max_length(model.max_context)
+    hub = model.files.on_hub
+    if runtime.is_embedded or hub is None:  # On a cluster the ranks' nodes fetch them, and the driver needs none.
+        model.files.fetch_weights()
+    config = group_config(model, options, demand.on_gpus)
+    return model, Blueprint(runtime, config, hub, demand, model.max_context, options.placement_timeout)
+
+
+def make_admission(model: "Model", blueprint: Blueprint, options: Options) -> Admission:
+    """Once the first group has loaded."""
+    _log_backends(blueprint.first, options)
+    max_cached = blueprint.max_cached
     if max_cached < model.max_context and options.cache_tokens is None:
         logger.warning("The cache holds %d tokens, less than the context of %d.", max_cached, model.max_context)
-    admission = Admission(
-        model.tokenizer, model.defaults, model.spec.vocab_size, model.max_context, max_cached, options.logits_processors
+    return Admission(
+        model.tokenizer,
+        model.defaults,
+        model.spec.vocab_size,
+        model.max_context,
+        max_cached,
+        options.logits_processors,
+        Structure(model.vocabulary),
     )
-    return Started(admission, replica)
+
+
+def _size_up(options: Options, is_embedded: bool) -> Demand:
+    from shardstep.cluster.placement.reservation import free_resources
+
+    on_gpus, cpus = takes_gpus(options.device, options.tp, options.replicas, is_embedded), options.cpus_per_rank
+    if cpus is None and not (on_gpus or is_embedded):
+        cpus = choose_cpus_per_rank(options.tp, options.replicas, free_resources())
+        logger.info("Each rank takes %d of the cluster's CPUs. cpus_per_rank sets another number.", cpus)
+    return Demand(options.tp, options.replicas, on_gpus, is_embedded, cpus)
 
 
 def group_config(model: "Model", options: Options, on_gpus: bool) -> GroupConfig:
-    fraction = options.memory_fraction or (0.9 if on_gpus else 0.5)
     return GroupConfig(
         spec=model.spec,
-        weight_paths=model.files.fetch_weights(),
+        weight_paths=model.files.weight_paths,
         dtype=model.choose_dtype(options.dtype, on_gpus),
         tp=options.tp,
         attention=options.attention,
@@ -77,7 +90,7 @@ def group_config(model: "Model", options: Options, on_gpus: bool) -> GroupConfig
             policy=options.scheduler,
             admission_margin=options.admission_margin,
         ),
-        cache=CacheBudget(fraction, options.cache_tokens, options.swap_gib),
+        cache=cache_budget(options, on_gpus),
         page_size=options.page_size,
         logits_processors=options.logits_processors,
         exact=options.exact,
@@ -86,7 +99,12 @@ def group_config(model: "Model", options: Options, on_gpus: bool) -> GroupConfig
         compile=options.compile,
         stall_timeout=options.stall_timeout,
         collective_timeout=max(GroupConfig.collective_timeout, 2 * options.stall_timeout),
+        vocabulary=model.vocabulary,
     )
+
+
+def cache_budget(options: Options, on_gpus: bool) -> CacheBudget:
+    return CacheBudget(options.memory_fraction or (0.9 if on_gpus else 0.5), options.cache_tokens, options.swap_gib)
 
 
 def _check_before_joining(model: "Model", options: Options) -> None:
@@ -107,7 +125,7 @@ def _check_before_joining(model: "Model", options: Options) -> None:
 def _check_before_fetching(model: "Model", options: Options) -> None:
     dtype = model.choose_dtype(options.dtype, on_gpus=False)
     try:
-        check_weights_fit(model.spec, dtype, options.tp, range(options.tp), free_memory())
+        check_weights_fit(model.spec, dtype, options.tp, [*range(options.tp)] * options.replicas, free_memory())
     except EngineError as error:
         raise ShardstepError(str(error)) from None
 

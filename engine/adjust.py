@@ -1,7 +1,7 @@
-"""What a request changes in its logits before sampling: bias, penalties, banned stop tokens and users' processors.
+"""What a request changes in its logits: bias, penalties, banned stop tokens, users' processors, grammar.
 
 They apply in that order, as in transformers. Every operation is on single elements, so none depends on the batch.
-Only a user's processor makes the host wait for the device.
+Only a user's processor or a grammar makes the host wait for the device.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,16 +14,18 @@ from torch import Tensor
 from shardstep.engine import progress
 from shardstep.engine.core.messages import Segment
 from shardstep.engine.device import upload
+from shardstep.engine.errors import EngineError
+from shardstep.engine.grammars import Grammars
 from shardstep.engine.processors import make_processor
 
 
 def needs_adjusting(segment: Segment) -> bool:
     rule = segment.rule
-    return bool(rule.logit_bias or rule.processors or rule.has_penalties or _is_too_short(segment))
+    return bool(rule.logit_bias or rule.runs_on_host or rule.has_penalties or _is_too_short(segment))
 
 
-def adjust(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> dict[int, str]:
-    """Change the given rows in place, all in one go. Returns an error for each row whose processor failed.
+def adjust(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor, grammars: Grammars | None) -> dict[int, str]:
+    """Change the given rows in place, all in one go. Returns an error for each row whose processor or grammar failed.
 
     `last_ids` has each row's last token, which the host may not know yet.
     """
@@ -36,6 +38,12 @@ def adjust(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> di
         rows, ids = _entries(short, scores)
         scores.view(-1).index_fill_(0, rows * scores.shape[1] + ids, -torch.inf)
     errors = {row: _process(scores[row], segment) for row, segment in segments.items() if segment.rule.processors}
+    for row, segment in segments.items():
+        if segment.rule.grammar and grammars and not errors.get(row):
+            try:
+                scores[row].masked_fill_(upload(grammars.banned(segment), scores.device), -torch.inf)
+            except EngineError as error:
+                errors[row], scores[row] = str(error), -torch.inf
     return {row: error for row, error in errors.items() if error}
 
 

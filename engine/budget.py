@@ -7,7 +7,7 @@ from shardstep.engine.errors import EngineError
 from shardstep.engine.model.sharding import Sharding
 from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec, dtype_bytes
 
-_RANK_OVERHEAD_BYTES = 300 << 20  # The interpreter, torch and a step's buffers.
+RANK_OVERHEAD_BYTES = 300 << 20  # The interpreter, torch and a step's buffers.
 _MAX_PAGES = 2**31 - 2  # Page tables are int32, and there is a spare page.
 
 
@@ -29,7 +29,7 @@ def check_weights_fit(
         weight_bytes = spec.num_parameters * dtype_bytes(dtype)
     else:
         weight_bytes = sum(Sharding(spec, tp).weight_bytes(rank, dtype) for rank in ranks)
-    needed = weight_bytes + len(ranks) * _RANK_OVERHEAD_BYTES
+    needed = weight_bytes + len(ranks) * RANK_OVERHEAD_BYTES
     if needed > free_bytes:
         raise EngineError(
             f"The model does not fit in memory: it needs {_gib(needed)} on this {'GPU' if is_gpu else 'host'} "
@@ -56,7 +56,7 @@ def count_pages(budget: CacheBudget, page_size: int, num_groups: int, page_bytes
         if not num_rows:
             raise EngineError(
                 f"There is no room for a cache: {page_size} tokens take {row_bytes:,} bytes, and memory_fraction="
-                f"{budget.memory_fraction} of the {_gib(free)} that is free beside the weights is less."
+                f"{budget.memory_fraction:.3g} of the {_gib(free)} that is free beside the weights is less."
             )
     else:
         num_rows = -(-budget.cache_tokens // page_size)

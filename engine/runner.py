@@ -14,6 +14,7 @@ from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import Limits
 from shardstep.engine.core.messages import Plan, Sample, SamplingRule, Segment
 from shardstep.engine.device import CPU, Milestone, host_buffer
+from shardstep.engine.grammars import Grammars
 from shardstep.engine.graphs import Bucketed, Capture
 from shardstep.engine.inputs import Inputs
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Op
@@ -55,6 +56,7 @@ class Runner:
         group: Collectives,
         limits: Limits,
         pace: Pace,
+        grammars: Grammars | None = None,
     ) -> None:
         self._cache, self._pace, self._device = cache, pace, kernels.device
         self._max_tokens = max_tokens = limits.max_batch_tokens
@@ -67,7 +69,7 @@ class Runner:
         self._mixed = Bucketed(Program([*feed, *model.body(inputs.batch(is_decode=False), cache)]), max_tokens)
         self._decode = Bucketed(Program([*feed, *model.body(inputs.batch(True), cache)]), inputs.max_sequences)
         self._head = Bucketed(Program(model.head(inputs.indices, self.logits)), max_turn)
-        self._sampler = Sampler(self.logits, inputs, kernels, group)
+        self._sampler = Sampler(self.logits, inputs, kernels, group, grammars)
 
     def warm_up(self, capture: Capture | None) -> None:
         """Run steps of every size on padding alone. With `capture`, later steps are padded and replayed."""

@@ -13,6 +13,7 @@ from shardstep.engine.adjust import adjust, needs_adjusting
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.messages import MAX_ALTERNATIVES, NO_TOKEN, Sample, Segment
 from shardstep.engine.device import upload
+from shardstep.engine.grammars import Grammars
 from shardstep.engine.graphs import Bucketed
 from shardstep.engine.inputs import Inputs, Turn
 from shardstep.engine.kernels.interface import Draw, Kernels, SamplerBuffers
@@ -38,7 +39,10 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 
 class Sampler:
-    def __init__(self, logits: Tensor, inputs: Inputs, kernels: Kernels[Any], group: Collectives) -> None:
+    def __init__(
+        self, logits: Tensor, inputs: Inputs, kernels: Kernels[Any], group: Collectives, grammars: Grammars | None
+    ) -> None:
+        self._grammars = grammars
         self._rank, self._size, self._inputs = group.rank, group.size, inputs
         picks = group.allocate(len(logits), PICK_SIZE, torch.int32)
         self._buffers = SamplerBuffers(logits, torch.empty_like(logits), inputs.draws, inputs.owners, picks)
@@ -46,8 +50,8 @@ class Sampler:
         self.program = Bucketed(Program([kernels.sample(self._buffers, group.rank), *gather]), len(logits))
 
     def describe(self, queries: list[Query]) -> Turn:
-        # Users' processors run on rank 0 alone, which can tell the driver why one failed.
-        owners = [0 if query.segment.rule.processors else row % self._size for row, query in enumerate(queries)]
+        # Users' processors and grammars run on rank 0 alone, which can tell the driver why one failed.
+        owners = [0 if query.segment.rule.runs_on_host else row % self._size for row, query in enumerate(queries)]
         return Turn([query.row for query in queries], [_draw(query) for query in queries], owners)
 
     def sample(self, queries: list[Query], turn: Turn) -> tuple[Tensor, dict[int, str]]:
@@ -57,7 +61,7 @@ class Sampler:
             chosen = upload(numpy.array(rows), buffers.logits.device)
             buffers.adjusted.index_copy_(0, chosen, buffers.logits.index_select(0, chosen))
             last_ids = self._inputs.token_ids[self._inputs.indices[:count]]
-            errors = adjust(buffers.adjusted, {row: queries[row].segment for row in rows}, last_ids)
+            errors = adjust(buffers.adjusted, {row: queries[row].segment for row in rows}, last_ids, self._grammars)
         self.program(count)
         return buffers.picks[:count], errors
 

@@ -1,10 +1,11 @@
 """What the driver and a rank tell each other before the first step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from shardstep.engine.budget import CacheBudget
 from shardstep.engine.core.limits import CacheShape, Limits
+from shardstep.engine.grammars import Vocabulary
 from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec
 
 Attention = Literal["auto", "native", "triton", "flash_attention_2", "flash_attention_3", "sdpa", "eager"]
@@ -32,6 +33,8 @@ class GroupConfig:
     collective_timeout: float = 600.0
     shape: CacheShape | None = None
     """That of the group which this one replaces."""
+    vocabulary: Vocabulary | None = field(default=None, repr=False)
+    """For grammars. Only rank 0 needs it."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,12 @@ class Seat:
     """The address at which the driver and the other ranks reach it. It listens on no other."""
     neighbours: tuple[int, ...]
     """The ranks on its node, itself included."""
-    max_cores: int | None = None
-    """How many of the node's cores they may use between them."""
+    num_cores: int | None = None
+    """For this rank. None is all that the process may use."""
     gpu: int | None = None
     """Its index among the GPUs that the process sees. None is the CPU."""
+    memory_share: float = 1.0
+    """The share of the node's memory that its neighbours have between them. Other groups may have the rest."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,9 @@ def accept_members(listener: socket.socket, secret: bytes, count: int, timeout: 
 def _knows(connection: socket.socket, secret: bytes) -> bool:
     try:
         connection.settimeout(_HANDSHAKE_SECONDS)
-        offered = connection.recv(len(secret))
+        offered = b""
+        while len(offered) < len(secret) and (piece := connection.recv(len(secret) - len(offered))):
+            offered += piece
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     except OSError:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
+from shardstep.engine.grammars import Grammars
 from shardstep.engine.graphs import Capture, CudaGraphs
 from shardstep.engine.host import usable_cores
 from shardstep.engine.kernels.interface import Kernels
@@ -103,8 +105,7 @@ class Rank:
                 link.close()
 
     def _count_threads(self) -> int:
-        cores = min(usable_cores(), self._seat.max_cores or usable_cores())
-        return max(cores // len(self._seat.neighbours), 1)
+        return min(usable_cores(), self._seat.num_cores or usable_cores())
 
     def _choose_capture(self, backend: Backend) -> Callable[[], Capture] | None:
         obstacles = {
@@ -133,7 +134,8 @@ class Rank:
 
     def _make_runner(self, model: Model, kernels: Kernels[Any], cache: PagedCache) -> Runner:
         config = self._config
-        runner = Runner(model, config.spec, cache, kernels, self._group, config.limits, self._pace)
+        grammars = config.vocabulary and Grammars(config.vocabulary)
+        runner = Runner(model, config.spec, cache, kernels, self._group, config.limits, self._pace, grammars)
         if self._make_capture:
             runner.warm_up(self._make_capture())
         elif self._device != CPU and self._backend.can_be_captured and isinstance(model, Decoder):
@@ -145,6 +147,7 @@ class Rank:
     def _agree_on_shape(self, model: Model, kernels: Kernels[Any], layout: PageLayout, page_size: int) -> CacheShape:
         """The smallest counts among the ranks. The first exchange also waits until all their weights are in memory."""
         budget, windows, own_bytes = self._config.cache, layout.groups.windows, sum(layout.slot_bytes)
+        budget = replace(budget, memory_fraction=budget.memory_fraction * self._seat.memory_share)
         table = self._group.all_reduce_words([own_bytes])
         host_bytes = sum(table[rank][0] for rank in self._seat.neighbours)
         num_swap_pages = count_swap_pages(budget, host_bytes, free_bytes(CPU))

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 from uuid import uuid4
 
-from shardstep.cluster.api.errors import InvalidRequest, brief
+from shardstep.cluster.api.errors import InvalidRequest, brief, describe
 from shardstep.cluster.api.generation_config import convert_generation_config
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.engine.core.messages import MAX_ALTERNATIVES
@@ -20,6 +20,8 @@ MAX_CHOICES = 256
 MAX_STOP_STRINGS = 64
 MAX_NAME_LENGTH = 256
 """Of a stop string or a request id."""
+MAX_GRAMMAR_CHARACTERS = 1 << 16
+MAX_NESTING = 64
 _INT32, _INT64 = 2**31 - 1, 2**63 - 1
 
 
@@ -63,6 +65,10 @@ def check_sampling(sampling: object) -> Sampling:
     sampling = Sampling(**{name: value for name, value in given.items() if value not in ([], {})})
     if sampling.max_tokens and (sampling.min_tokens or 0) > sampling.max_tokens:
         raise InvalidRequest(f"min_tokens ({sampling.min_tokens}) is more than max_tokens ({sampling.max_tokens}).")
+    if sampling.json_schema is not None and sampling.regex is not None:
+        raise InvalidRequest("Give json_schema or regex, not both.")
+    if sampling.min_tokens and (sampling.json_schema is not None or sampling.regex is not None):
+        raise InvalidRequest("min_tokens cannot go with json_schema or regex, which decide where the output ends.")
     return sampling
 
 
@@ -76,6 +82,14 @@ def check_prompt(prompt: object) -> str | list[int] | Chat:
     if isinstance(checked, str):
         return checked
     return Chat([_message(item) for item in checked]) if isinstance(checked[0], Mapping) else _ids("prompt", checked)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        level = [item for item in children if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def _message(message: object) -> dict[str, str]:
@@ -182,6 +196,25 @@ def _processor_args(name: str, value: object) -> dict[str, Any]:
     return checked
 
 
+def _grammar(name: str, value: object) -> str:
+    if not 0 < len(text := _text(name, value)) <= MAX_GRAMMAR_CHARACTERS:
+        raise InvalidRequest(f"{name} must have 1 to {MAX_GRAMMAR_CHARACTERS:,} characters; it has {len(text):,}.")
+    return text
+
+
+def _schema(name: str, value: object) -> str:
+    """As text, so that {}, which allows any JSON, does not count as unset."""
+    try:
+        text = _grammar(name, json.dumps(dict(value), allow_nan=False) if isinstance(value, Mapping) else value)
+        schema = json.loads(text)
+        json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{name} is not JSON: {describe(error)}.") from None
+    if not isinstance(schema, dict) or is_too_deep(schema):
+        raise InvalidRequest(f"{name} must be a JSON object of at most {MAX_NESTING} levels, not {brief(text)}.")
+    return text
+
+
 _FIELDS: dict[str, Callable[[str, Any], Any]] = {
     "max_tokens": partial(_integer, least=1, most=_INT32),
     "min_tokens": partial(_integer, least=0, most=_INT32),
@@ -202,5 +235,7 @@ _FIELDS: dict[str, Callable[[str, Any], Any]] = {
     "logprobs": partial(_integer, least=0, most=MAX_ALTERNATIVES),
     "prompt_logprobs": partial(_integer, least=0, most=MAX_ALTERNATIVES),
     "timestamps": _flag,
+    "json_schema": _schema,
+    "regex": _grammar,
     "processor_args": _processor_args,
 }

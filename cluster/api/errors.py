@@ -38,3 +38,9 @@ def brief(value: object, limit: int = 60) -> str:
 def describe(error: BaseException) -> str:
     """Another library's error as one line."""
     return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def as_unavailable(error: Exception) -> Unavailable:
+    return Unavailable(
+        str(error) if isinstance(error, ShardstepError) else f"{type(error).__name__}: {describe(error)}"
+    )

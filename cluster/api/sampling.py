@@ -35,5 +35,9 @@ class Sampling:
     """How many alternatives to give with each token; 0 gives only the token's own logprob."""
     prompt_logprobs: int | None = None
     timestamps: bool | None = None
+    json_schema: Mapping[str, Any] | str | None = None
+    """The output is compact JSON that fits it. As a dict, or as JSON text."""
+    regex: str | None = None
+    """The whole output matches it."""
     processor_args: Mapping[str, Mapping[str, Any]] | None = None
     """Which of the pool's logits processors to apply, by name, each with its keyword arguments."""

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -11,7 +12,7 @@ import click
 from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
 from shardstep.cluster.api.sampling import Sampling
-from shardstep.cluster.options import DEFAULT_MODEL, OPTIONS, resolve_options
+from shardstep.cluster.options import DEFAULT_MODEL, OPTIONS, Options, resolve_options
 
 logger = logging.getLogger(__name__)
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -35,6 +36,8 @@ _SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "logprobs": (int, "Give logprobs, with this many alternatives."),
     "prompt_logprobs": (int, "The same for the prompt."),
     "timestamps": (bool, "Give each token's time."),
+    "json_schema": (str, "The output is compact JSON that fits this schema."),
+    "regex": (str, "The whole output matches this."),
     "processor_args": (json.loads, "JSON from a logits processor's name to its arguments."),
 }
 
@@ -63,12 +66,11 @@ def read_sampling(flags: dict[str, Any]) -> Sampling:
         raise InvalidOption(str(error)) from None
 
 
-def read_options(flags: dict[str, Any]) -> dict[str, Any]:
-    """The keywords for `Pool`."""
+def read_options(flags: dict[str, Any]) -> Options:
     options = resolve_options({name: flags[name] for name in OPTIONS}, flags["config"])
     if options.model is None:
         logger.info("No --model is given, so using %s.", DEFAULT_MODEL)
-    return vars(options) | {"model": options.model or DEFAULT_MODEL}
+    return replace(options, model=options.model or DEFAULT_MODEL)
 
 
 def refuse_pool_flags(flags: dict[str, Any]) -> None:

@@ -3,21 +3,22 @@
 import io
 import json
 import logging
+import math
 import os
 import signal
 import sys
-import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
 from shardstep.cluster.cli.flags import pool_flags, read_options, read_sampling, refuse_pool_flags, sampling_flags
+from shardstep.cluster.options import Options
 
 if TYPE_CHECKING:
     from shardstep.cluster.api.frontend import Frontend
+    from shardstep.cluster.pool import Pool
 
 logger = logging.getLogger(__name__)
 
@@ -80,36 +81,63 @@ def serve(host: str, port: int, drain_timeout: float, **flags: Any) -> None:
     """
     from shardstep.cluster.cli.serving import serve_pool
 
-    serve_pool(read_options(flags), host, port, drain_timeout)
+    serve_pool(vars(read_options(flags)), host, port, drain_timeout)
 
 
 @commands.command()
-@click.argument("source", metavar="INPUT", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.argument("target", metavar="OUTPUT", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("source", metavar="INPUT")
+@click.argument("target", metavar="OUTPUT")
 @click.option("--prompt-field", metavar="NAME", help="The column that holds the prompt.")
 @click.option("--chat", is_flag=True, help="Send text prompts as a user's message, through the chat template.")
-@click.option("--overwrite", is_flag=True, help="Replace OUTPUT if it exists.")
+@click.option("--overwrite", is_flag=True, help="Start again, and replace OUTPUT if it exists.")
 @sampling_flags
 @pool_flags
-def batch(source: Path, target: Path, prompt_field: str | None, chat: bool, overwrite: bool, **flags: Any) -> int:
-    """Generate for each row of a JSON Lines file.
+def batch(source: str, target: str, prompt_field: str | None, chat: bool, overwrite: bool, **flags: Any) -> int:
+    """Generate for each row of a file. The same command again resumes.
 
-    A row has prompt, messages or token_ids, and may have an id and any sampling field. Exit code 3 means that some
-    rows failed; each has its error in OUTPUT.
+    INPUT is JSON Lines, a JSON array, CSV, TSV, Parquet or text, gzipped or not; or a folder or a glob of those. OUTPUT
+    is JSON Lines or .parquet. Either may be a URL. A row has prompt, messages or token_ids, and may have an id and any
+    sampling field; or it is a line of OpenAI's batch format. Each row's own seed is derived from --seed. Exit code 3
+    means that some rows failed; each has its error in OUTPUT.
+
+    \b
+    shardstep batch prompts.jsonl results.jsonl --max-tokens 64
+    shardstep batch 's3://data/part-*.csv' s3://data/out.parquet --prompt-field question --chat --replicas 2
     """
-    from shardstep.cluster.batch.job import check_paths, open_output, run_batch
-    from shardstep.cluster.batch.rows import RowReader
+    from shardstep.cluster.batch.job import Order, run_job
 
-    reader = RowReader(source, read_sampling(flags), prompt_field, chat)
-    check_paths(source, target, overwrite)
-    num_rows = reader.count()
-    with _open(None, flags) as pool, open_output(target, overwrite) as output:
-        started = time.monotonic()
-        totals = run_batch(pool, reader, num_rows, output)
-        seconds = time.monotonic() - started
-    work = f"{totals.tokens:,} tokens in {seconds:.1f} s"
-    logger.info("%s", f"Wrote {totals.rows:,} rows to {target} ({totals.failed:,} failed): {work}.")
+    sampling, options = read_sampling(flags), read_options(flags)
+    totals = run_job(
+        Order(source, target, options, sampling, prompt_field, chat, overwrite), lambda: _open_pool(options)
+    )
+    logger.info("%s", totals.summarise(target))
     return FAILED_ROWS if totals.failed else 0
+
+
+@commands.command()
+@click.option(
+    "--memory-gib",
+    type=click.FloatRange(0, 1e9, min_open=True),
+    help="Of each GPU, or of the host. Default: this machine's.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@pool_flags
+def plan(memory_gib: float | None, as_json: bool, **flags: Any) -> int:
+    """Show each rank's heads, weights and cache, and whether the model fits. No weights are fetched.
+
+    The exit code is 1 if it does not fit.
+
+    \b
+    shardstep plan --tp 3
+    shardstep plan --model Qwen/Qwen3-32B --device cuda --memory-gib 80 --tp 2
+    """
+    options = read_options(flags)
+    from shardstep.cluster.cli.tables import console, show_plan
+    from shardstep.cluster.plan import make_plan
+
+    made = make_plan(options, None if memory_gib is None else math.ceil(memory_gib * 2**30))
+    print(json.dumps(asdict(made))) if as_json else console().print(show_plan(made))
+    return 0 if made.fits else FAILED
 
 
 @commands.command()
@@ -138,10 +166,13 @@ def _open(server: str | None, flags: dict[str, Any]) -> "Frontend":
 
         refuse_pool_flags(flags)
         return Client(server)
-    options = read_options(flags)
+    return _open_pool(read_options(flags))
+
+
+def _open_pool(options: Options) -> "Pool":
     from shardstep.cluster.pool import Pool
 
-    return Pool(**options)
+    return Pool(**vars(options))
 
 
 def run(arguments: list[str]) -> int:

@@ -1,12 +1,14 @@
 """A model's files, from a folder or from the hub."""
 
+import hashlib
 import json
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import get_token, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -17,6 +19,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
 
 from shardstep.cluster.api.errors import ShardstepError, describe
+from shardstep.cluster.placement.weights import HubModel
 
 _DESCRIPTIONS = [
     "*config.json",
@@ -28,6 +31,7 @@ _DESCRIPTIONS = [
     "*.jinja",
 ]
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_SAMPLE_BYTES = 1 << 20
 
 
 class ModelFiles:
@@ -38,8 +42,10 @@ class ModelFiles:
         self._is_local = os.path.isdir(os.path.expanduser(name))  # Unlike Path, these raise nothing for an odd name.
         if self._is_local and revision:
             raise ShardstepError(f"revision={revision} is for models on the hub, and {name} is a folder.")
-        patterns = [*_DESCRIPTIONS, "*.py"] if with_code else _DESCRIPTIONS
-        self.folder = Path(name).expanduser().resolve() if self._is_local else self._fetch(revision, patterns)
+        self._patterns = [*_DESCRIPTIONS, "*.py"] if with_code else _DESCRIPTIONS
+        self.folder = (
+            Path(name).expanduser().resolve() if self._is_local else fetch_snapshot(name, revision, self._patterns)
+        )
         if not os.path.isfile(self.folder / "config.json"):
             raise ShardstepError(f"{name} has no config.json, so it is not a transformers model.")
 
@@ -54,27 +60,53 @@ class ModelFiles:
             raise ShardstepError(f"{path} does not hold a JSON object.")
         return content
 
+    @property
+    def weight_paths(self) -> tuple[str, ...]:
+        """They need not have been fetched."""
+        return tuple(str(self.folder / name) for name in self._weight_names())
+
+    @property
+    def on_hub(self) -> HubModel | None:
+        """What another node needs to fetch the same files. The folder is named by its commit."""
+        patterns = (*self._patterns, *self._weight_names())
+        return None if self._is_local else HubModel(self.name, self.folder.name, patterns, get_token())
+
+    def identify(self) -> str:
+        """The commit, or a hash of a folder's files. Of a large file, only its size and both ends count."""
+        if not self._is_local:
+            return self.folder.name
+        digest = hashlib.sha256()
+        paths = {path for pattern in (*self._patterns, "*.safetensors") for path in self.folder.glob(pattern)}
+        for path in sorted(paths):
+            with path.open("rb") as file:
+                digest.update(f"{path.name} {path.stat().st_size}".encode() + file.read(_SAMPLE_BYTES))
+                file.seek(max(path.stat().st_size - _SAMPLE_BYTES, 0))
+                digest.update(file.read())
+        return digest.hexdigest()
+
     def fetch_weights(self) -> tuple[str, ...]:
-        names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values())) or [_SINGLE]
-        if (self.folder / _SINGLE).exists():
-            names = [_SINGLE]
-        for name in names:
+        for name in self._weight_names():
             if not (self.folder / name).exists() and not self._is_local:
                 try:
-                    # The folder is named by its commit.
                     hf_hub_download(self.name, name, revision=self.folder.name, tqdm_class=_Bar)
                 except Exception as error:
                     raise ShardstepError(f"Cannot fetch {name} of {self.name}: {_explain(error)}") from error
             if not (self.folder / name).exists():
                 raise ShardstepError(f"{self.name} has no {name}. Only safetensors checkpoints are read.")
-        return tuple(str(self.folder / name) for name in names)
+        return self.weight_paths
 
-    def _fetch(self, revision: str | None, patterns: list[str]) -> Path:
-        try:
-            options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": "*/*", "tqdm_class": _NoBar}
-            return Path(snapshot_download(self.name, revision=revision, **options))
-        except Exception as error:
-            raise ShardstepError(f"Cannot find the model {self.name}: {_explain(error)}") from error
+    def _weight_names(self) -> list[str]:
+        if (self.folder / _SINGLE).exists():
+            return [_SINGLE]
+        return sorted(set(self.read_json(_INDEX).get("weight_map", {}).values())) or [_SINGLE]
+
+
+def fetch_snapshot(name: str, revision: str | None, patterns: Sequence[str], token: str | None = None) -> Path:
+    try:
+        options: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": "*/*", "tqdm_class": _NoBar}
+        return Path(snapshot_download(name, revision=revision, token=token, **options))
+    except Exception as error:
+        raise ShardstepError(f"Cannot find the model {name}: {_explain(error)}") from error
 
 
 class _Bar(tqdm):

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import transformers
@@ -14,6 +15,7 @@ from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.options import Options
 from shardstep.cluster.requests.admission import Defaults
 from shardstep.cluster.text.tokenizer import Tokenizer
+from shardstep.engine.grammars import Vocabulary
 from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -25,21 +27,33 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "*.model")
 class Model:
     files: ModelFiles
     spec: ModelSpec | ForeignSpec
-    stored_dtype: str
+    stored_dtype: object
     max_context: int
     tokenizer: Tokenizer
     defaults: Defaults
 
+    @cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        """For grammars, which cannot do without an EOS token."""
+        text, eos_token_ids = self.tokenizer.to_json(), self.defaults.eos_token_ids
+        return Vocabulary(text, self.spec.vocab_size, eos_token_ids) if text and eos_token_ids else None
+
     def choose_dtype(self, asked: DType | Literal["auto"], on_gpus: bool) -> DType:
-        if asked != "auto":
-            return asked
-        if self.stored_dtype == "bfloat16":
-            return "bfloat16"
-        # float16 has no native kernels, and only float32 holds its values exactly.
-        return "float16" if on_gpus and self.stored_dtype == "float16" else "float32"
+        return choose_dtype(asked, self.stored_dtype, on_gpus)
 
 
-def resolve_model(name: str, options: Options) -> Model:
+def choose_dtype(asked: DType | Literal["auto"], stored: object, on_gpus: bool) -> DType:
+    stored = str(stored).removeprefix("torch.")
+    if asked != "auto":
+        return asked
+    if stored == "bfloat16":
+        return "bfloat16"
+    # float16 has no native kernels, and only float32 holds its values exactly.
+    return "float16" if on_gpus and stored == "float16" else "float32"
+
+
+def outline_model(name: str, options: Options) -> tuple[ModelFiles, ModelSpec | ForeignSpec, Any, int]:
+    """What follows from the config alone: also transformers' config, and the context."""
     files = ModelFiles(name, options.revision, options.trust_remote_code)
     spec, config = describe_model(files, options.trust_remote_code)
     if isinstance(spec, ForeignSpec) and options.tp > 1:
@@ -48,9 +62,13 @@ def resolve_model(name: str, options: Options) -> Model:
     if max_context > spec.max_positions:
         reason = " before longrope changes its frequencies" if stated > spec.max_positions else ""
         raise InvalidOption(f"max_context={max_context:,} is more than the model's {spec.max_positions:,}{reason}.")
-    dtype = str(config.dtype).removeprefix("torch.")
+    return files, spec, config, max_context
+
+
+def resolve_model(name: str, options: Options) -> Model:
+    files, spec, config, max_context = outline_model(name, options)
     tokenizer = _load_tokenizer(files, options.trust_remote_code)
-    return Model(files, spec, dtype, max_context, tokenizer, _read_defaults(files, config, spec.vocab_size))
+    return Model(files, spec, config.dtype, max_context, tokenizer, _read_defaults(files, config, spec.vocab_size))
 
 
 def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Tokenizer:

@@ -8,8 +8,10 @@ import ray
 
 from shardstep.cluster.placement.devices import reveal_gpus
 from shardstep.cluster.placement.processes import Process
+from shardstep.cluster.placement.weights import HubModel, find_on_node
 from shardstep.engine import progress
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
+from shardstep.worker.cores import claim_cores
 
 
 class Place(NamedTuple):
@@ -26,13 +28,18 @@ class RankActor:
         gpu = next(map(str, ray.get_gpu_ids()), None)
         return Place(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpu, Process.own())
 
-    def seat(self, config: GroupConfig, seat: Seat, gpus: list[str]) -> Rendezvous | None:
+    def find_weights(self, paths: tuple[str, ...], hub: HubModel | None) -> str | None:
+        return find_on_node(paths, hub)
+
+    def seat(self, config: GroupConfig, seat: Seat, gpus: list[str], has_own_cores: bool) -> Rendezvous | None:
         """`gpus` are Ray's ids for those of the group on this node."""
         gc.disable()  # Collections would take a tenth of the time to start, and find nothing.
         if gpus:
             reveal_gpus(gpus)
         from shardstep.worker.rank import Rank  # Here, so that the driver need not load the engine.
 
+        if has_own_cores and seat.num_cores:
+            claim_cores(seat.num_cores)
         self._rank = Rank(config, seat)
         return self._rank.open() if seat.rank == 0 else None
 

@@ -13,6 +13,7 @@ from shardstep.worker.wire import Reader, Stop, pack_command
 
 _CONNECT_SECONDS = 30.0
 _READ_BYTES = 1 << 18
+_KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4}
 
 
 class Channel:
@@ -27,6 +28,10 @@ class Channel:
             raise Unavailable(f"Cannot reach rank 0 at {address[0]}:{address[1]}: {error}") from error
         self._socket.settimeout(None)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A host that loses power or its network closes no socket. Its kernel answers these even in a long step.
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         self._unsent: SimpleQueue[bytes] = SimpleQueue()
         threading.Thread(target=self._write, name="shardstep-commands", daemon=True).start()
 

@@ -9,7 +9,7 @@ from shardstep.cluster.api.errors import InvalidOption
 logger = logging.getLogger(__name__)
 
 
-def takes_gpus(device: str, tp: int, is_embedded: bool) -> bool:
+def takes_gpus(device: str, tp: int, replicas: int, is_embedded: bool) -> bool:
     """A cluster that we join may yet grow, so only an embedded Ray refuses at once."""
     import ray
 
@@ -21,10 +21,10 @@ def takes_gpus(device: str, tp: int, is_embedded: bool) -> bool:
     if is_embedded and count and device == "auto" and not _torch_has_gpu_support():
         logger.warning("This machine has GPUs, but its torch is built for CPUs only, so the ranks run on the CPU.")
         return False
-    if is_embedded and count < tp:
+    if is_embedded and count < tp * replicas:
         raise InvalidOption(
-            f"tp={tp} needs a GPU for each rank, and this machine has {count}. "
-            f"{'Lower tp, or set' if count else 'Set'} device=cpu."
+            f"tp={tp}{f' with replicas={replicas}' * (replicas > 1)} needs a GPU for each rank, and this machine has "
+            f"{count}. {'Ask for fewer, or set' if count else 'Set'} device=cpu."
         )
     return True
 

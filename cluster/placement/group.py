@@ -3,8 +3,10 @@
 import logging
 import math
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
+from dataclasses import replace
 from threading import Event
 from typing import Any
 
@@ -12,18 +14,20 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardstep.cluster.api.errors import describe
+from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.cluster.placement.actor import Place, RankActor
-from shardstep.cluster.placement.faults import GroupFailed, check_wanted
+from shardstep.cluster.placement.faults import GroupFailed, RoomLost, check_wanted
 from shardstep.cluster.placement.processes import end_processes
 from shardstep.cluster.placement.reservation import Reservation
 from shardstep.cluster.placement.watch import Patience, Watch
+from shardstep.cluster.placement.weights import HubModel, moved
 from shardstep.engine.errors import EngineError, GroupBroken
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
 
 logger = logging.getLogger(__name__)
 
 _BLAME_SECONDS = 0.5  # How long a rank's complaint about another waits for that one's own error.
+_HANG_UP_SECONDS = 1.5  # The same, for a closed socket.
 _EXIT_SECONDS = 30.0
 _PROBES = "probes"  # A second thread in each actor, which answers while the first loads or steps.
 
@@ -32,7 +36,8 @@ class Group:
     def __init__(self, reservation: Reservation, config: GroupConfig, stopping: Event) -> None:
         self.places: list[Place] = []
         self.ready: list[Ready] = []
-        self._config, self._stopping, self._on_gpus = config, stopping, reservation.on_gpus
+        self._reservation, self._config, self._stopping = reservation, config, stopping
+        self._hung_up = math.inf
         actor_class = ray.remote(concurrency_groups={_PROBES: 1})(RankActor)  # type: ignore[call-overload]
         self._actors = [actor_class.options(**reservation.actor_options(rank)).remote() for rank in range(config.tp)]
 
@@ -43,20 +48,29 @@ class Group:
     def locate(self, environment: dict[str, str]) -> None:
         answers = [actor.locate.remote(environment).future() for actor in self._actors]
         try:
-            self._await(answers, "starting")
+            self._await(answers, "starting", self._check_room)
         finally:  # Those that did answer must be ended too.
             self.places = [answer.result() for answer in answers if answer.done() and not answer.exception()]
 
-    def seat(self) -> Rendezvous:
-        """Tell each rank its place in the group. Returns where rank 0 waits."""
-        places = self.places
-        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
+    def find_weights(self, hub: HubModel | None) -> list[str | None]:
+        finding = [actor.find_weights.remote(self._config.weight_paths, hub).future() for actor in self._actors]
+        return self._await(finding, "fetching the model")
+
+    def seat(self, folders: Sequence[str | None]) -> Rendezvous:
+        """Tell each rank its place in the group, and where its node has the weights. Returns where rank 0 waits."""
+        places, demand = self.places, self._reservation.demand
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        if any(place.node not in nodes for place in places):
+            raise RoomLost
         seating = []
         for rank, (actor, place) in enumerate(zip(self._actors, places, strict=True)):
             neighbours = tuple(index for index, other in enumerate(places) if other.node == place.node)
-            gpus = [places[other].gpu for other in neighbours] if self._on_gpus else []
-            seat = Seat(rank, place.host, neighbours, cores[place.node], neighbours.index(rank) if gpus else None)
-            seating.append(actor.seat.remote(self._config, seat, gpus).future())
+            gpus = [places[other].gpu for other in neighbours] if demand.on_gpus else []
+            node, gpu = nodes[place.node], neighbours.index(rank) if gpus else None
+            share = demand.share_of_memory(node, len(neighbours))
+            seat = Seat(rank, place.host, neighbours, demand.count_cores(node), gpu, share)
+            config = moved(replace(self._config, vocabulary=None) if rank else self._config, folders[rank])
+            seating.append(actor.seat.remote(config, seat, gpus, demand.has_own_cores(node)).future())
         rendezvous: Rendezvous = self._await(seating, "starting")[0]
         return rendezvous
 
@@ -67,7 +81,11 @@ class Group:
         """Step until every rank has stopped, and return each one's last step. If one fails, this raises at once."""
         check_wanted(self._stopping)
         self.allow(Patience(self._config.stall_timeout, math.inf))
-        return self._await([actor.run.remote().future() for actor in self._actors], "running")
+        return self._await([actor.run.remote().future() for actor in self._actors], "running", self._check_line)
+
+    def note_hang_up(self) -> None:
+        """The socket to rank 0 has closed. If its node is lost, that shows many seconds before Ray says so."""
+        self._hung_up = time.monotonic()
 
     def remove(self) -> None:
         """Returns when the processes have gone, so that their memory is free for the next."""
@@ -96,11 +114,19 @@ class Group:
         done, pending = wait(endings, _EXIT_SECONDS)
         return not pending and all(ending.exception() or ending.result() for ending in done)
 
+    def _check_room(self) -> None:
+        if not self._reservation.is_held:
+            raise RoomLost
+
+    def _check_line(self) -> None:
+        if time.monotonic() - self._hung_up > _HANG_UP_SECONDS:
+            raise GroupFailed("The connection to rank 0 was lost: its process or its node has gone.")
+
     def _probe(self, rank: int) -> "Future[int]":
         future: Future[int] = self._actors[rank].progress.options(concurrency_group=_PROBES).remote().future()
         return future
 
-    def _await(self, futures: "list[Future[Any]]", doing: str) -> list[Any]:
+    def _await(self, futures: "list[Future[Any]]", doing: str, check: Callable[[], None] = lambda: None) -> list[Any]:
         """Each rank's answer. Of several failures, the one reported is the cause, not the others' noticing it.
 
         Futures, not `ray.wait`: if the user shuts Ray down, that would hang, or start a new Ray without our settings.
@@ -109,9 +135,13 @@ class Group:
         while pending and time.monotonic() < deadline and check_wanted(self._stopping):
             if stall := self.watch.poll():
                 raise GroupFailed(f"{stall} while {doing}.")
+            if echo is None:
+                check()
             done, pending = wait(pending, self.watch.poll_seconds, FIRST_EXCEPTION)
             for future in done:
                 if error := future.exception():
+                    if doing == "starting":
+                        check()
                     failure = _explain(futures.index(future), doing, error)
                     if not isinstance(getattr(error, "cause", None), GroupBroken):
                         raise failure
@@ -124,9 +154,16 @@ class Group:
 
 def _explain(rank: int, doing: str, error: BaseException) -> GroupFailed:
     logger.debug("Rank %d failed.", rank, exc_info=error)
+    if getattr(error, "actor_init_failed", False):
+        cause = str(error).strip().splitlines()[-1]
+        return GroupFailed(f"Rank {rank} could not start. Its node needs the driver's Shardstep and Python: {cause}")
     if not isinstance(error, RayTaskError):
         return GroupFailed(
             f"Rank {rank} died while {doing}: its process was killed, ran out of memory or lost its node."
         )
-    kind = "" if isinstance(error.cause, EngineError) or not str(error.cause) else f"{type(error.cause).__name__}: "
+    kind = (
+        ""
+        if isinstance(error.cause, EngineError | ShardstepError) or not str(error.cause)
+        else f"{type(error.cause).__name__}: "
+    )
     return GroupFailed(f"Rank {rank} failed while {doing}: {kind}{describe(error.cause)}")

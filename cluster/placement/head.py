@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import psutil
 
-_PR_SET_CHILD_SUBREAPER = 36
+PR_SET_CHILD_SUBREAPER = 36
 _OBJECT_STORE_BYTES = 80 << 20  # Near Ray's minimum: nothing of ours goes through it.
 _IDLE_HELPERS = ("log_monitor.py", "monitor.py", "dashboard.py")
 _SYSTEM_CONFIG = {
@@ -30,11 +30,13 @@ _SYSTEM_CONFIG = {
 
 
 def main(folder: Path) -> NoReturn:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay our descendants.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay our descendants.
     threading.Thread(target=_end_with_driver, args=(folder,), daemon=True).start()
     # Without this file in its HOME, Ray asks the cloud metadata addresses, even with usage statistics off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ["HOME"] = str(folder)
+    # Ray then takes its install for a minimal one, and its agent loads no servers, reporters or exporters.
+    sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
     try:
         import ray
 
@@ -68,7 +70,7 @@ def _end_with_driver(folder: Path) -> NoReturn:
     _end(folder)
 
 
-def _end(folder: Path) -> NoReturn:
+def end_descendants() -> None:
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with suppress(psutil.Error):
@@ -76,6 +78,10 @@ def _end(folder: Path) -> NoReturn:
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+
+
+def _end(folder: Path) -> NoReturn:
+    end_descendants()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 

@@ -1,101 +1,108 @@
 """One copy of the model: its room on the cluster, the group that fills it for now, and the socket to that group."""
 
-import logging
+import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from ray.exceptions import RayError
 
 from shardstep.cluster.api.errors import Unavailable, describe
 from shardstep.cluster.api.results import Worker
+from shardstep.cluster.placement.blueprint import Blueprint
 from shardstep.cluster.placement.channel import Channel
-from shardstep.cluster.placement.faults import GroupFailed
+from shardstep.cluster.placement.faults import GroupFailed, RoomLost
 from shardstep.cluster.placement.group import Group
 from shardstep.cluster.placement.reservation import Reservation
-from shardstep.cluster.placement.runtime import Runtime
 from shardstep.cluster.placement.watch import Patience
 from shardstep.engine.core.messages import Command, Report
-from shardstep.worker.config import GroupConfig, Ready
 from shardstep.worker.wire import Stop
-
-logger = logging.getLogger(__name__)
 
 # Loading a library holds a rank's interpreter, and the first time it may come from a slow disk.
 _COLD = Patience(stall=600, silence=120)
 _WARM = Patience(stall=30, silence=10)
+_FETCHING = _COLD._replace(stall=math.inf)  # The hub's client has timeouts of its own.
 
 
 class Replica:
     """One thread calls `start`, `serve` and `take_down`, in turn. Any may call the rest."""
 
-    def __init__(self, runtime: Runtime, config: GroupConfig, on_gpus: bool, placement_timeout: float) -> None:
-        self.ready: list[Ready] = []
+    def __init__(self, index: int, blueprint: Blueprint) -> None:
+        self.index = index
+        self.label = f"Replica {index}: " if blueprint.demand.replicas > 1 else ""
+        """For messages."""
+        self.workers: list[Worker] = []
         """Of the last group that loaded."""
         self.last_steps: list[int] = []
         self.stopping = threading.Event()
         """Set it to break off `start` and `serve`."""
-        self._runtime, self._config, self._placement_timeout = runtime, config, placement_timeout
-        self._reservation = Reservation(config.tp, on_gpus, runtime.is_embedded)
-        self._kernels: set[str] = set()
-        self._places: list[tuple[int, str]] = []
+        self.reservation = Reservation(blueprint.demand, self.stopping)
+        self._blueprint, self._config = blueprint, blueprint.config
         self._warm_nodes: set[str] = set()
         self._longest_start = 0.0
         self._group: Group | None = None
         self._channel: Channel | None = None
 
     @property
-    def is_exact(self) -> bool:
-        """A group that lands on other hardware gives other bits than the one it replaces."""
-        return len(self._kernels) == 1 and all(rank.is_exact for rank in self.ready)
+    def num_pages(self) -> int:
+        return self._config.shape.num_pages if self._config.shape else 0
 
     @property
-    def workers(self) -> list[Worker]:
-        return [
-            Worker(0, index, pid, node, rank.device, rank.weight_bytes, rank.cache_bytes, rank.kernels)
-            for index, (rank, (pid, node)) in enumerate(zip(self.ready, self._places, strict=True))
-        ]
+    def cache_tokens(self) -> int:
+        """What the prefix cache can hold."""
+        shape = self._config.shape
+        return (
+            shape.num_pages // len(shape.windows) * shape.page_size if shape and self._config.limits.prefix_cache else 0
+        )
 
     @property
     def probe_length(self) -> int:
         """Enough for a prefill over two pages and a decode, if the cache and the context have room."""
-        shape = self.ready[0].shape
+        shape = self._config.shape
+        assert shape
         return shape.max_length(min(shape.page_size + 3, self._config.spec.max_positions))
 
-    def start(self) -> None:
-        try:
-            self._start()
-        except RayError as error:
-            raise GroupFailed(f"Ray could not start the ranks: {describe(error)}") from error
+    def start(self, can_do_without: Callable[[], bool], on_wait: Callable[[], object]) -> None:
+        """The arguments are those of `Reservation.wait`."""
+        while True:
+            try:
+                self.reservation.wait(self._blueprint.placement_timeout, can_do_without, on_wait)
+                with suppress(RoomLost):
+                    if self._start():
+                        return
+            except RayError as error:
+                raise GroupFailed(f"Ray could not start the ranks: {describe(error)}") from error
+            self.take_down()
 
-    def _start(self) -> None:
-        self._reservation.wait(self._placement_timeout, self.stopping)
-        began = time.monotonic()
-        group = self._group = Group(self._reservation, self._config, self.stopping)
-        group.allow(self._patience(is_warm=bool(self.ready) and self._runtime.is_embedded))
-        group.locate(self._runtime.actor_environment)
-        self._places = [(place.process.pid, place.node) for place in group.places]
-        nodes = {place.node for place in group.places}
+    def _start(self) -> bool:
+        blueprint = self._blueprint
+        group = self._group = Group(self.reservation, self._config, self.stopping)
+        group.allow(self._patience(is_warm=bool(self.workers) and blueprint.runtime.is_embedded))
+        group.locate(blueprint.runtime.actor_environment)
+        group.allow(_FETCHING)
+        folders = group.find_weights(blueprint.hub)
+        began, nodes = time.monotonic(), {place.node for place in group.places}
         group.allow(self._patience(is_warm=nodes <= self._warm_nodes))
-        rendezvous = group.seat()
+        rendezvous = group.seat(folders)
         group.load(rendezvous)
         self._warm_nodes |= nodes
         self._longest_start = max(self._longest_start, time.monotonic() - began)
-        kernels = self._kernels | {rank.kernels for rank in group.ready}
-        if len(kernels) > 1:
-            unlike = f"the ranks run on unlike kernels, {' and '.join(sorted(kernels))}"
-            if self._config.exact:
-                raise GroupFailed(f"exact=True cannot hold: {unlike}.")
-            if kernels != self._kernels:
-                logger.warning("Results are not exact: %s.", unlike)
+        # A later group takes this shape, and so can carry every request that is open.
+        is_roomy = blueprint.accept(group.ready)
+        self._config = replace(self._config, shape=(group.ready if is_roomy else blueprint.first)[0].shape)
+        if not is_roomy:
+            return False
         try:
             self._channel = Channel(rendezvous)
         except Unavailable as error:
             raise GroupFailed(str(error)) from error
-        self.ready, self._kernels = group.ready, kernels
-        # The open requests were admitted to a cache of this shape, so every later group must have the same.
-        self._config = replace(self._config, shape=self.ready[0].shape)
+        self.workers = [
+            Worker(self.index, rank, place.process.pid, place.node, r.device, r.weight_bytes, r.cache_bytes, r.kernels)
+            for rank, (r, place) in enumerate(zip(group.ready, group.places, strict=True))
+        ]
+        return True
 
     def serve(self, record: Callable[[Report], object]) -> None:
         """Until the group stops or fails. All that it has reported is recorded by then."""
@@ -112,6 +119,7 @@ class Replica:
                 errors.append(error)
             finally:
                 channel.close()
+                group.note_hang_up()
 
         reader = threading.Thread(target=read, name="shardstep-reports", daemon=True)
         reader.start()
@@ -138,7 +146,7 @@ class Replica:
 
     def close(self) -> None:
         self.take_down()
-        self._reservation.release()
+        self.reservation.release()
 
     def _patience(self, is_warm: bool) -> Patience:
         stall, silence = _WARM._replace(stall=_WARM.stall + 3 * self._longest_start) if is_warm else _COLD

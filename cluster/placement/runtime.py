@@ -16,7 +16,7 @@ from shardstep.cluster.api.errors import ShardstepError, describe
 
 logger = logging.getLogger(__name__)
 
-_LOOPBACK_ONLY = {
+LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Else Ray binds every interface, and finds its address by way of DNS.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -32,6 +32,11 @@ class Runtime:
 
     def __init__(self, address: str | None) -> None:
         self._address = address or os.environ.get("RAY_ADDRESS") or None
+        if (self._address or "").startswith("ray://"):
+            raise ShardstepError(
+                f"{self._address} is a Ray Client address, and the driver must run on the cluster itself. Use "
+                "`ray job submit`, or the head's HOST:6379 from one of its nodes."
+            )
         self._num_users = 0
         self._is_connected = "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
         if self._is_connected and address and address != "auto":
@@ -135,7 +140,7 @@ class Runtime:
         raise ShardstepError(f"The embedded Ray ended with code {self._head.wait()} as it started.")
 
     def _settings(self) -> dict[str, str]:
-        return _LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": self._token}
+        return LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": self._token}
 
 
 def _stop_head(head: "subprocess.Popen[str]") -> None:

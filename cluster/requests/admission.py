@@ -10,6 +10,7 @@ from typing import Any
 from shardstep.cluster.api.checks import Chat, Request
 from shardstep.cluster.api.errors import InvalidRequest, describe
 from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.requests.structure import Structure
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.core.messages import Admit, SamplingRule
 from shardstep.engine.processors import make_processor
@@ -36,7 +37,8 @@ class Admission:
     max_context: int
     max_cached: int
     """The longest sequence that the cache can carry."""
-    processors: tuple[str, ...] = ()
+    processors: tuple[str, ...]
+    structure: Structure
 
     def resolve(self, request: Request) -> tuple[Request, Admit]:
         """The request with its defaults filled in, and its command, which still lacks a sequence id."""
@@ -89,7 +91,9 @@ class Admission:
     def _rule(self, sampling: Sampling, num_prompt: int) -> SamplingRule:
         self._check_ids("stop_token_ids", sampling.stop_token_ids or ())
         self._check_ids("logit_bias", sampling.logit_bias or ())
-        eos_ids = () if sampling.ignore_eos else self.defaults.eos_token_ids
+        grammar = self.structure.grammar_of(sampling)
+        # Nothing but EOS can follow a grammar's end.
+        eos_ids = () if sampling.ignore_eos and not grammar else self.defaults.eos_token_ids
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
         return SamplingRule(
             temperature=temperature if temperature > _GREEDY_TEMPERATURE else 0.0,
@@ -106,6 +110,7 @@ class Admission:
             frequency_penalty=sampling.frequency_penalty or 0.0,
             logit_bias=list((sampling.logit_bias or {}).items()),
             processors=self._processors(sampling.processor_args or {}),
+            grammar=grammar,
         )
 
     def _processors(self, processor_args: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -8,11 +8,11 @@ every request resumes.
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from shardstep.cluster.requests.entry import Entry
+from shardstep.cluster.requests.entry import STRIKES_FOR_TRIAL, Entry
 from shardstep.cluster.requests.restarts import Blame
 from shardstep.engine.core.messages import Admit, Command, Output, SamplingRule
 
-_STRIKES_FOR_TRIAL, _STRIKES_TO_FAIL = 2, 4
+_STRIKES_TO_FAIL = 4
 
 
 @dataclass
@@ -23,12 +23,14 @@ class _Trial:
 
 
 class Dispatch:
-    def __init__(self, send: Callable[[Command], object], entries: Collection[Entry]) -> None:
-        """`entries` is a live view of the open requests, oldest first."""
+    def __init__(
+        self, send: Callable[[Command], object], entries: Collection[Entry], take_ids: Callable[[int], int]
+    ) -> None:
+        """`entries` is a live view of the replica's requests, oldest first."""
         self._send = send
         self._entries = entries
-        self._next_id = 0
-        self._is_open = True
+        self._take_ids = take_ids
+        self._is_open = False
         self._trial: _Trial | None = None
         self._probe_length = 2
 
@@ -37,18 +39,26 @@ class Dispatch:
         """Whether the group is given every request."""
         return self._is_open
 
-    def take_ids(self, count: int) -> int:
-        self._next_id += count
-        return self._next_id - count
+    def is_trying(self, entry: Entry) -> bool:
+        return self._trial is not None and self._trial.entry is entry
 
     def admit(self, entry: Entry) -> None:
-        if self._is_open:
-            self._send(entry.command)
+        for command in entry.resume() if self._is_open else ():
+            self._send(command)
+
+    def open(self) -> None:
+        """Give the group every request."""
+        self._trial, self._is_open = None, True
+        for entry in self._entries:
+            self.admit(entry)
+
+    def close(self) -> None:
+        self._trial, self._is_open = None, False
 
     def interrupt(self) -> tuple[Blame, Entry | None]:
         """The group has gone. Returns the blame, and the request that has it, if one does."""
         tried, was_open = self._trial.entry if self._trial else None, self._is_open
-        self._trial, self._is_open = None, False
+        self.close()
         # If none had started, the fault may yet lie in scheduling one.
         running = [entry for entry in self._entries if entry.is_running] or list(self._entries)
         for entry in self._entries:
@@ -59,7 +69,7 @@ class Dispatch:
             entry.strikes += 1
         if tried and tried.strikes >= _STRIKES_TO_FAIL:
             for entry in self._entries:
-                entry.strikes = min(entry.strikes, _STRIKES_FOR_TRIAL - 1)
+                entry.strikes = min(entry.strikes, STRIKES_FOR_TRIAL - 1)
             return Blame.REQUEST, tried
         return Blame.UNKNOWN if running else Blame.IDLE, None
 
@@ -70,7 +80,7 @@ class Dispatch:
 
     def forget(self, entry: Entry) -> None:
         """It was cut short. If it was on trial, its step may yet fail, and the next suspect must not be blamed."""
-        if self._trial and self._trial.entry is entry:
+        if self.is_trying(entry):
             self._probe()
 
     def receive(self, output: Output) -> Output:
@@ -87,20 +97,14 @@ class Dispatch:
         """After each report."""
         if not self._trial or self._trial.awaited:
             return
-        suspect = next((entry for entry in self._entries if entry.strikes >= _STRIKES_FOR_TRIAL), None)
-        if suspect:
-            commands = [
-                command._replace(max_length=len(command.token_ids) + 1, holds_pages=False)
-                for command in suspect.resume()
-            ]
-            self._trial = _Trial(suspect, set(suspect.open_ids))
-        else:
-            commands = [command for entry in self._entries for command in entry.resume()]
-            self._trial, self._is_open = None, True
-        for command in commands:
-            self._send(command)
+        suspect = next((entry for entry in self._entries if entry.is_suspect), None)
+        if not suspect:
+            return self.open()
+        self._trial = _Trial(suspect, set(suspect.open_ids))
+        for command in suspect.resume():
+            self._send(command._replace(max_length=len(command.token_ids) + 1, holds_pages=False))
 
     def _probe(self) -> None:
-        sequence_id, num_prompt = self.take_ids(1), max(self._probe_length - 2, 1)
+        sequence_id, num_prompt = self._take_ids(1), max(self._probe_length - 2, 1)
         self._trial = _Trial(None, {sequence_id})
         self._send(Admit(sequence_id, [0] * num_prompt, num_prompt, self._probe_length, SamplingRule()))

@@ -9,6 +9,8 @@ from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder
 from shardstep.engine.core.messages import Admit, Output, Sample
 
+STRIKES_FOR_TRIAL = 2
+
 
 class Entry:
     def __init__(
@@ -36,6 +38,14 @@ class Entry:
     def open_ids(self) -> list[int]:
         return [self.sequence_ids[index] for index, log in enumerate(self.feed.logs) if not log.finish_reason]
 
+    @property
+    def is_suspect(self) -> bool:
+        return self.strikes >= STRIKES_FOR_TRIAL
+
+    def renumber(self, first_id: int) -> None:
+        self.command = self.command._replace(sequence_id=first_id)
+        self.sequence_ids = range(first_id, first_id + self.command.num_choices)
+
     def tokens_left(self, sequence_id: int) -> int:
         return self.command.max_length - self.command.num_prompt_tokens - len(self._output_of(sequence_id))
 
@@ -47,7 +57,7 @@ class Entry:
     def resume(self) -> list[Admit]:
         """The commands with which a new group carries on. The state of the text stays here, so it needs no replay."""
         command = self.command
-        if len(self.scores) < command.num_prompt_tokens - 1:
+        if not self.scores or len(self.scores) < command.num_prompt_tokens - 1:
             self.scores.clear()
         else:
             command = command._replace(rule=command.rule._replace(num_prompt_alternatives=-1))

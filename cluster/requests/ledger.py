@@ -4,37 +4,43 @@ A sequence id is never used twice. So a request can end here at once, and its id
 still a few tokens ahead: what they then send names a sequence that is no longer listed, and is dropped.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import InvalidRequest, Overloaded, ShardstepError
 from shardstep.cluster.api.handle import Feed, Handle
 from shardstep.cluster.api.results import Error, FinishReason
-from shardstep.cluster.requests.dispatch import Dispatch
 from shardstep.cluster.requests.entry import Entry
+from shardstep.cluster.requests.lane import Lane
 from shardstep.cluster.requests.restarts import Blame
+from shardstep.cluster.requests.routing import Router
 from shardstep.cluster.requests.timers import Timers
 from shardstep.engine.core.messages import Admit, Cancel, Command, Load, Output, Report
 
 
 class Ledger:
-    def __init__(self, send: Callable[[Command], object], decode: Callable[[list[int]], str], max_queue: int) -> None:
-        self.load = Load()
-        self._send = send
+    def __init__(
+        self, sends: Sequence[Callable[[Command], object]], decode: Callable[[list[int]], str], max_queue: int
+    ) -> None:
+        """With a function for each replica that sends it a command. A replica gets none until `resume`."""
+        self._router = Router(sends)
+        self._lanes, self._of_sequence = self._router.lanes, self._router.of_sequence
         self._decode = decode
         self._max_queue = max_queue
         self._entries: dict[str, Entry] = {}
-        self._dispatch = Dispatch(send, self._entries.values())
-        self._earlier_load = Load()
-        self._of_sequence: dict[int, Entry] = {}
         self._unstarted: set[str] = set()
-        self._held: dict[str, list[int]] = {}
+        self._held: dict[str, list[tuple[Lane, range]]] = {}
         self._deadlines = Timers()
         self._hold_ends = Timers()
 
     @property
     def is_empty(self) -> bool:
         return not self._entries
+
+    @property
+    def load(self) -> Load:
+        """Of all replicas together."""
+        return Load(*map(sum, zip(*(lane.load for lane in self._lanes), strict=True)))
 
     @property
     def num_running(self) -> int:
@@ -57,43 +63,64 @@ class Ledger:
 
     def open(self, request: Request, command: Admit, handle: Handle, now: float) -> None:
         self.check_room(request.request_id)
-        command = command._replace(sequence_id=self._dispatch.take_ids(command.num_choices))
         entry = self._entries[request.request_id] = Entry(request, command, Feed(handle), self._decode, now)
-        self._of_sequence.update(dict.fromkeys(entry.sequence_ids, entry))
         if request.timeout is not None:
             self._deadlines.set(request.request_id, now + request.timeout)
         self._unstarted.add(request.request_id)
-        self._dispatch.admit(entry)
+        self._router.place(entry)
 
-    def record(self, report: Report, now: float) -> bool:
+    def record(self, replica: int, report: Report, now: float) -> bool:
         """Returns whether any request has gained a token. One that it gains alone, on trial, proves too little."""
-        load, earlier, has_gained = report.load, self._earlier_load, False
-        self.load = load._replace(preemptions=earlier.preemptions + load.preemptions, swaps=earlier.swaps + load.swaps)
+        lane, has_gained = self._lanes[replica], False
+        lane.note_load(report.load)
         for sequence_id, num_cached in report.started:
             if entry := self._of_sequence.get(sequence_id):
                 entry.start(num_cached, now)
+                lane.note_start(entry)
                 self._unstarted.discard(entry.request.request_id)
         for sequence_id, sample in report.scored:
             if entry := self._of_sequence.get(sequence_id):
                 entry.scores.append(sample)
-        for output in map(self._dispatch.receive, report.outputs):
+        for output in map(lane.dispatch.receive, report.outputs):
             if entry := self._of_sequence.get(output.sequence_id):
-                self._add(entry, output, now)
-                has_gained |= self._dispatch.is_open and output.finish_reason != "error"
-        self._dispatch.advance()
+                self._add(lane, entry, output, now)
+                has_gained |= lane.dispatch.is_open and output.finish_reason != "error"
+        if lane.dispatch.is_open:
+            self._router.level(lane)
+        else:
+            lane.dispatch.advance()
+            self._router.evacuate()
         return has_gained
 
-    def interrupt(self, cause: str, now: float) -> Blame:
-        """The group has gone, and all its reports are recorded. Until `resume`, new requests only wait."""
-        self.load = self._earlier_load = self.load._replace(running=0, pages_in_use=0)
-        blame, culprit = self._dispatch.interrupt()
+    def interrupt(self, replica: int, cause: str, now: float) -> Blame:
+        """Its group has gone, and all its reports are recorded. Its requests move on, or wait for `resume`."""
+        lane = self._lanes[replica]
+        lane.note_loss()
+        blame, culprit = lane.dispatch.interrupt()
         if culprit:
             message = f"This request made its group fail, also when it ran alone. {cause}"
             self._cut_short(culprit, "error", now, Error(ShardstepError.code, message))
+        lane.is_stranded = blame is Blame.GROUP
+        self._router.evacuate()
         return blame
 
-    def resume(self, probe_length: int) -> None:
-        self._dispatch.begin(probe_length)
+    def strand(self, replica: int) -> None:
+        """It will have no group soon, if ever."""
+        lane = self._lanes[replica]
+        lane.note_loss()
+        lane.dispatch.close()
+        lane.is_stranded = True
+        self._router.evacuate()
+
+    def resume(self, replica: int, cache_tokens: int, probe_length: int | None) -> None:
+        """It has a new group. One that replaces a failed group must first pass a probe of that length."""
+        lane = self._lanes[replica]
+        lane.note_group(cache_tokens)
+        if probe_length is None:
+            lane.dispatch.open()
+        else:
+            lane.dispatch.begin(probe_length)
+        self._router.evacuate()
 
     def cancel(self, handle: Handle, now: float) -> None:
         if not handle.done():
@@ -114,43 +141,39 @@ class Ledger:
     def end_all(self, error: ShardstepError | None, now: float) -> None:
         for entry in list(self._entries.values()):
             self._cut_short(entry, "error" if error else "cancelled", now, Error.of(error) if error else None)
-        self.load = self.load._replace(running=0, pages_in_use=0)
+        for lane in self._lanes:
+            lane.note_loss()
 
-    def _add(self, entry: Entry, output: Output, now: float) -> None:
+    def _add(self, lane: Lane, entry: Entry, output: Output, now: float) -> None:
         if output.finish_reason == "error":
             self._cut_short(entry, "error", now, Error(ShardstepError.code, output.sample.error or ""))
         elif entry.add(output, now):
             del self._of_sequence[output.sequence_id]
             if not output.finish_reason:  # A stop string, of which the ranks know nothing.
-                self._send(Cancel(output.sequence_id, as_finished=True))
+                lane.send(Cancel(output.sequence_id, as_finished=True))
             if entry.feed.handle.done():
-                self._close(entry)
-                self._keep_pages(entry, now)
+                self._keep_pages(self._close(entry), entry, now)
 
-    def _keep_pages(self, entry: Entry, now: float) -> None:
+    def _keep_pages(self, lane: Lane, entry: Entry, now: float) -> None:
         if entry.hold:
-            self._held.setdefault(entry.request.request_id, []).extend(entry.sequence_ids)
+            self._held.setdefault(entry.request.request_id, []).append((lane, entry.sequence_ids))
             self._hold_ends.set(entry.request.request_id, now + entry.hold)
         elif entry.command.holds_pages:
-            self._cancel_sequences(entry.sequence_ids)
+            lane.cancel(entry.sequence_ids)
 
     def _cut_short(self, entry: Entry, reason: FinishReason, now: float, error: Error | None = None) -> None:
-        self._close(entry)
-        self._cancel_sequences(entry.sequence_ids)
-        self._dispatch.forget(entry)
+        lane = self._close(entry)
+        lane.cancel(entry.sequence_ids)
+        lane.dispatch.forget(entry)
         entry.end(reason, now, error)
 
-    def _close(self, entry: Entry) -> None:
+    def _close(self, entry: Entry) -> Lane:
         del self._entries[entry.request.request_id]
         self._unstarted.discard(entry.request.request_id)
         self._deadlines.clear(entry.request.request_id)
-        for sequence_id in entry.sequence_ids:
-            self._of_sequence.pop(sequence_id, None)
+        return self._router.remove(entry)
 
     def _release_held(self, request_id: str) -> None:
         self._hold_ends.clear(request_id)
-        self._cancel_sequences(self._held.pop(request_id, []))
-
-    def _cancel_sequences(self, sequence_ids: range | list[int]) -> None:
-        for sequence_id in sequence_ids:
-            self._send(Cancel(sequence_id))
+        for lane, sequence_ids in self._held.pop(request_id, []):
+            lane.cancel(sequence_ids)

@@ -1,9 +1,17 @@
-"""A model's tokeniser and chat template, behind the three calls that the driver makes."""
+"""A model's tokeniser and chat template, behind the few calls that the driver makes."""
 
+import re
+from functools import cached_property
 from typing import Any
 
 from shardstep.cluster.api.checks import Chat
 from shardstep.cluster.api.errors import InvalidRequest, describe
+
+# Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 class Tokenizer:
@@ -40,6 +48,28 @@ class Tokenizer:
         if not known:
             return ""
         return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What one token stands for, which may be part of a character. A special token gives its name."""
+        piece = self._tokenizer.convert_ids_to_tokens(token_id) if token_id < self._size else None
+        if piece is None or token_id in self._added_ids:
+            return str(piece or "").encode()
+        if self._is_byte_level and all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return str(piece).replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def to_json(self) -> str | None:
+        return None if self._backend is None else str(self._backend.to_str())
+
+    @cached_property
+    def _added_ids(self) -> frozenset[int]:
+        return frozenset(self._tokenizer.added_tokens_decoder)
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return self._backend is not None and "ByteLevel" in str(self._backend.decoder)
 
     def _encode_chat(self, chat: Chat) -> list[int]:
         options = {"add_generation_prompt": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}

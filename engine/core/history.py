@@ -10,9 +10,10 @@ from hashlib import sha256
 class History:
     """Tokens are only ever appended, so hashes and counts are brought up to date, never made again."""
 
-    def __init__(self, token_ids: Sequence[int], num_prompt_tokens: int) -> None:
+    def __init__(self, token_ids: Sequence[int], num_prompt_tokens: int, salt: str = "") -> None:
         self.token_ids = array("i", token_ids)
         self.num_prompt_tokens = num_prompt_tokens
+        self._salt = salt
         self._prefix_hashes: list[bytes] = []
         self._num_tallied = 0
         self._place_of_id: dict[int, int] = {}
@@ -24,7 +25,7 @@ class History:
         hashes = self._prefix_hashes
         while len(hashes) <= page_index:
             start = len(hashes) * page_size
-            parent = hashes[-1] if hashes else b""
+            parent = hashes[-1] if hashes else sha256(b"salt " + self._salt.encode()).digest()
             hashes.append(sha256(parent + self.token_ids[start : start + page_size].tobytes()).digest())
         return hashes[page_index]
 

@@ -36,6 +36,15 @@ class SamplingRule(NamedTuple):
     logit_bias: Sequence[tuple[int, float]] = ()
     processors: Sequence[tuple[str, str]] = ()
     """Each as an import path from the pool's own list, and its arguments in JSON."""
+    grammar: str = ""
+    """In llguidance's form."""
+    cache_salt: str = ""
+    """Only sequences with the same one share cached prefixes."""
+
+    @property
+    def runs_on_host(self) -> bool:
+        """Whether rank 0 must see the last token before it can sample the next."""
+        return bool(self.processors or self.grammar)
 
     @property
     def has_penalties(self) -> bool:

@@ -16,7 +16,7 @@ class Sequence:
         self.rule = command.rule._replace(choice=command.rule.choice + choice)
         self.priority = command.priority
         self.holds_pages = command.holds_pages
-        self.history = History(command.token_ids, command.num_prompt_tokens)
+        self.history = History(command.token_ids, command.num_prompt_tokens, self.rule.cache_salt)
         self.token_ids = self.history.token_ids
         self.num_computed = 0
         self.has_started = choice > 0
@@ -38,7 +38,7 @@ class Sequence:
         """If so, the tables name pages of the swap space."""
 
         self._max_length = command.max_length
-        self._needs_last_token = bool(self.rule.processors)
+        self._needs_last_token = self.rule.runs_on_host
 
     @property
     def num_to_compute(self) -> int:

@@ -87,7 +87,8 @@ def test_closing_stops_every_rank_on_one_step_and_leaves_nothing(tiny, how, reas
     pool.close(**how)
     pool.close()
     assert handle.result(timeout=0).choices[0].finish_reason == reason
-    assert len(pool._replica.last_steps) == 2 and len(set(pool._replica.last_steps)) == 1
+    first, second = pool._fleet.replicas[0].last_steps
+    assert first == second
     assert pool.status().state == "closed" and num_groups() == before
     assert_gone(pool.status().workers)
     with pytest.raises(Unavailable, match="closed"):
@@ -111,7 +112,7 @@ def test_without_restarts_a_dead_rank_ends_open_requests_with_the_cause(tiny, ra
 def test_a_pool_whose_room_is_taken_away_fails_and_says_so(tiny):
     with Pool(tiny("llama"), logits_processors=PROCESSORS[1:2]) as pool:
         handle = pool.submit("a", SLOW)
-        ray.util.remove_placement_group(pool._replica._reservation._placement)
+        ray.util.remove_placement_group(pool._fleet.replicas[0].reservation._placement)
         assert "removed the pool's placement group" in handle.result(timeout=60).error.message
 
 

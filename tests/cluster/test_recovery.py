@@ -206,7 +206,7 @@ def test_a_drain_outlasts_a_restart_and_an_abort_breaks_one_off(cues, tiny):
     short.add_done_callback(lambda _: (wait_until(lambda: not cues.left()), pool.close(drain=False)))
     pool.close()
     assert [handle.result().choices[0].finish_reason for handle in (short, long)] == ["length", "cancelled"]
-    assert not any(place.process.exists for place in pool._replica._group.places)
+    assert not any(place.process.exists for place in pool._fleet.replicas[0]._group.places)
 
 
 def test_non_finite_logits_fail_only_their_request(tmp_path):

@@ -54,19 +54,30 @@ def simulate_driver(seed):
         raise AssertionError(f"simulate_driver({seed}) failed: {error!r}") from error
 
 
+class _Replica:
+    def __init__(self, index):
+        self.index, self.group, self.restarts, self.is_gone = index, None, Restarts(9), False
+
+    def send(self, command):
+        if self.group:
+            self.group.commands.append(command)
+
+
 class _Scenario:
     def __init__(self, rng):
         self.rng, self.reached, self.now = rng, Counter(), 0
         self.windows = rng.choice([(None,), (None, 3)])
         shape = CacheShape(
-            rng.choice([1, 4]), self.windows, rng.randint(20, 40) * len(self.windows), rng.choice([0, 50])
+            rng.choice([1, 4]), self.windows, rng.randint(27, 40) * len(self.windows), rng.choice([0, 50])
         )
         limits = Limits(rng.choice([3, 8, 64]), rng.randint(1, 6), rng.random() < 0.8)
         self.poisons, self.requests, self.cancelled = {}, [], set()
         overlaps = rng.random() < 0.5
         self.make_group = lambda: FakeGroup(limits, shape, overlaps, self.poisons)
-        self.group, self.restarts, self.kills_in_a_row = self.make_group(), Restarts(9), 0
-        self.ledger = Ledger(lambda command: self.group and self.group.commands.append(command), decode, 1000)
+        self.replicas = [_Replica(index) for index in range(rng.choice([1, 1, 2, 3]))]
+        self.kills_in_a_row = 0
+        self.ledger = Ledger([replica.send for replica in self.replicas], decode, 1000)
+        self.start(self.replicas[0], None)
 
     def run(self):
         rng, num_requests = self.rng, self.rng.randint(3, 12)
@@ -79,7 +90,9 @@ class _Scenario:
                 self.ledger.cancel(handle, 0)
             self.now += 1
             self.ledger.expire(self.now)
-            self.advance()
+            for replica in self.replicas:
+                if not replica.is_gone:
+                    self.advance(replica)
             if len(self.requests) == num_requests and self.ledger.is_empty:
                 break
         else:
@@ -91,7 +104,7 @@ class _Scenario:
 
     def submit(self):
         rng, seed = self.rng, len(self.requests) + 1
-        prompt = [rng.randrange(VOCABULARY) for _ in range(rng.randint(1, 9))]
+        prompt = [rng.randrange(VOCABULARY) for _ in range(rng.choice([rng.randint(1, 9)] * 9 + [17]))]
         stop, is_scored = rng.choice([None, ["ab"], ["cdc", "ff"]]), rng.random() < 0.3
         rule = SamplingRule(seed=seed, stop_token_ids=rng.choice([(), (0,)]), num_prompt_alternatives=is_scored - 1)
         hold = rng.choice([None, None, 5.0])
@@ -104,39 +117,47 @@ class _Scenario:
         self.requests.append((handle, admit, stop or ()))
         self.ledger.open(request, admit, handle, self.now)
 
-    def advance(self):
+    def start(self, replica, probe_length):
+        replica.group = self.make_group()
+        self.ledger.resume(replica.index, 64, probe_length)
+
+    def advance(self, replica):
         rng = self.rng
-        if self.group is None:
+        if replica.group is None:
             if rng.random() < 0.3:
-                self.group = self.make_group()
-                self.ledger.resume(rng.choice([2, 7]))
+                self.start(replica, rng.choice([2, 7]))
             elif rng.random() < 0.05 and self.kills_in_a_row < 3:  # As it loads.
                 self.kills_in_a_row += 1
-                self.fail()
+                self.fail(replica)
+            elif replica.index and rng.random() < 0.05:  # Its node is lost, and there is never room again.
+                replica.is_gone = True
+                self.reached["stranded"] += 1
+                self.ledger.strand(replica.index)
             return
         # Two kills under a request on trial would make it the cause, so a poisoned batch gets only one.
         if self.kills_in_a_row < (1 if self.poisons else 3) and rng.random() < 0.03:
             self.kills_in_a_row += 1
             self.reached["kills"] += 1
-            return self.fail()
+            return self.fail(replica)
         try:
-            self.group.step(rng.choice([0, 1, 99]))
+            replica.group.step(rng.choice([0, 1, 99]))
         except Crash:
-            self.deliver(len(self.group.reports))
-            return self.fail()
-        self.deliver(rng.choice([0, 1, 99]))
+            self.deliver(replica, len(replica.group.reports))
+            return self.fail(replica)
+        self.deliver(replica, rng.choice([0, 1, 99]))
 
-    def deliver(self, count):
-        for _ in range(min(count, len(self.group.reports))):
-            if self.ledger.record(self.group.reports.popleft(), self.now):
-                self.restarts.note_progress()
-                self.kills_in_a_row = 0
+    def deliver(self, replica, count):
+        for _ in range(min(count, len(replica.group.reports))):
+            if self.ledger.record(replica.index, replica.group.reports.popleft(), self.now):
+                replica.restarts.note_progress()
+                # With several replicas, a token on one does not clear the suspects on another.
+                self.kills_in_a_row *= any(entry.strikes for entry in self.ledger._entries.values())
 
-    def fail(self):
-        self.group = None
-        blame = self.ledger.interrupt("Crash.", 0)
+    def fail(self, replica):
+        replica.group = None
+        blame = self.ledger.interrupt(replica.index, "Crash.", 0)
         self.reached["traced"] += blame is Blame.REQUEST
-        assert self.restarts.wait_after(blame, 0) is not None, "gave up"
+        assert replica.restarts.wait_after(blame, 0) is not None, "gave up"
 
     def check(self, handle, admit, stops):
         result = handle.result(timeout=0)
@@ -157,7 +178,8 @@ class _Scenario:
     def check_no_page_is_left(self):
         self.poisons.clear()
         self.ledger.expire(self.now + 10)
-        for _ in range(10 if self.group else 0):
-            self.group.step(999)
-            self.deliver(999)
+        for replica in self.replicas:
+            for _ in range(10 if replica.group else 0):
+                replica.group.step(999)
+                self.deliver(replica, 999)
         assert self.ledger.load.pages_in_use == 0, "leaked pages"

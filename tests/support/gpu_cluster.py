@@ -9,6 +9,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from shardstep import Pool, ShardstepError
+from shardstep.cluster.placement.demand import Demand
 from shardstep.cluster.placement.devices import takes_gpus
 from shardstep.cluster.placement.group import Group
 from shardstep.cluster.placement.reservation import Reservation
@@ -25,12 +26,12 @@ def add_node(cluster, visible):
 
 def seat(tp):
     """Each rank's node, the GPUs it sees, the one it will take of those, and the one Ray gave it."""
-    reservation, stopping = Reservation(tp, on_gpus=True, is_embedded=False), Event()
-    reservation.wait(60, stopping)
+    reservation, stopping = Reservation(Demand(tp, 1, on_gpus=True, is_embedded=False), Event()), Event()
+    reservation.wait(60, lambda: False, lambda: None)
     group = Group(reservation, GroupConfig(None, (), "float32", tp, "auto", None, None, None), stopping)
     group.allow(Patience(60, 60))
     group.locate({})
-    group.seat()
+    group.seat([None] * tp)
 
     def look(actor):
         return os.environ["CUDA_VISIBLE_DEVICES"].split(","), actor._rank._seat.gpu
@@ -56,8 +57,8 @@ if __name__ == "__main__":
     head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "object_store_memory": 80 << 20}
     cluster = Cluster(initialize_head=True, connect=True, head_node_args=head)
     try:
-        found = {"auto_without": takes_gpus("auto", 1, False), "large": add_node(cluster, "4,6,7")}
-        found |= {"auto_with": takes_gpus("auto", 1, False), "cpu_with": takes_gpus("cpu", 1, False)}
+        found = {"auto_without": takes_gpus("auto", 1, 1, False), "large": add_node(cluster, "4,6,7")}
+        found |= {"auto_with": takes_gpus("auto", 1, 1, False), "cpu_with": takes_gpus("cpu", 1, 1, False)}
         found["packed"] = seat(2)
         found["small"] = add_node(cluster, "2")
         found["spanning"] = seat(4)

@@ -1,7 +1,10 @@
 import asyncio
+import os
+import socket
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from shardstep import Sampling
 from shardstep.cluster.rpc.server import Server
@@ -18,6 +21,17 @@ SLOW = Sampling(ignore_eos=True, processor_args={"slow": {"seconds": 0.05}})
 
 def greedy(max_tokens, **fields):
     return Sampling(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, **fields})
+
+
+def plain_environment(**variables):
+    """Without what the tests' own Ray has set, so that a command has to set it itself."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    return inherited | {"PYTHONPATH": str(Path(__file__).parents[1]), **variables}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds=30):

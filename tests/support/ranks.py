@@ -25,7 +25,9 @@ from support.models import reference_logits
 
 def make_config(model, on_gpu=False, **options):
     options = Options(**{"cache_tokens": 2048, **options})
-    return replace(group_config(resolve_model(model, options), options, on_gpu), collective_timeout=180)
+    resolved = resolve_model(model, options)
+    resolved.files.fetch_weights()
+    return replace(group_config(resolved, options, on_gpu), collective_timeout=180)
 
 
 def make_seats(tp, on_one_node=True, gpus=None, cores=1):

@@ -20,17 +20,10 @@ from shardstep import Client, Unavailable
 from shardstep.cluster.cli import main as cli
 from shardstep.cluster.models.files import ModelFiles
 from support.models import SMOL
-from support.pools import SLOW, greedy, wait_until
+from support.pools import SLOW, greedy, plain_environment, wait_until
 
 SHARDSTEP = str(Path(sys.executable).with_name("shardstep"))
-TESTS = Path(__file__).parents[2]
 PRIVATE_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "--"]
-
-
-def plain_environment(**variables):
-    """Without what the tests' own Ray has set, so that a command has to set it itself."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    return inherited | {"PYTHONPATH": str(TESTS), **variables}
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.models.resolve import resolve_model
 from shardstep.cluster.options import Options
 from shardstep.cluster.requests.admission import Admission
+from shardstep.cluster.requests.structure import Structure
 from shardstep.cluster.startup import _check_before_fetching, _check_before_joining
 from support.models import EOS, rope
 
@@ -96,7 +97,7 @@ def test_a_name_that_is_neither_folder_nor_repository_is_refused(name):
 
 def command_for(folder, prompt="abc", **fields):
     model = resolve_model(folder, Options())
-    admission = Admission(model.tokenizer, model.defaults, model.spec.vocab_size, 256, 256)
+    admission = Admission(model.tokenizer, model.defaults, model.spec.vocab_size, 256, 256, (), Structure(None))
     return admission.resolve(check_request(prompt, Sampling(**fields), None, 0, None, None))[1]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from shardstep import Pool, ShardstepError
-from shardstep.cluster.placement.runtime import _LOOPBACK_ONLY
+from shardstep.cluster.placement.runtime import LOOPBACK_ONLY
 from support.gpu import HAS_GPU
 
 SCRIPT = Path(__file__).parents[2] / "support" / "gpu_cluster.py"
@@ -23,7 +23,7 @@ def found(tiny):
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         private = {"HOME": home, "RAY_TMPDIR": home, "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}
-        environment = inherited | _LOOPBACK_ONLY | private | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = inherited | LOOPBACK_ONLY | private | {"PYTHONPATH": os.pathsep.join(sys.path)}
         output = subprocess.check_output([sys.executable, "-P", SCRIPT, tiny("llama")], env=environment, text=True)
     return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
 

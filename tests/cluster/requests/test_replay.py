@@ -21,7 +21,7 @@ SEEDS = range(600)
 
 def test_random_failures_change_no_output_and_blame_no_innocent():
     reached = sum(map(simulate_driver, SEEDS), Counter())
-    assert min(reached[path] for path in ("kills", "traced", "whole")) > 100
+    assert min(reached[path] for path in ("kills", "traced", "whole")) > 100 and reached["stranded"] > 50
 
 
 def resume_from_the_prompt(_):
@@ -82,8 +82,9 @@ class Bench:
 
     def __init__(self, max_queue=9):
         self.commands = []
-        self.ledger = Ledger(self.commands.append, decode, max_queue)
+        self.ledger = Ledger([self.commands.append], decode, max_queue)
         self.renew()
+        self.ledger.resume(0, 0, None)
         for _ in range(2):
             self.submit()
             self.step()
@@ -99,14 +100,14 @@ class Bench:
 
     def step(self):
         commands, self.commands[:] = self.commands[:], []
-        return self.ledger.record(self.rank.step(commands), 0)
+        return self.ledger.record(0, self.rank.step(commands), 0)
 
 
 def test_a_fault_that_needs_a_batch_spends_the_budget():
     bench, restarts, count = Bench(), Restarts(1), 0
-    while restarts.wait_after(bench.ledger.interrupt("Out of memory.", 0), 0) is not None:
+    while restarts.wait_after(bench.ledger.interrupt(0, "Out of memory.", 0), 0) is not None:
         bench.renew()
-        bench.ledger.resume(2)
+        bench.ledger.resume(0, 0, 2)
         while len(bench.commands) < 2:  # The probe and the trials pass, and then both together fail.
             if bench.step():
                 restarts.note_progress()
@@ -116,7 +117,7 @@ def test_a_fault_that_needs_a_batch_spends_the_budget():
 
 def test_requests_that_a_failure_has_paused_do_not_fill_the_queue():
     bench = Bench(max_queue=1)
-    bench.ledger.interrupt("Killed.", 0)
+    bench.ledger.interrupt(0, "Killed.", 0)
     bench.submit()
     with pytest.raises(Overloaded):
         bench.submit()

@@ -30,7 +30,9 @@ def sample(backend, logits, rules, given_id=None):
     segments = [Segment(0, len(history.token_ids) - 1, last, [], rule, range(0), True, history) for rule in rules]
     kernels, count = make_kernels(backend, "float32"), len(rules)
     inputs = Inputs(Limits(count, 1), CacheShape(1, (None,), 1), 1, count, kernels.device)
-    sampler = Sampler(logits.to(kernels.device).expand(count, -1).contiguous(), inputs, kernels, Solo(kernels.device))
+    sampler = Sampler(
+        logits.to(kernels.device).expand(count, -1).contiguous(), inputs, kernels, Solo(kernels.device), None
+    )
     queries = [Query(segment, 0, given_id) for segment in segments]
     turn = sampler.describe(queries)
     inputs.stage([], 1, [turn])

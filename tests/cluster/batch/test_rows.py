@@ -1,31 +1,18 @@
-import gzip
 import json
+import re
 import sys
-from contextlib import nullcontext
 
 import pytest
+from openai.types.chat import ChatCompletion
 
 from shardstep import Sampling
-from shardstep.cluster.cli import main as cli
+from shardstep.cluster.batch import progress
+from shardstep.cluster.batch.order import group_for_hits
+from shardstep.cluster.batch.rows import Row
 from support.pools import greedy
 
 ROWS = [{"id": "a", "prompt": "héllo\u2028", "topic": {"x": 1}}, {"id": 2, "token_ids": [1, 2], "max_tokens": 2}]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-
-
-@pytest.fixture
-def batch(pool, tmp_path, monkeypatch):
-    """The command, on the shared pool. Returns its exit code and its rows."""
-    monkeypatch.setattr(cli, "_open", lambda *_: nullcontext(pool))
-    monkeypatch.chdir(tmp_path)
-
-    def run(content, *flags, target="out.jsonl"):
-        (tmp_path / "in.jsonl").write_bytes(content.encode() if isinstance(content, str) else content)
-        code = cli.run(["batch", "in.jsonl", target, "--max-tokens", "4", "--temperature", "0", "--ignore-eos", *flags])
-        written = (tmp_path / target).read_bytes().splitlines() if (tmp_path / target).exists() else []
-        return code, [json.loads(line) for line in written]
-
-    return run
 
 
 def test_each_row_gets_its_result_in_order(batch, pool):
@@ -60,22 +47,6 @@ def test_a_row_can_chat_and_sample_with_a_seed(batch, pool):
 
 
 @pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\n", "\r"),
-        CLEAN.replace("\n", "\n\n  \n"),
-        CLEAN.rstrip("\n"),
-    ],
-)
-def test_the_way_a_file_was_saved_changes_nothing(batch, content):
-    (code, rows), (_, clean) = batch(content), batch(CLEAN, "--overwrite")
-    assert code == 0 and [(row["id"], row["choices"]) for row in rows] == [(row["id"], row["choices"]) for row in clean]
-
-
-@pytest.mark.parametrize(
     ("line", "cause"),
     [
         (json.dumps({"prompt": "x" * 300}), "300 tokens; the context holds 256"),
@@ -88,6 +59,9 @@ def test_the_way_a_file_was_saved_changes_nothing(batch, content):
         ('{"prompt": "a", "token_ids": [1]}', "both prompt and token_ids"),
         ('{"messages": "a"}', "messages must be a list"),
         ('{"prompt": "a", "temprature": 1}', "looks like the sampling field temperature"),
+        ('{"prompt": "a", "maxTokens": 1}', "looks like the sampling field max_tokens"),
+        ('{"prompt": "a", "x": ' + "[" * 70 + "]" * 70 + "}", "the limit is 64 levels"),
+        ('{"prompt": "' + "x" * (17 << 20) + '"}', "more than 16,777,216 characters"),
         ('{"prompt": "a", "max_new_tokens": 1}', "max_new_tokens is not a sampling field"),
         ('{"prompt": "a", "top_p": 3, "note": "\\ud800"}', "top_p"),
     ],
@@ -100,17 +74,54 @@ def test_a_bad_row_is_an_error_row_and_the_rest_are_served(batch, line, cause):
     assert cause in rows[2]["error"]["message"]
 
 
+def test_four_bad_rows_among_twenty_give_sixteen_results_and_exit_code_3(batch):
+    lines = [b'{"prompt": "a"}'] * 20
+    lines[2], lines[5], lines[11], lines[19] = b'{"prompt": "%b"}' % (b"x" * 999), b"{", b"null", b'{"prompt": "\xff"}'
+    code, rows = batch(b"\n".join(lines))
+    assert (code, len(rows)) == (3, 20) and [row["line"] for row in rows if row["error"]] == [3, 6, 12, 20]
+
+
 @pytest.mark.parametrize(
-    ("content", "target", "cause"),
-    [
-        (json.dumps(ROWS, indent=1), "out.jsonl", "one JSON array"),
-        (gzip.compress(CLEAN.encode(), mtime=0), "out.jsonl", "compressed"),
-        (CLEAN, "missing/out.jsonl", "no folder missing"),
-    ],
+    ("target", "code", "cause"),
+    [("missing/out.jsonl", 1, "no folder missing"), ("out.csv", 2, "JSON Lines, or"), ("nope://out", 2, "nope")],
 )
-def test_a_job_that_cannot_work_is_refused_before_it_starts(batch, caplog, content, target, cause):
-    assert batch(content, target=target) == (1, [])
+def test_an_output_that_cannot_work_is_refused_before_the_job_starts(batch, caplog, target, code, cause):
+    assert batch(CLEAN, target=target) == (code, [])
     assert cause in caplog.text
+
+
+def test_openai_lines_get_openai_lines(batch, pool):
+    messages = [{"role": "user", "content": "hi"}]
+    calls = [
+        ("/v1/chat/completions", {"model": "any", "messages": messages, "max_completion_tokens": 3}),
+        ("/v1/completions", {"prompt": ["a", "b"], "echo": True, "logprobs": 0}),
+        ("/v1/chat/completions", {"messages": messages, "tools": [{}]}),
+        ("/v1/embeddings", {}),
+    ]
+    lines = [{"custom_id": f"c{i}", "method": "POST", "url": url, "body": body} for i, (url, body) in enumerate(calls)]
+    code, (chat, two, tools, other, broken) = batch("\n".join([*map(json.dumps, lines), "{"]))
+    assert (code, list(chat), chat["custom_id"]) == (3, ["id", "custom_id", "response", "error"], "c0")
+    body = ChatCompletion.model_validate(chat["response"]["body"])
+    assert body.choices[0].message.content == pool.submit(messages, greedy(3)).result().choices[0].text
+    assert [(each["index"], each["logprobs"]["tokens"][0]) for each in two["response"]["body"]["choices"]] == [
+        (0, "a"),
+        (1, "b"),
+    ]
+    assert tools["response"] is None and "Line 3 of in.jsonl: 'tools'" in tools["error"]["message"]
+    assert "/v1/embeddings" in other["error"]["message"] and broken["error"]["line"] == 5
+
+
+def test_rows_with_a_common_prefix_run_side_by_side_and_the_rest_keep_their_order():
+    prompts = ["z", "A" * 70 + "1", "y", "B" * 70 + "1", "A" * 70 + "2", "x", "B" * 70 + "2"]
+    rows = [(place, Row("in", place, prompts=[prompt])) for place, prompt in enumerate(prompts)]
+    assert [place for place, _ in group_for_hits(rows)] == [0, 1, 4, 2, 3, 6, 5]
+
+
+def test_a_log_gets_lines_of_progress_and_a_summary(batch, caplog, monkeypatch):
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+    batch(CLEAN)
+    assert re.search(r"1 of 2 rows, [\d,.]+ rows/s, [\d,]+ tokens/s, \d\d:\d\d left", caplog.text)
+    assert "Wrote 2 rows to out.jsonl (0 reused, 2 computed, 0 failed): 6 tokens" in caplog.text
 
 
 def test_a_column_that_only_resembles_a_field_is_kept_with_a_warning(batch, caplog):

@@ -1,0 +1,157 @@
+"""The output file. Local JSON Lines grow as rows finish; the rest are written whole at the end."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+from shardstep.cluster.api.errors import ShardstepError
+from shardstep.cluster.batch.lines import is_line_of
+from shardstep.cluster.batch.locations import Location
+from shardstep.cluster.batch.spool import Spool
+from shardstep.cluster.batch.state import Journal, Manifest
+
+
+class Output(ABC):
+    def __init__(self, target: Location, folder: Location, spool: Spool, journal: Journal) -> None:
+        self.num_written = 0
+        self._target, self._folder, self._spool, self._journal = target, folder, spool, journal
+
+    @abstractmethod
+    def recover(self, manifest: Manifest) -> int:
+        """Set `num_written` from what an earlier run wrote, and change nothing. Returns how many of its rows failed."""
+
+    @abstractmethod
+    def open(self) -> None: ...
+
+    @abstractmethod
+    def add(self, place: int, text: bytes) -> None: ...
+
+    @abstractmethod
+    def finish(self, manifest: Manifest, num_failed: int) -> None: ...
+
+    def close(self) -> None:
+        self._journal.flush()
+
+    def _keep(self, place: int, text: bytes) -> None:
+        self._journal.add(place, text)
+        self._spool.add_result(place, text)
+
+    def _refuse(self, how: str) -> ShardstepError:
+        return ShardstepError(
+            f"{self._target.name} was changed after the job wrote it: {how}. Add --overwrite to start again."
+        )
+
+
+class Growing(Output):
+    """The file is itself the record of its rows."""
+
+    _file: IO[bytes] | None = None
+    _whole_bytes = 0
+
+    def recover(self, manifest: Manifest) -> int:
+        num_failed, rows = 0, self._spool.rows()
+        for text, fields, is_last in self._read_lines():
+            if fields is None and is_last:
+                break  # Torn.
+            if fields is None or not any(is_line_of(row, fields) for _, row in [next(rows, (0, None))] if row):
+                raise self._refuse(f"its line {self.num_written + 1} is not the result of that row of the input")
+            self.num_written += 1
+            self._whole_bytes += len(text)
+            num_failed += fields.get("error") is not None
+        return num_failed
+
+    def open(self) -> None:
+        self._file = open(self._target.path, "ab")  # noqa: SIM115
+        if self._file.tell() != self._whole_bytes:
+            self._file.truncate(self._whole_bytes)
+        self._write(self._spool.result(self.num_written))
+
+    def add(self, place: int, text: bytes) -> None:
+        if place == self.num_written:
+            self._write(text)
+        else:
+            self._keep(place, text)
+
+    def finish(self, manifest: Manifest, num_failed: int) -> None:
+        self._journal.flush()
+        self._drop(self._journal.spent(self.num_written))
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            if self._file:
+                self._file.close()
+
+    def _write(self, text: bytes | None) -> None:
+        """That row, and those that waited behind it."""
+        assert self._file
+        while text is not None:
+            self._file.write(text)
+            self.num_written += 1
+            text = self._spool.result(self.num_written)
+        self._file.flush()
+        if spent := self._journal.spent(self.num_written):
+            self._drop(spent)
+
+    def _drop(self, segments: list[str]) -> None:
+        assert self._file
+        os.fsync(self._file.fileno())
+        self._journal.remove(segments)
+
+    def _read_lines(self) -> Iterator[tuple[bytes, dict[str, Any] | None, bool]]:
+        with suppress(FileNotFoundError), open(self._target.path, "rb") as file:
+            for text in file:
+                fields = None
+                with suppress(ValueError, RecursionError):
+                    fields = json.loads(text) if text.endswith(b"\n") else None
+                yield text, fields if isinstance(fields, dict) else None, not file.peek(1)
+
+
+class Whole(Output):
+    """Until then the journal has every row, and there is no output that could be taken for a finished one."""
+
+    def recover(self, manifest: Manifest) -> int:
+        if manifest.finished is None:
+            return 0
+        if (size := self._target.size()) != manifest.finished["bytes"]:
+            raise self._refuse(f"it had {manifest.finished['bytes']:,} bytes, and has {size or 0:,}")
+        self.num_written = self._spool.num_rows
+        return manifest.finished["failed"]
+
+    def open(self) -> None:
+        """There is nothing to open."""
+
+    def add(self, place: int, text: bytes) -> None:
+        self._keep(place, text)
+
+    def finish(self, manifest: Manifest, num_failed: int) -> None:
+        self._journal.flush()
+        if manifest.finished is None:
+            draft = self._folder.extended("/output.partial")
+            with draft.fs.open(draft.path, "wb") as file:
+                self._write(file)
+                if draft.is_local:
+                    file.flush()
+                    os.fsync(file.fileno())
+            size = draft.size() or 0
+            draft.fs.mv(draft.path, self._target.path, expand=False)
+            manifest.finished = {"failed": num_failed, "bytes": size}
+            manifest.write(self._folder)
+        self._journal.remove()
+
+    def _write(self, file: IO[bytes]) -> None:
+        if is_parquet(self._target):
+            from shardstep.cluster.batch.parquet_output import write_parquet
+
+            write_parquet(self._spool.results, file)
+        else:
+            for text in self._spool.results():
+                file.write(text)
+
+
+def is_parquet(target: Location) -> bool:
+    return target.path.lower().endswith(".parquet")

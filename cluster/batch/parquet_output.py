@@ -1,0 +1,101 @@
+"""A job's output lines as a Parquet file."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet
+
+_GROUP_BYTES = 4 << 20
+_SCALARS = {
+    frozenset({bool}): pa.bool_(),
+    frozenset({int}): pa.int64(),
+    frozenset({float}): pa.float64(),
+    frozenset({int, float}): pa.float64(),
+}
+_FLOATS, _ALTERNATIVES = pa.list_(pa.float64()), pa.list_(pa.map_(pa.int32(), pa.float64()))
+_CHOICE = {
+    "index": pa.int32(),
+    "text": pa.string(),
+    "token_ids": pa.list_(pa.int32()),
+    "logprobs": _FLOATS,
+    "top_logprobs": _ALTERNATIVES,
+    "timestamps": _FLOATS,
+    "finish_reason": pa.string(),
+}
+_FIXED = {
+    "source": pa.string(),
+    "line": pa.int64(),
+    "choices": pa.list_(pa.struct(_CHOICE)),
+    "usage": pa.struct(dict.fromkeys(("prompt_tokens", "cached_tokens", "completion_tokens"), pa.int64())),
+    "prompt_logprobs": _FLOATS,
+    "prompt_top_logprobs": _ALTERNATIVES,
+    "seed": pa.int64(),
+    "error": pa.struct({"code": pa.string(), "message": pa.string()}),
+}
+
+
+def write_parquet(lines: Callable[[], Iterator[bytes]], file: IO[bytes]) -> None:
+    """The lines are read twice: first for the types of the id and the extra columns."""
+    id_kinds: set[type] = set()
+    extra_kinds: dict[str, set[type]] = defaultdict(set)
+    for row in map(json.loads, lines()):
+        id_kinds.update(_kind(row["id"]))
+        for name, value in row["extra"].items():
+            extra_kinds[_text(name)].update(_kind(value))
+    id_type = _SCALARS.get(frozenset(id_kinds), pa.string())
+    extra_types = {name: _SCALARS.get(frozenset(kinds), pa.string()) for name, kinds in extra_kinds.items()}
+    # Parquet has no struct without fields.
+    schema = pa.schema({"id": id_type, **_FIXED, "extra": pa.struct(extra_types) if extra_types else pa.null()})
+    with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+        for group in _groups(lines()):
+            for row in group:
+                row["id"], row["source"] = _fit(row["id"], id_type), _text(row["source"])
+                row["extra"] = {_text(k): _fit(v, extra_types[_text(k)]) for k, v in row["extra"].items()} or None
+                row["error"] = row["error"] and {name: _text(text) for name, text in row["error"].items()}
+                row["prompt_top_logprobs"] = _as_maps(row["prompt_top_logprobs"])
+                for choice in row["choices"]:
+                    choice["top_logprobs"] = _as_maps(choice["top_logprobs"])
+            writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def _groups(lines: Iterator[bytes]) -> Iterator[list[dict[str, Any]]]:
+    group, size = [], 0
+    for line in lines:
+        group.append(json.loads(line))
+        if (size := size + len(line)) > _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _kind(value: Any) -> set[type]:
+    """An integer that a float cannot hold must not share a column with floats, and a larger one is text."""
+    if type(value) is int and abs(value) > 1 << 53:
+        return {_LargeInt if abs(value) < 1 << 63 else str}
+    return set() if value is None else {type(value)}
+
+
+class _LargeInt:
+    pass
+
+
+_SCALARS |= {frozenset({_LargeInt}): pa.int64(), frozenset({_LargeInt, int}): pa.int64()}
+
+
+def _fit(value: Any, column: Any) -> Any:
+    """In a column of nested or mixed values, what is not text is written as JSON."""
+    if value is None or column != pa.string():
+        return value
+    return _text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def _text(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _as_maps(tables: list[dict[str, float] | None] | None) -> Any:
+    return tables and [table and [(int(key), value) for key, value in table.items()] for table in tables]

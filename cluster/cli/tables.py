@@ -1,0 +1,88 @@
+"""What the commands show people, as tables."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from shardstep.cluster.api.results import Status
+
+if TYPE_CHECKING:
+    from shardstep.cluster.plan import Plan
+
+
+def console() -> Console:
+    """Names from a server or a model stay text: they are never read as markup."""
+    plain = Console(markup=False, highlight=False, emoji=False)
+    plain.width = plain.width if plain.is_terminal else 160
+    return plain
+
+
+def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        made.add_column(heading, justify="right")
+    for row in rows:
+        made.add_row(*(Text(str(cell)) for cell in row))
+    return made
+
+
+def show_plan(plan: "Plan") -> Group:
+    def span(counts: tuple[int, int]) -> str:
+        return "-".join(map(str, sorted(set(counts))))
+
+    rows = (
+        (
+            rank.rank,
+            span(rank.query_heads),
+            span(rank.kv_heads),
+            _size(rank.weight_bytes),
+            _size(rank.cache_bytes),
+            f"{plan.cache_tokens:,}",
+        )
+        for rank in plan.ranks
+    )
+    room = f"{_size(plan.memory_bytes)} on {'each GPU' if plan.device == 'cuda' else 'one host'}"
+    verdict = (
+        f"The model fits. The longest request is {plan.longest_request:,} tokens, of a context of {plan.max_context:,}."
+    )
+    return Group(
+        Text(f"{plan.model} in {plan.dtype}, tp={len(plan.ranks)}, replicas={plan.replicas}, with {room}\n"),
+        table(("rank", "query heads", "KV heads", "weights", "cache", "cache tokens"), rows),
+        Text(f"\n{plan.obstacle or verdict}"),
+    )
+
+
+def show_status(status: Status) -> Group:
+    share = status.pages_in_use / max(status.pages_total, 1)
+    facts = {
+        "state": f"{status.state}, {'exact' if status.exact else 'not exact'}",
+        "queue": f"{status.running:,} running, {status.waiting:,} waiting",
+        "cache": f"{status.pages_in_use:,} of {status.pages_total:,} pages in use ({share:.0%})",
+        "so far": f"{status.preemptions:,} preemptions, {status.swaps:,} swaps, {status.restarts:,} restarts",
+    }
+    rows = (
+        (
+            each.replica,
+            each.rank,
+            each.node[:8],
+            each.pid,
+            each.device,
+            each.kernels,
+            _size(each.weight_bytes),
+            _size(each.cache_bytes),
+        )
+        for each in status.workers
+    )
+    return Group(
+        Text("".join(f"{name:8}{text}\n" for name, text in facts.items())),
+        table(("replica", "rank", "node", "pid", "device", "kernels", "weights", "cache"), rows),
+    )
+
+
+def _size(num_bytes: int) -> str:
+    power = min(max((num_bytes.bit_length() - 1) // 10, 1), 3)
+    return f"{num_bytes / 1024**power:,.1f} {'KMG'[power - 1]}iB"

@@ -1,0 +1,130 @@
+"""What each rank would hold, worked out from a model's config alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardstep.cluster.api.errors import InvalidOption
+from shardstep.cluster.models.resolve import choose_dtype, outline_model
+from shardstep.cluster.options import Options
+from shardstep.cluster.startup import cache_budget
+from shardstep.engine.budget import RANK_OVERHEAD_BYTES, check_weights_fit, count_pages
+from shardstep.engine.core.limits import CacheShape
+from shardstep.engine.errors import EngineError
+from shardstep.engine.host import free_memory
+from shardstep.engine.model.groups import LayerGroups, group_layers
+from shardstep.engine.model.sharding import Sharding
+from shardstep.engine.model.spec import DType, ModelSpec, dtype_bytes
+
+_PAGE_SIZE = 16
+_GPU_STEP_BYTES = 2 << 30  # A pool measures this: CUDA's context, a step's buffers, the graphs and a reserve.
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    rank: int
+    query_heads: tuple[int, int]
+    """The least and the most in a layer."""
+    kv_heads: tuple[int, int]
+    weight_bytes: int
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    dtype: DType
+    device: str
+    replicas: int
+    memory_bytes: int
+    """Of one GPU, or of the host that has all the ranks."""
+    ranks: list[RankPlan]
+    cache_tokens: int
+    """Of a replica. Each rank holds its own heads of all of them."""
+    max_context: int
+    longest_request: int
+    fits: bool
+    obstacle: str | None
+
+
+@dataclass(frozen=True)
+class _Shares:
+    groups: LayerGroups
+    head_size: int
+    heads: list[list[tuple[int, int]]]
+    """For each rank and layer, the query heads and the KV heads."""
+    weight_bytes: list[int]
+
+    def page_bytes(self, rank: int, page_size: int, dtype: DType) -> int:
+        slots = [0] * self.groups.size
+        for (_, slot), (_, num_kv_heads) in zip(self.groups.places, self.heads[rank], strict=True):
+            slots[slot] = max(slots[slot], num_kv_heads)
+        return sum(slots) * 2 * self.head_size * page_size * dtype_bytes(dtype)
+
+
+def make_plan(options: Options, memory_bytes: int | None) -> Plan:
+    assert options.model
+    _, spec, config, max_context = outline_model(options.model, options)
+    on_gpus = options.device == "cuda" or (options.device == "auto" and torch.cuda.is_available())
+    dtype, memory = choose_dtype(options.dtype, config.dtype, on_gpus), memory_bytes or _find_memory(on_gpus)
+    try:
+        shares = (
+            _own_shares(spec, options.tp, dtype)
+            if isinstance(spec, ModelSpec)
+            else _foreign_shares(config.get_text_config(), spec.num_parameters * dtype_bytes(dtype))
+        )
+    except EngineError as error:
+        raise InvalidOption(str(error)) from None
+    ranks, page_size, windows = range(options.tp), options.page_size or _PAGE_SIZE, shares.groups.windows
+    page_bytes = [shares.page_bytes(rank, page_size, dtype) for rank in ranks]
+    obstacle, counts = None, []
+    try:
+        for sharers in [[rank] for rank in ranks] if on_gpus else [[*ranks] * options.replicas]:
+            check_weights_fit(spec, dtype, options.tp, sharers, memory, on_gpus)
+            overhead = _GPU_STEP_BYTES if on_gpus else RANK_OVERHEAD_BYTES
+            free = max(memory - sum(shares.weight_bytes[rank] + overhead for rank in sharers), 0)
+            together = sum(page_bytes[rank] for rank in sharers)
+            counts.append(count_pages(cache_budget(options, on_gpus), page_size, len(windows), together, free))
+    except EngineError as error:
+        obstacle, counts = str(error), [0]
+    num_pages = min(counts)
+
+    def plan_rank(rank: int) -> RankPlan:
+        queries, kv = ((min(counts), max(counts)) for counts in zip(*shares.heads[rank], strict=True))
+        return RankPlan(rank, queries, kv, shares.weight_bytes[rank], num_pages * page_bytes[rank])
+
+    return Plan(
+        model=options.model,
+        dtype=dtype,
+        device="cuda" if on_gpus else "cpu",
+        replicas=options.replicas,
+        memory_bytes=memory,
+        ranks=list(map(plan_rank, ranks)),
+        cache_tokens=num_pages // len(windows) * page_size,
+        max_context=max_context,
+        longest_request=CacheShape(page_size, windows, num_pages).max_length(max_context),
+        fits=obstacle is None,
+        obstacle=obstacle,
+    )
+
+
+def _find_memory(on_gpus: bool) -> int:
+    if on_gpus and not torch.cuda.is_available():
+        raise InvalidOption("This machine has no GPU to go by. Give the memory of one with --memory-gib.")
+    return int(torch.cuda.get_device_properties(0).total_memory) if on_gpus else free_memory()
+
+
+def _own_shares(spec: ModelSpec, tp: int, dtype: DType) -> _Shares:
+    sharding = Sharding(spec, tp)
+    layers = [sharding.heads(layer) for layer in range(len(spec.layers))]
+    heads = [[(len(layer[rank].queries), len(layer[rank].kv)) for layer in layers] for rank in range(tp)]
+    return _Shares(sharding.groups, spec.head_size, heads, [sharding.weight_bytes(rank, dtype) for rank in range(tp)])
+
+
+def _foreign_shares(config: Any, weight_bytes: int) -> _Shares:
+    """By the usual names in a config, and as if no layer had a window."""
+    queries, num_layers = config.num_attention_heads, config.num_hidden_layers
+    kv = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None) or queries
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // queries
+    return _Shares(group_layers((None,) * num_layers), head_size, [[(queries, kv)] * num_layers], [weight_bytes])
