@@ -34,8 +34,8 @@ class Fleet:
         self._threads: list[threading.Thread] = []
 
     @property
-    def is_serving(self) -> bool:
-        return any(each.is_serving for each in self._supervisors)
+    def num_serving(self) -> int:
+        return sum(each.is_serving for each in self._supervisors)
 
     @property
     def is_loading(self) -> bool:

@@ -114,16 +114,24 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {match}?" for match in get_close_matches(name, list(known), n=1))
 
 
+def read_text(path: Path, kind: str) -> str:
+    """In UTF-8, or with a byte order mark in UTF-16."""
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InvalidOption(f"Cannot read the {kind} {path}: {describe(error)}") from None
+
+
 def _read_file(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
     if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
         raise InvalidOption(f"The config file {path} must end in .toml, .yaml or .yml.")
+    text = read_text(path, "config file")
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         content = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text) or {}
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InvalidOption(f"Cannot read the config file {path}: {describe(error)}") from None
     if not isinstance(content, dict):
         raise InvalidOption(f"The config file {path} must map option names to values.")

@@ -16,6 +16,7 @@ from shardstep.cluster.api.handle import Handle, waitable
 from shardstep.cluster.api.results import State, Status
 from shardstep.cluster.fleet import Fleet
 from shardstep.cluster.options import resolve_options
+from shardstep.cluster.phases import Phases
 from shardstep.cluster.requests.ledger import Ledger
 from shardstep.cluster.startup import make_admission, prepare
 from shardstep.worker.wire import Stop
@@ -42,8 +43,9 @@ class Pool(Frontend):
         self._closing = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._pid = os.getpid()
+        self._phases = Phases()
         with ExitStack() as cleanup:
-            loaded, self._blueprint = prepare(resolved, cleanup)
+            loaded, self._blueprint = prepare(resolved, cleanup, self._phases)
             self._model_name, self._tokenizer = loaded.files.name, loaded.tokenizer
             self._fleet = Fleet(self._blueprint, resolved.max_restarts, self)
             self._ledger = Ledger(self._fleet.sends, self._tokenizer.decode, resolved.max_queue)
@@ -51,20 +53,21 @@ class Pool(Frontend):
             cleanup.callback(self._end, "closed", None)
             self._fleet.launch()
             self._await_first_replica()
+            self._phases.end_with(self._fleet.shown[0].phases)
             self._admission = make_admission(loaded, self._blueprint, resolved)
             self._spawn(self._keep_time)
             self._cleanup = cleanup.pop_all()
+        logger.debug("The pool started in %s.", self._phases)
         atexit.register(self._close_at_exit)
 
     def release(self, request_id: str) -> None:
-        with self._lock:
-            self._ledger.release(request_id)
+        self._release(request_id, owner="")
 
     def status(self) -> Status:
         with self._lock:
             ledger, fleet, load = self._ledger, self._fleet, self._ledger.load
             return Status(
-                state="recovering" if not fleet.is_serving and self._state == "serving" else self._state,
+                state="recovering" if not fleet.num_serving and self._state == "serving" else self._state,
                 running=ledger.num_running,
                 waiting=ledger.num_waiting,
                 pages_total=sum(replica.num_pages for replica in fleet.shown),
@@ -100,11 +103,10 @@ class Pool(Frontend):
                 "A pool does not work in a forked process. Run `shardstep serve`, and use a Client there."
             )
         submitted = time.monotonic()
-        with self._lock:
-            self._check_open()
-            self._ledger.check_room(request.request_id)  # A refusal should come before the cost of tokenising.
+        self._check_room(0)  # A refusal should come before the cost of tokenising.
         request, command = self._admission.resolve(request)
-        handle = Handle(request.request_id, request.sampling, command.num_choices, lambda: self._cancel(handle))
+        owner = request.owner
+        handle = Handle(request.request_id, request.sampling, command.num_choices, lambda: self._cancel(handle, owner))
         with self._changing_ledger() as ledger:
             self._check_open()
             ledger.open(request, command, handle, submitted)
@@ -113,9 +115,18 @@ class Pool(Frontend):
     def _tokenize(self, prompt: Prompt) -> list[int]:
         return self._admission.tokenize(check_prompt(prompt))
 
-    def _cancel(self, handle: Handle) -> None:
+    def _cancel(self, handle: Handle, owner: str) -> None:
         with self._changing_ledger() as ledger:
-            ledger.cancel(handle, time.monotonic())
+            ledger.cancel(handle, time.monotonic(), owner)
+
+    def _release(self, request_id: str, owner: str) -> None:
+        with self._lock:
+            self._ledger.release(request_id, owner)
+
+    def _check_room(self, num_arriving: int) -> None:
+        with self._lock:
+            self._check_open()
+            self._ledger.check_room(num_arriving)
 
     def _check_open(self) -> None:
         if self._state != "serving":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
 from shardstep.cluster.options import Options
+from shardstep.cluster.phases import Phases
 from shardstep.cluster.placement.blueprint import Blueprint
 from shardstep.cluster.placement.demand import Demand, choose_cpus_per_rank
 from shardstep.cluster.placement.devices import takes_gpus
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def prepare(options: Options, cleanup: ExitStack) -> "tuple[Model, Blueprint]":
+def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Model, Blueprint]":
     """All that is begun is put on `cleanup`, also if a later part fails."""
     if options.model is None:
         raise InvalidOption("No model is given. Name one on the Hugging Face hub, or a folder.")
@@ -38,13 +39,16 @@ def prepare(options: Options, cleanup: ExitStack) -> "tuple[Model, Blueprint]":
 
     model = resolve_model(options.model, options)
     _check_before_joining(model, options)
+    phases.end("config")
     runtime.connect()
+    phases.end("ray")
     demand = _size_up(options, runtime.is_embedded)
     if runtime.is_embedded and not demand.on_gpus:
         _check_before_fetching(model, options)
     hub = model.files.on_hub
     if runtime.is_embedded or hub is None:  # On a cluster the ranks' nodes fetch them, and the driver needs none.
         model.files.fetch_weights()
+    phases.end("fetch")
     config = group_config(model, options, demand.on_gpus)
     return model, Blueprint(runtime, config, hub, demand, model.max_context, options.placement_timeout)
 

@@ -83,7 +83,7 @@ class Supervisor:
             ledger.resume(self.replica.index, self.replica.cache_tokens, probe_length)
             self._owner._note_serving()
         if self._has_failed:
-            logger.info("%sThe new group is serving.", self.replica.label)
+            logger.info("%sThe new group is serving, after %s.", self.replica.label, self.replica.phases)
 
     def _record(self, report: Report) -> None:
         with self._owner._changing_ledger() as ledger:

@@ -49,11 +49,16 @@ def pool(ray_runtime, tiny):
 
 
 @pytest.fixture(scope="session")
-def server(pool):
+def service(pool):
     from support.pools import serving
 
-    with serving(pool) as address:
-        yield address
+    with serving(pool) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def server(service):
+    return service.address
 
 
 @pytest.fixture(params=["pool", "client"])

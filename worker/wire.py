@@ -51,12 +51,13 @@ class Reader:
                 yield Cancel._make(fields) if kind == "Cancel" else Stop(fields)
 
     def reports(self, data: bytes) -> Iterator[Report]:
-        for started, scored, outputs, load in self._feed(data):
+        for started, scored, outputs, load, *counts in self._feed(data):
             yield Report(
                 [Started._make(fields) for fields in started],
                 [Scored(sequence_id, Sample._make(sample)) for sequence_id, sample in scored],
                 [Output(sequence_id, Sample._make(sample), reason) for sequence_id, sample, reason in outputs],
                 Load._make(load),
+                *counts,
             )
 
     def _feed(self, data: bytes) -> Iterator[Any]:

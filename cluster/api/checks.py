@@ -16,6 +16,10 @@ from shardstep.engine.core.messages import MAX_ALTERNATIVES
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 
+MAX_PROMPT_BYTES = 8 << 20
+"""Of text in UTF-8. A token id counts as four, and a message as 64 beside its text."""
+MAX_REQUEST_BYTES = 16 << 20
+"""Of a gRPC message or an HTTP body."""
 MAX_CHOICES = 256
 MAX_STOP_STRINGS = 64
 MAX_NAME_LENGTH = 256
@@ -38,6 +42,8 @@ class Request:
     priority: int
     timeout: float | None
     hold: float | None
+    owner: str = ""
+    """Stands for an API key. Each owner has its own request ids and its own cached prefixes."""
 
 
 def check_request(
@@ -80,8 +86,20 @@ def check_prompt(prompt: object) -> str | list[int] | Chat:
     if not checked:
         raise InvalidRequest("The prompt is empty.")
     if isinstance(checked, str):
+        check_prompt_size(len(checked.encode()))
         return checked
-    return Chat([_message(item) for item in checked]) if isinstance(checked[0], Mapping) else _ids("prompt", checked)
+    if not isinstance(checked[0], Mapping):
+        check_prompt_size(num_ids=len(checked))
+        return _ids("prompt", checked)
+    check_prompt_size(num_messages=len(checked))
+    messages = [_message(item) for item in checked]
+    check_prompt_size(sum(len(message["content"].encode()) for message in messages), num_messages=len(messages))
+    return Chat(messages)
+
+
+def check_prompt_size(text_bytes: int = 0, num_ids: int = 0, num_messages: int = 0) -> None:
+    if (size := text_bytes + 4 * num_ids + 64 * num_messages) > MAX_PROMPT_BYTES:
+        raise InvalidRequest(f"The prompt has {size:,} bytes; the limit is {MAX_PROMPT_BYTES:,}.")
 
 
 def is_too_deep(value: Any) -> bool:

@@ -25,6 +25,12 @@ class Unavailable(ShardstepError):
     code = "unavailable"
 
 
+class KeyRefused(Unavailable):
+    """The server asks for an API key, and this caller has none that it knows."""
+
+    code = "unauthenticated"
+
+
 class InvalidOption(ShardstepError, ValueError):
     """An option has an unknown name or an impossible value."""
 
@@ -38,6 +44,11 @@ def brief(value: object, limit: int = 60) -> str:
 def describe(error: BaseException) -> str:
     """Another library's error as one line."""
     return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def error_of(code: str, message: str) -> ShardstepError:
+    """What a result's `error` would be as an exception."""
+    return next((kind for kind in (InvalidRequest, Unavailable) if kind.code == code), ShardstepError)(message)
 
 
 def as_unavailable(error: Exception) -> Unavailable:

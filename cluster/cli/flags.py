@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -12,11 +13,13 @@ import click
 from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
 from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.cli import logs
 from shardstep.cluster.options import DEFAULT_MODEL, OPTIONS, Options, resolve_options
 
 logger = logging.getLogger(__name__)
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+FILE = click.Path(dir_okay=False, path_type=Path)
 _SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "max_tokens": (int, "The most tokens to generate. Default: up to the context limit."),
     "min_tokens": (int, "Do not stop before this many."),
@@ -50,13 +53,53 @@ def pool_flags(command: Command) -> Command:
         text = field.metadata["description"] + ("" if default in (None, ()) else f" Default: {default}.")
         command = _flag(name, kind, text)(command)
     text = "A TOML or YAML file of options. A flag beats a SHARDSTEP_* variable, which beats the file."
-    return click.option("--config", type=click.Path(dir_okay=False, path_type=Path), help=text)(command)
+    return click.option("--config", type=FILE, help=text)(command)
 
 
 def sampling_flags(command: Command) -> Command:
     for name, (kind, text) in reversed(_SAMPLING_FLAGS.items()):
         command = _flag(name, kind, text)(command)
     return command
+
+
+def client_flags(command: Command) -> Command:
+    for name, text in (
+        ("key", "The key of that certificate."),
+        ("cert", "This client's certificate, for mutual TLS."),
+        ("ca", "Use TLS, and trust the authority in this PEM file."),
+    ):
+        command = click.option(f"--tls-{name}", type=FILE, help=text)(command)
+    text = "Use TLS with --server, and trust the public authorities. An API key is read from SHARDSTEP_API_KEY."
+    return click.option("--tls", is_flag=True, help=text)(command)
+
+
+def log_flags(command: Command) -> Command:
+    for name, choices, choose, text in (
+        ("level", ("debug", "info", "warning", "error"), logs.choose_level, "Default: info."),
+        ("format", ("text", "json"), logs.choose_format, "Default: text."),
+    ):
+        command = click.option(
+            f"--log-{name}",
+            type=click.Choice(choices, case_sensitive=False),
+            envvar=f"SHARDSTEP_LOG_{name.upper()}",
+            is_eager=True,
+            expose_value=False,
+            callback=lambda _, __, value, choose=choose: value and choose(value),
+            help=text,
+        )(command)
+    return command
+
+
+def read_client_options(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: flags[name] for name in ("tls", "tls_ca", "tls_cert", "tls_key") if flags[name]}
+
+
+def read_rates(values: Iterable[str]) -> list[float]:
+    with suppress(ValueError):
+        rates = [float(part) for value in values for part in value.split(",")]
+        if all(rate > 0 for rate in rates):
+            return rates
+    raise click.BadParameter("A rate must be a number above 0.")
 
 
 def read_sampling(flags: dict[str, Any]) -> Sampling:

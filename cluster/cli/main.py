@@ -13,7 +13,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
-from shardstep.cluster.cli.flags import pool_flags, read_options, read_sampling, refuse_pool_flags, sampling_flags
+from shardstep.cluster.cli.flags import (
+    FILE,
+    client_flags,
+    log_flags,
+    pool_flags,
+    read_client_options,
+    read_options,
+    read_rates,
+    read_sampling,
+    refuse_pool_flags,
+    sampling_flags,
+)
+from shardstep.cluster.cli.logs import start_logs
 from shardstep.cluster.options import Options
 
 if TYPE_CHECKING:
@@ -32,7 +44,7 @@ def commands() -> None:
 
     \b
     shardstep generate "What is the capital of France?" --chat --tp 2
-    shardstep serve --model openai-community/gpt2 --port 50051
+    shardstep serve --model openai-community/gpt2 --http-port 8000
     shardstep batch prompts.jsonl results.jsonl --max-tokens 64
     """
 
@@ -43,10 +55,16 @@ def commands() -> None:
 @click.option("--server", metavar="HOST:PORT", help="Ask a running server instead of starting a pool.")
 @sampling_flags
 @pool_flags
+@client_flags
+@log_flags
 def generate(prompt: str, chat: bool, server: str | None, **flags: Any) -> None:
     """Stream one answer to the terminal.
 
     A PROMPT of - is read from standard input. With logprobs or timestamps, the result is printed as JSON instead.
+
+    \b
+    shardstep generate "What is the capital of France?" --chat --temperature 0
+    shardstep generate "The year is" --regex " [0-9]{4}" --server 127.0.0.1:50051
     """
     sampling = read_sampling(flags)
     prompt = sys.stdin.read() if prompt == "-" else prompt
@@ -70,18 +88,34 @@ def generate(prompt: str, chat: bool, server: str | None, **flags: Any) -> None:
 @commands.command()
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=50051, show_default=True, help="0 takes a free one.")
+@click.option("--http-port", type=click.IntRange(0, 65535), help="Serve OpenAI's HTTP, /health and /metrics there too.")
+@click.option("--tls-cert", type=FILE, help="The server's certificate chain, in PEM.")
+@click.option("--tls-key", type=FILE, help="Its key.")
+@click.option("--tls-client-ca", type=FILE, help="Let in only clients with a certificate from this authority.")
+@click.option("--api-keys-file", type=FILE, help="A key a line. SHARDSTEP_API_KEYS may hold more, with commas.")
 @click.option(
     "--drain-timeout", type=click.FloatRange(0), default=30, show_default=True, help="Seconds to finish after SIGTERM."
 )
 @pool_flags
-def serve(host: str, port: int, drain_timeout: float, **flags: Any) -> None:
-    """Serve a model over gRPC.
+@log_flags
+def serve(host: str, port: int, http_port: int | None, drain_timeout: float, **flags: Any) -> None:
+    """Serve a model over gRPC, and over OpenAI's HTTP.
 
-    SIGTERM lets running requests finish; Ctrl-C or a second signal ends them at once.
+    SIGTERM lets running requests finish; Ctrl-C or a second signal ends them at once. Traces are sent if
+    OTEL_EXPORTER_OTLP_ENDPOINT is set.
+
+    \b
+    shardstep serve --tp 2 --http-port 8000
+    shardstep serve --host 0.0.0.0 --tls-cert cert.pem --tls-key key.pem --api-keys-file keys.txt
     """
     from shardstep.cluster.cli.serving import serve_pool
+    from shardstep.cluster.serving.doors import Doors
+    from shardstep.cluster.serving.keys import Keys
+    from shardstep.cluster.serving.tls import Tls
 
-    serve_pool(vars(read_options(flags)), host, port, drain_timeout)
+    tls = Tls.checked(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])
+    doors = Doors(host, port, http_port, tls, Keys.load(flags["api_keys_file"]))
+    serve_pool(vars(read_options(flags)), doors, drain_timeout)
 
 
 @commands.command()
@@ -92,6 +126,7 @@ def serve(host: str, port: int, drain_timeout: float, **flags: Any) -> None:
 @click.option("--overwrite", is_flag=True, help="Start again, and replace OUTPUT if it exists.")
 @sampling_flags
 @pool_flags
+@log_flags
 def batch(source: str, target: str, prompt_field: str | None, chat: bool, overwrite: bool, **flags: Any) -> int:
     """Generate for each row of a file. The same command again resumes.
 
@@ -122,6 +157,7 @@ def batch(source: str, target: str, prompt_field: str | None, chat: bool, overwr
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @pool_flags
+@log_flags
 def plan(memory_gib: float | None, as_json: bool, **flags: Any) -> int:
     """Show each rank's heads, weights and cache, and whether the model fits. No weights are fetched.
 
@@ -143,21 +179,54 @@ def plan(memory_gib: float | None, as_json: bool, **flags: Any) -> int:
 @commands.command()
 @click.option("--server", metavar="HOST:PORT", required=True)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def status(server: str, as_json: bool) -> None:
-    """Show a server's state, load and ranks."""
+@click.option("--watch", is_flag=True, help="Show it anew every second, until Ctrl-C.")
+@client_flags
+@log_flags
+def status(server: str, as_json: bool, watch: bool, **flags: Any) -> None:
+    """Show a server's replicas, ranks, queue and cache.
+
+    \b
+    shardstep status --server 127.0.0.1:50051 --watch
+    """
+    from shardstep.cluster.cli.status import print_status, watch_status
     from shardstep.cluster.rpc.client import Client
 
-    with Client(server) as client:
-        fields = asdict(client.status())
-    if as_json:
-        print(json.dumps(fields))
-        return
-    workers = fields.pop("workers")
-    for name, value in fields.items():
-        print(f"{name:14}{value}")
-    for worker in workers:
-        sizes = f"weights {worker['weight_bytes'] / 2**20:,.0f} MiB, cache {worker['cache_bytes'] / 2**20:,.0f} MiB"
-        print(f"rank {worker['rank']:<9}pid {worker['pid']}, {worker['device']}, {worker['kernels']}, {sizes}")
+    with Client(server, **read_client_options(flags)) as client:
+        watch_status(client, as_json) if watch else print_status(client.status(), as_json)
+
+
+@commands.command()
+@click.option("--server", metavar="HOST:PORT", help="Drive a running server instead of starting a pool.")
+@click.option(
+    "--rate",
+    "rates",
+    metavar="RATE[,RATE...]",
+    multiple=True,
+    callback=lambda _, __, values: read_rates(values),
+    help="Requests a second; inf is all at once. Default: all at once, and 25, 50 and 75% of what that reaches.",
+)
+@click.option("--requests", type=click.IntRange(1, 10**6), default=32, show_default=True, help="At each rate.")
+@click.option("--prompt-tokens", type=click.IntRange(1, 1 << 21), default=96, show_default=True, help="Random ones.")
+@click.option("--max-tokens", type=click.IntRange(1), default=64, show_default=True, help="Each request gets them all.")
+@click.option("--seed", default=0, show_default=True, help="Of the arrival times.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@pool_flags
+@client_flags
+@log_flags
+def bench(server: str | None, rates: list[float], as_json: bool, **flags: Any) -> None:
+    """Measure latency against throughput, with Poisson arrivals.
+
+    \b
+    shardstep bench --tp 2
+    shardstep bench --server 127.0.0.1:50051 --rate 2,4,8 --requests 200
+    """
+    from shardstep.cluster.cli.bench import Load, run_bench
+    from shardstep.cluster.cli.tables import console, show_bench
+
+    load = Load(flags["requests"], flags["prompt_tokens"], flags["max_tokens"], flags["seed"])
+    with _open(server, flags) as pool:
+        runs = run_bench(pool, load, rates)
+    print(json.dumps([asdict(run) for run in runs])) if as_json else console().print(show_bench(runs))
 
 
 def _open(server: str | None, flags: dict[str, Any]) -> "Frontend":
@@ -165,7 +234,9 @@ def _open(server: str | None, flags: dict[str, Any]) -> "Frontend":
         from shardstep.cluster.rpc.client import Client
 
         refuse_pool_flags(flags)
-        return Client(server)
+        return Client(server, **read_client_options(flags))
+    if read_client_options(flags):
+        raise InvalidOption("The TLS flags are for reaching a server, so they need --server.")
     return _open_pool(read_options(flags))
 
 
@@ -194,10 +265,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("shardstep: %(message)s"))
-    logging.getLogger("shardstep").addHandler(handler)
-    logging.getLogger("shardstep").setLevel(logging.INFO)
+    start_logs()
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

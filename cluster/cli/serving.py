@@ -1,33 +1,39 @@
 """A pool behind a server, until a signal or a failure."""
 
 import asyncio
-import ipaddress
 import logging
+import resource
 import signal
-import socket
 import threading
+from contextlib import suppress
 from typing import Any
 
 from shardstep.cluster.api.errors import ShardstepError, Unavailable
 from shardstep.cluster.pool import Pool
-from shardstep.cluster.rpc.server import Server, check_port
+from shardstep.cluster.serving.doors import Doors
+from shardstep.cluster.serving.server import Server, warm_up
+from shardstep.cluster.serving.tracing import choose_protocol
 
 logger = logging.getLogger(__name__)
 
 
-def serve_pool(options: dict[str, Any], host: str, port: int, drain_timeout: float) -> None:
-    check_port(host, port)
-    if not ipaddress.ip_address(socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0][4][0]).is_loopback:
-        logger.warning("Listening on %s with no encryption or keys: anyone who can reach it can use it.", host)
+def serve_pool(options: dict[str, Any], doors: Doors, drain_timeout: float) -> None:
+    choose_protocol()
+    if warning := doors.check():
+        logger.warning("%s", warning)
     # The pool comes first: it forks, and forking beside a live gRPC server can abort.
     with Pool(**options) as pool:
-        asyncio.run(_serve(pool, host, port, drain_timeout))
+        warm_up(pool)
+        logger.info("Ready after %s.", pool._phases)
+        with suppress(ValueError, OSError):  # Each HTTP stream takes a descriptor, and the usual limit is 1,024.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        asyncio.run(_serve(pool, doors, drain_timeout))
         if pool.status().state == "failed":
             raise ShardstepError("The pool has failed, so the server has stopped.")
 
 
-async def _serve(pool: Pool, host: str, port: int, drain_timeout: float) -> None:
-    server, was_signalled = Server(pool, host, port), False
+async def _serve(pool: Pool, doors: Doors, drain_timeout: float) -> None:
+    server, was_signalled = Server(pool, doors), False
 
     def stop(may_drain: bool) -> None:
         nonlocal was_signalled
@@ -40,5 +46,7 @@ async def _serve(pool: Pool, host: str, port: int, drain_timeout: float) -> None
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop, True)
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop, False)
     await server.start()
+    if server.http_url:
+        logger.info("OpenAI's HTTP is at %s", server.http_url)
     logger.info("Serving on %s", server.address)
     await server.serve_until_pool_ends()

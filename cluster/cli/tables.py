@@ -11,6 +11,7 @@ from rich.text import Text
 from shardstep.cluster.api.results import Status
 
 if TYPE_CHECKING:
+    from shardstep.cluster.cli.bench import Figures
     from shardstep.cluster.plan import Plan
 
 
@@ -81,6 +82,41 @@ def show_status(status: Status) -> Group:
         Text("".join(f"{name:8}{text}\n" for name, text in facts.items())),
         table(("replica", "rank", "node", "pid", "device", "kernels", "weights", "cache"), rows),
     )
+
+
+def show_bench(runs: "list[Figures]") -> Group:
+    def milliseconds(times: dict[str, float | None]) -> str:
+        return " / ".join("-" if value is None else f"{value * 1000:,.0f}" for value in times.values())
+
+    rows = (
+        (
+            "at once" if run.rate is None else f"{run.rate:.3g}",
+            f"{run.requests_per_second:,.2f}",
+            f"{run.tokens_per_second:,.0f}",
+            run.refused,
+            *map(milliseconds, (run.first_token, run.between_tokens, run.latency)),
+        )
+        for run in runs
+    )
+    headings = ("rate", "requests/s", "tokens/s", "refused", "first token", "between tokens", "latency")
+    served = sorted((run for run in runs if run.completed), key=lambda run: run.tokens_per_second)
+    return Group(table(headings, rows), Text("\nTimes are p50 / p90 / p99, in ms.\n"), _draw_latency(served))
+
+
+def _draw_latency(runs: "list[Figures]") -> Text:
+    if not runs:
+        return Text()
+    from plotext import figure, terminal
+
+    terminal.limit(False, False)
+    figure.clear()
+    figure.plot_size(min(console().width, 90), 20)
+    for name, marker in (("p99", "x"), ("p50", "o")):
+        points = [run.tokens_per_second for run in runs], [run.latency[name] for run in runs]
+        figure.draw(figure.signal(*points, marker=marker).lines().label(name))
+    figure.label("output tokens a second", "x")
+    figure.label("latency in seconds", "y")
+    return Text(figure.build().string(colorless=True), no_wrap=True)
 
 
 def _size(num_bytes: int) -> str:

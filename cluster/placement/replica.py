@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 
 from shardstep.cluster.api.errors import Unavailable, describe
 from shardstep.cluster.api.results import Worker
+from shardstep.cluster.phases import Phases
 from shardstep.cluster.placement.blueprint import Blueprint
 from shardstep.cluster.placement.channel import Channel
 from shardstep.cluster.placement.faults import GroupFailed, RoomLost
@@ -35,6 +36,8 @@ class Replica:
         """For messages."""
         self.workers: list[Worker] = []
         """Of the last group that loaded."""
+        self.phases = Phases()
+        """Of the last start."""
         self.last_steps: list[int] = []
         self.stopping = threading.Event()
         """Set it to break off `start` and `serve`."""
@@ -66,9 +69,11 @@ class Replica:
 
     def start(self, can_do_without: Callable[[], bool], on_wait: Callable[[], object]) -> None:
         """The arguments are those of `Reservation.wait`."""
+        self.phases = Phases()
         while True:
             try:
                 self.reservation.wait(self._blueprint.placement_timeout, can_do_without, on_wait)
+                self.phases.end("placement")
                 with suppress(RoomLost):
                     if self._start():
                         return
@@ -81,12 +86,15 @@ class Replica:
         group = self._group = Group(self.reservation, self._config, self.stopping)
         group.allow(self._patience(is_warm=bool(self.workers) and blueprint.runtime.is_embedded))
         group.locate(blueprint.runtime.actor_environment)
+        self.phases.end("actors")
         group.allow(_FETCHING)
         folders = group.find_weights(blueprint.hub)
+        self.phases.end("fetch")
         began, nodes = time.monotonic(), {place.node for place in group.places}
         group.allow(self._patience(is_warm=nodes <= self._warm_nodes))
         rendezvous = group.seat(folders)
         group.load(rendezvous)
+        self.phases.end("load")
         self._warm_nodes |= nodes
         self._longest_start = max(self._longest_start, time.monotonic() - began)
         # A later group takes this shape, and so can carry every request that is open.

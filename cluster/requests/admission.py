@@ -48,7 +48,7 @@ class Admission:
             sampling = replace(sampling, temperature=0.0)
         token_ids = self.tokenize(request.prompt)
         max_length = self._max_length(len(token_ids), sampling, "max_tokens" in given)
-        rule = self._rule(sampling, len(token_ids))
+        rule = self._rule(sampling, len(token_ids))._replace(cache_salt=request.owner)
         command = Admit(
             0, token_ids, len(token_ids), max_length, rule, sampling.n or 1, request.priority, bool(request.hold)
         )

@@ -5,18 +5,29 @@ from collections.abc import Callable
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.handle import Feed
 from shardstep.cluster.api.results import Error, FinishReason, Summary, Timings, Usage
+from shardstep.cluster.requests.meter import Meter
 from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder
 from shardstep.engine.core.messages import Admit, Output, Sample
 
 STRIKES_FOR_TRIAL = 2
 
+Key = tuple[str, str]
+"""A request's owner and its id."""
+
 
 class Entry:
     def __init__(
-        self, request: Request, command: Admit, feed: Feed, decode: Callable[[list[int]], str], submitted: float
+        self,
+        request: Request,
+        command: Admit,
+        feed: Feed,
+        decode: Callable[[list[int]], str],
+        meter: Meter,
+        submitted: float,
     ) -> None:
         self.request = request
+        self.key: Key = request.owner, request.request_id
         self.command = command
         self.hold = request.hold
         self.feed = feed
@@ -26,7 +37,9 @@ class Entry:
         """Whether the present group has begun on it."""
         self.strikes = 0
         """How many groups have failed under it since its last token."""
+        self._meter = meter
         self._submitted = submitted
+        self._last_tokens: dict[int, float] = {}
         self._detokenizers = [Detokenizer(decode, command.token_ids) for _ in self.sequence_ids]
         self._stops = [StopFinder(request.sampling.stop or ()) for _ in self.sequence_ids]
         self._num_open = command.num_choices
@@ -53,6 +66,7 @@ class Entry:
         self.is_running = True
         if self._queued is None:
             self._num_cached, self._queued = num_cached, now - self._submitted
+            self._meter.note_start(self._queued, self.command.num_prompt_tokens, num_cached)
 
     def resume(self) -> list[Admit]:
         """The commands with which a new group carries on. The state of the text stays here, so it needs no replay."""
@@ -80,6 +94,9 @@ class Entry:
         self.strikes = 0
         if self._first_token is None:
             self._first_token = elapsed
+            self._meter.note_first_token(elapsed)
+        self._meter.note_token(now - self._last_tokens[index] if index in self._last_tokens else None)
+        self._last_tokens[index] = now
         text = "" if reason == "stop" else self._detokenizers[index].add(sample.token_id)
         may_stop = len(self.feed.logs[index].token_ids) + 1 >= (sampling.min_tokens or 0)
         text, has_stopped = self._stops[index].add(text, may_stop)
@@ -103,6 +120,7 @@ class Entry:
         return reason
 
     def end(self, reason: FinishReason, now: float, error: Error | None = None) -> None:
+        self._meter.note_end(reason, now - self._submitted)
         has_scores = self.request.sampling.prompt_logprobs is not None
         with self.feed.writing() as logs:
             for index, log in enumerate(logs):

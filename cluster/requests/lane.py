@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
 from shardstep.cluster.requests.dispatch import Dispatch
-from shardstep.cluster.requests.entry import Entry
+from shardstep.cluster.requests.entry import Entry, Key
 from shardstep.engine.core.messages import Cancel, Command, Load
 
 BLOCK_TOKENS = 16
@@ -16,7 +16,7 @@ _STUCK_REPORTS = 8  # A request that was merely on its way has begun by then.
 class Lane:
     def __init__(self, send: Callable[[Command], object], take_ids: Callable[[int], int]) -> None:
         self.send = send
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[Key, Entry] = {}
         self.dispatch = Dispatch(send, self.entries.values(), take_ids)
         self.num_sequences = 0
         self.load = Load()
@@ -24,7 +24,7 @@ class Lane:
         """Whether no group is in sight, so that not even a suspect should wait for one."""
         self._earlier_load = Load()
         self._num_reports = 0
-        self._waiting: dict[str, int] = {}  # The number of reports when each came.
+        self._waiting: dict[Key, int] = {}  # The number of reports when each came.
         self._blocks: OrderedDict[int, None] = OrderedDict()
         self._max_blocks = 0
 
@@ -37,11 +37,11 @@ class Lane:
         return self._num_reports - next(iter(self._waiting.values()), self._num_reports) >= _STUCK_REPORTS
 
     def newest_waiting(self) -> Iterable[Entry]:
-        return (self.entries[request_id] for request_id in reversed(self._waiting))
+        return (self.entries[key] for key in reversed(self._waiting))
 
     def add(self, entry: Entry, blocks: Sequence[int]) -> None:
-        self.entries[entry.request.request_id] = entry
-        self._waiting[entry.request.request_id] = self._num_reports
+        self.entries[entry.key] = entry
+        self._waiting[entry.key] = self._num_reports
         self.num_sequences += len(entry.sequence_ids)
         for block in reversed(blocks):  # A prefix must outlast what follows it.
             self._blocks[block] = None
@@ -51,8 +51,8 @@ class Lane:
         self.dispatch.admit(entry)
 
     def remove(self, entry: Entry) -> None:
-        del self.entries[entry.request.request_id]
-        self._waiting.pop(entry.request.request_id, None)
+        del self.entries[entry.key]
+        self._waiting.pop(entry.key, None)
         self.num_sequences -= len(entry.sequence_ids)
 
     def cancel(self, sequence_ids: Iterable[int]) -> None:
@@ -63,7 +63,7 @@ class Lane:
         return sum(1 for _ in takewhile(self._blocks.__contains__, blocks))
 
     def note_start(self, entry: Entry) -> None:
-        self._waiting.pop(entry.request.request_id, None)
+        self._waiting.pop(entry.key, None)
 
     def note_load(self, load: Load) -> None:
         earlier = self._earlier_load

@@ -10,8 +10,9 @@ from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import InvalidRequest, Overloaded, ShardstepError
 from shardstep.cluster.api.handle import Feed, Handle
 from shardstep.cluster.api.results import Error, FinishReason
-from shardstep.cluster.requests.entry import Entry
+from shardstep.cluster.requests.entry import Entry, Key
 from shardstep.cluster.requests.lane import Lane
+from shardstep.cluster.requests.meter import Meter
 from shardstep.cluster.requests.restarts import Blame
 from shardstep.cluster.requests.routing import Router
 from shardstep.cluster.requests.timers import Timers
@@ -23,13 +24,14 @@ class Ledger:
         self, sends: Sequence[Callable[[Command], object]], decode: Callable[[list[int]], str], max_queue: int
     ) -> None:
         """With a function for each replica that sends it a command. A replica gets none until `resume`."""
+        self.meter = Meter()
         self._router = Router(sends)
         self._lanes, self._of_sequence = self._router.lanes, self._router.of_sequence
         self._decode = decode
         self._max_queue = max_queue
-        self._entries: dict[str, Entry] = {}
-        self._unstarted: set[str] = set()
-        self._held: dict[str, list[tuple[Lane, range]]] = {}
+        self._entries: dict[Key, Entry] = {}
+        self._unstarted: set[Key] = set()
+        self._held: dict[Key, list[tuple[Lane, range]]] = {}
         self._deadlines = Timers()
         self._hold_ends = Timers()
 
@@ -55,29 +57,32 @@ class Ledger:
         """When `expire` should next be called. May be infinite."""
         return min(self._deadlines.next_due, self._hold_ends.next_due)
 
-    def check_room(self, request_id: str) -> None:
-        if request_id in self._entries:
-            raise InvalidRequest(f"A request with the id {request_id!r} is still open.")
-        if (waiting := len(self._unstarted)) >= self._max_queue:
+    def check_room(self, num_arriving: int = 0) -> None:
+        if (waiting := len(self._unstarted) + num_arriving) >= self._max_queue:
             raise Overloaded(f"{waiting:,} requests are waiting, and max_queue is {self._max_queue:,}.")
 
     def open(self, request: Request, command: Admit, handle: Handle, now: float) -> None:
-        self.check_room(request.request_id)
-        entry = self._entries[request.request_id] = Entry(request, command, Feed(handle), self._decode, now)
+        entry = Entry(request, command, Feed(handle), self._decode, self.meter, now)
+        if entry.key in self._entries:
+            raise InvalidRequest(f"A request with the id {request.request_id!r} is still open.")
+        self.check_room()
+        self._entries[entry.key] = entry
         if request.timeout is not None:
-            self._deadlines.set(request.request_id, now + request.timeout)
-        self._unstarted.add(request.request_id)
+            self._deadlines.set(entry.key, now + request.timeout)
+        self._unstarted.add(entry.key)
         self._router.place(entry)
 
     def record(self, replica: int, report: Report, now: float) -> bool:
         """Returns whether any request has gained a token. One that it gains alone, on trial, proves too little."""
         lane, has_gained = self._lanes[replica], False
         lane.note_load(report.load)
+        if report.num_prefilled or report.num_decoded:
+            self.meter.note_step(report.num_prefilled, report.num_decoded)
         for sequence_id, num_cached in report.started:
             if entry := self._of_sequence.get(sequence_id):
                 entry.start(num_cached, now)
                 lane.note_start(entry)
-                self._unstarted.discard(entry.request.request_id)
+                self._unstarted.discard(entry.key)
         for sequence_id, sample in report.scored:
             if entry := self._of_sequence.get(sequence_id):
                 entry.scores.append(sample)
@@ -122,21 +127,21 @@ class Ledger:
             lane.dispatch.begin(probe_length)
         self._router.evacuate()
 
-    def cancel(self, handle: Handle, now: float) -> None:
+    def cancel(self, handle: Handle, now: float, owner: str = "") -> None:
         if not handle.done():
-            self._cut_short(self._entries[handle.request_id], "cancelled", now)
+            self._cut_short(self._entries[owner, handle.request_id], "cancelled", now)
 
-    def release(self, request_id: str) -> None:
+    def release(self, request_id: str, owner: str = "") -> None:
         """For a request that is still open, this gives up its hold in advance."""
-        self._release_held(request_id)
-        if entry := self._entries.get(request_id):
+        self._release_held((owner, request_id))
+        if entry := self._entries.get((owner, request_id)):
             entry.hold = None
 
     def expire(self, now: float) -> None:
-        for request_id in self._deadlines.pop_due(now):
-            self._cut_short(self._entries[request_id], "timeout", now)
-        for request_id in self._hold_ends.pop_due(now):
-            self._release_held(request_id)
+        for key in self._deadlines.pop_due(now):
+            self._cut_short(self._entries[key], "timeout", now)
+        for key in self._hold_ends.pop_due(now):
+            self._release_held(key)
 
     def end_all(self, error: ShardstepError | None, now: float) -> None:
         for entry in list(self._entries.values()):
@@ -156,8 +161,8 @@ class Ledger:
 
     def _keep_pages(self, lane: Lane, entry: Entry, now: float) -> None:
         if entry.hold:
-            self._held.setdefault(entry.request.request_id, []).append((lane, entry.sequence_ids))
-            self._hold_ends.set(entry.request.request_id, now + entry.hold)
+            self._held.setdefault(entry.key, []).append((lane, entry.sequence_ids))
+            self._hold_ends.set(entry.key, now + entry.hold)
         elif entry.command.holds_pages:
             lane.cancel(entry.sequence_ids)
 
@@ -168,12 +173,12 @@ class Ledger:
         entry.end(reason, now, error)
 
     def _close(self, entry: Entry) -> Lane:
-        del self._entries[entry.request.request_id]
-        self._unstarted.discard(entry.request.request_id)
-        self._deadlines.clear(entry.request.request_id)
+        del self._entries[entry.key]
+        self._unstarted.discard(entry.key)
+        self._deadlines.clear(entry.key)
         return self._router.remove(entry)
 
-    def _release_held(self, request_id: str) -> None:
-        self._hold_ends.clear(request_id)
-        for lane, sequence_ids in self._held.pop(request_id, []):
+    def _release_held(self, key: Key) -> None:
+        self._hold_ends.clear(key)
+        for lane, sequence_ids in self._held.pop(key, []):
             lane.cancel(sequence_ids)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from shardstep.cluster.requests.entry import Entry
+from shardstep.cluster.requests.entry import Entry, Key
 from shardstep.cluster.requests.lane import BLOCK_TOKENS, Lane
 from shardstep.engine.core.messages import Command
 
@@ -18,19 +18,19 @@ class Router:
         self.lanes = [Lane(send, self._take_ids) for send in sends]
         self.of_sequence: dict[int, Entry] = {}
         """The choices that have not ended."""
-        self._lane_of: dict[str, Lane] = {}
+        self._lane_of: dict[Key, Lane] = {}
         self._next_id = 0
 
     def place(self, entry: Entry, lane: Lane | None = None) -> None:
         """Under new sequence ids, so that whatever another replica still says of it is dropped."""
-        blocks = _hash_blocks(entry.command.token_ids) if len(self.lanes) > 1 else []
-        lane = self._lane_of[entry.request.request_id] = lane or self._choose(blocks)
+        blocks = _hash_blocks(entry.command.token_ids, entry.request.owner) if len(self.lanes) > 1 else []
+        lane = self._lane_of[entry.key] = lane or self._choose(blocks)
         entry.renumber(self._take_ids(entry.command.num_choices))
         self.of_sequence.update(dict.fromkeys(entry.open_ids, entry))
         lane.add(entry, blocks)
 
     def remove(self, entry: Entry) -> Lane:
-        lane = self._lane_of.pop(entry.request.request_id)
+        lane = self._lane_of.pop(entry.key)
         lane.remove(entry)
         for sequence_id in entry.sequence_ids:
             self.of_sequence.pop(sequence_id, None)
@@ -67,8 +67,8 @@ class Router:
         return self._next_id - count
 
 
-def _hash_blocks(token_ids: Sequence[int]) -> list[int]:
+def _hash_blocks(token_ids: Sequence[int], owner: str) -> list[int]:
     """Each block's hash covers all before it. A collision costs only a worse choice."""
-    chain = 0
+    chain = hash(owner)
     starts = range(0, len(token_ids) - BLOCK_TOKENS + 1, BLOCK_TOKENS)
     return [chain := hash((chain, *token_ids[start : start + BLOCK_TOKENS])) for start in starts]

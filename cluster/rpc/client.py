@@ -1,5 +1,6 @@
 """A pool's methods, over gRPC."""
 
+import os
 import threading
 import time
 from contextlib import suppress
@@ -7,12 +8,14 @@ from typing import Any, cast
 
 import grpc
 
-from shardstep.cluster.api.checks import Request
+from shardstep.cluster.api.checks import MAX_REQUEST_BYTES, Request
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable
 from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Feed, Handle, waitable
 from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, Usage
 from shardstep.cluster.rpc import convert
+from shardstep.cluster.serving.keys import KEY_VARIABLE, check_key
+from shardstep.cluster.serving.tls import File, Tls, read_pem
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
 
@@ -28,13 +31,33 @@ _CANCEL_SECONDS = 2.0
 
 
 class Client(Frontend):
-    """Talks to `shardstep serve` at `host:port`. Each open request has a thread that reads its stream."""
+    """Talks to `shardstep serve` at `host:port`. Each open request has a thread that reads its stream.
+
+    `api_key` defaults to SHARDSTEP_API_KEY. With `tls`, the server's certificate must come from a public authority, and
+    with `tls_ca`, from the one in that PEM file. `tls_cert` and `tls_key` are the client's own, for mutual TLS.
+    """
 
     _max_in_flight = 512
 
-    def __init__(self, address: str) -> None:
+    def __init__(
+        self,
+        address: str,
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        tls_ca: File | None = None,
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
+    ) -> None:
         self._address = address
-        self._channel = grpc.insecure_channel(address, options=_OPTIONS)
+        key = (os.environ.get(KEY_VARIABLE, "") if api_key is None else api_key).strip()
+        self._metadata = (("authorization", f"Bearer {check_key(key, 'The API key')}"),) if key else ()
+        if tls or tls_ca or tls_cert or tls_key:
+            files = Tls.checked(tls_cert, tls_key, tls_ca)
+            credentials = grpc.ssl_channel_credentials(*map(read_pem, (files.ca, files.key, files.cert)))
+            self._channel = grpc.secure_channel(address, credentials, options=_OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(address, options=_OPTIONS)
         self._stub = GenerationStub(self._channel)
         self._lock = threading.RLock()
         self._readers: dict[Handle, threading.Thread] = {}
@@ -62,13 +85,11 @@ class Client(Frontend):
 
     def _start(self, request: Request) -> Handle:
         message = convert.request_to_proto(request)
-        if message.ByteSize() > convert.MAX_REQUEST_BYTES:
-            raise InvalidRequest(
-                f"The request has {message.ByteSize():,} bytes; the limit is {convert.MAX_REQUEST_BYTES:,}."
-            )
+        if message.ByteSize() > MAX_REQUEST_BYTES:
+            raise InvalidRequest(f"The request has {message.ByteSize():,} bytes; the limit is {MAX_REQUEST_BYTES:,}.")
         with self._lock:
             self._check_open()
-            call: Any = self._stub.Generate(message)
+            call: Any = self._stub.Generate(message, metadata=self._metadata)
         num_choices = dict(call.initial_metadata() or ()).get(convert.CHOICES_HEADER)
         if num_choices is None:
             raise self._translate(call)
@@ -81,7 +102,7 @@ class Client(Frontend):
     def _cancel(self, handle: Handle, call: Any) -> None:
         """By id, so that the stream still ends with its usage. Once this returns, the id is free, as with a pool."""
         with suppress(grpc.RpcError, ValueError, TimeoutError):  # ValueError: the channel is closed.
-            self._stub.Cancel(pb.CancelRequest(request_id=handle.request_id), timeout=_CANCEL_SECONDS)
+            self._stub.Cancel(pb.CancelRequest(request_id=handle.request_id), _CANCEL_SECONDS, self._metadata)
             handle.result(_CANCEL_SECONDS)
         call.cancel()
 
@@ -100,7 +121,7 @@ class Client(Frontend):
     def _call(self, method: Any, message: object) -> Any:
         self._check_open()
         try:
-            return method(message, timeout=_CALL_SECONDS)
+            return method(message, timeout=_CALL_SECONDS, metadata=self._metadata)
         except grpc.RpcError as error:
             raise self._translate(error) from None
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import grpc
 
-from shardstep.cluster.api.checks import Chat, Prompt, Request
-from shardstep.cluster.api.errors import InvalidRequest, Overloaded, ShardstepError, Unavailable
+from shardstep.cluster.api.checks import Chat, Prompt, Request, check_prompt_size, check_request
+from shardstep.cluster.api.errors import InvalidRequest, KeyRefused, Overloaded, ShardstepError, Unavailable
 from shardstep.cluster.api.results import Chunk, Error, Status, Summary, Timings, Usage, Worker
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.proto.v1 import generation_pb2 as pb
@@ -17,8 +17,8 @@ STATUS_CODES: dict[type[ShardstepError], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Unavailable: grpc.StatusCode.UNAVAILABLE,
+    KeyRefused: grpc.StatusCode.UNAUTHENTICATED,
 }
-MAX_REQUEST_BYTES = 64 << 20
 CHOICES_HEADER = "shardstep-choices"
 """In the initial metadata once a request is accepted. The model's defaults can make it differ from `n`."""
 
@@ -35,7 +35,19 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
     return pb.GenerateRequest(**prompt, sampling=sampling, **options)
 
 
+def request_from_proto(message: pb.GenerateRequest) -> Request:
+    return check_request(
+        prompt_from_proto(message),
+        sampling_from_proto(message.sampling),
+        message.request_id or None,
+        message.priority,
+        message.timeout if message.HasField("timeout") else None,
+        message.hold if message.HasField("hold") else None,
+    )
+
+
 def prompt_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
+    check_prompt_size(num_ids=len(message.tokens.ids), num_messages=len(message.chat.messages))
     match message.WhichOneof("prompt"):
         case "text":
             return message.text

@@ -1,87 +1,75 @@
-"""The Generation service, over a pool."""
+"""The Generation service."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from shardstep.cluster.api.errors import ShardstepError
-from shardstep.cluster.api.handle import Handle
+from shardstep.cluster.api.errors import ShardstepError, error_of
 from shardstep.cluster.rpc import convert
+from shardstep.cluster.serving.gateway import Caller, Gateway, deliver
 from shardstep.proto.v1 import generation_pb2 as pb
 
 if TYPE_CHECKING:
-    from shardstep.cluster.pool import Pool
-
     Context = grpc.aio.ServicerContext[Any, Any]
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Generation"].full_name
+_MAX_STATUS_CHARACTERS = 600  # A status travels in headers, which clients cap at 8 KB after percent-encoding.
 
 
 class GenerationService:
-    """Tokenising happens on other threads, so that a long prompt delays no stream."""
-
-    def __init__(self, pool: "Pool") -> None:
-        self._pool = pool
-        self._handles: dict[str, Handle] = {}
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._pool = gateway.pool
 
     async def Generate(self, request: pb.GenerateRequest, context: "Context") -> None:
-        submission = asyncio.get_running_loop().run_in_executor(None, self._submit, request)
-        try:
-            async with _reporting_errors(context):
-                handle = await asyncio.shield(submission)
-            self._handles[handle.request_id] = handle
+        make, has_grammar = (
+            partial(convert.request_from_proto, request),
+            request.sampling.json_schema or request.sampling.regex,
+        )
+        async with (
+            self._answering("Generate", context) as caller,
+            self._gateway.open(make, caller, request.ByteSize(), bool(has_grammar)) as handle,
+        ):
             await context.send_initial_metadata(((convert.CHOICES_HEADER, str(handle._num_choices)),))
             async for chunk in handle:
-                await context.write(convert.chunk_to_proto(chunk))
-        finally:
-            # The call may be cancelled while its prompt is still being tokenised.
-            submission.add_done_callback(self._forget)
-        if chunk.error:
-            codes = {kind.code: code for kind, code in convert.STATUS_CODES.items()}
-            await context.abort(codes.get(chunk.error.code, grpc.StatusCode.INTERNAL), _short(chunk.error.message))
+                await deliver(context.write(convert.chunk_to_proto(chunk)))
+            if chunk.error:
+                raise error_of(chunk.error.code, chunk.error.message)
 
     async def Cancel(self, request: pb.CancelRequest, context: "Context") -> pb.CancelReply:
-        if handle := self._handles.get(request.request_id):
-            handle.cancel()
+        async with self._answering("Cancel", context) as caller:
+            self._gateway.cancel(request.request_id, caller)
         return pb.CancelReply()
 
     async def Release(self, request: pb.ReleaseRequest, context: "Context") -> pb.ReleaseReply:
-        self._pool.release(request.request_id)
+        async with self._answering("Release", context) as caller:
+            self._pool._release(request.request_id, caller.owner)
         return pb.ReleaseReply()
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: "Context") -> pb.Tokens:
-        async with _reporting_errors(context):
-            return pb.Tokens(ids=await asyncio.to_thread(self._pool._tokenize, convert.prompt_from_proto(request)))
+        def tokenize() -> pb.Tokens:
+            return pb.Tokens(ids=self._pool._tokenize(convert.prompt_from_proto(request)))
+
+        async with self._answering("Tokenize", context):
+            with self._gateway.arriving(size := request.ByteSize()):
+                return await self._gateway.work(tokenize, size)
 
     async def GetStatus(self, request: pb.StatusRequest, context: "Context") -> pb.Status:
-        return convert.status_to_proto(self._pool.status())
+        async with self._answering("GetStatus", context):
+            return convert.status_to_proto(self._pool.status())
 
-    def _submit(self, request: pb.GenerateRequest) -> Handle:
-        return self._pool.submit(
-            convert.prompt_from_proto(request),
-            convert.sampling_from_proto(request.sampling),
-            request_id=request.request_id or None,
-            priority=request.priority,
-            timeout=request.timeout if request.HasField("timeout") else None,
-            hold=request.hold if request.HasField("hold") else None,
-        )
-
-    def _forget(self, submission: "asyncio.Future[Handle]") -> None:
-        if not submission.cancelled() and submission.exception() is None:
-            handle = submission.result()
-            handle.cancel()
-            if self._handles.get(handle.request_id) is handle:
-                del self._handles[handle.request_id]
-
-
-@asynccontextmanager
-async def _reporting_errors(context: "Context") -> AsyncIterator[None]:
-    try:
-        yield
-    except ShardstepError as error:
-        await context.abort(convert.STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), _short(str(error)))
-
-
-def _short(message: str) -> str:
-    return message[:600]  # A status travels in headers, which clients cap at 8 KB after percent-encoding.
+    @asynccontextmanager
+    async def _answering(self, method: str, context: "Context") -> AsyncIterator[Caller]:
+        """Checks the key, and turns our errors into statuses."""
+        metadata: Any = context.invocation_metadata() or ()
+        try:
+            yield self._gateway.identify(f"{SERVICE_NAME}/{method}", dict(metadata))
+            return
+        except ShardstepError as error:
+            code, message = convert.STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)
+        except TimeoutError:
+            code, message = grpc.StatusCode.CANCELLED, "The client stopped reading."
+        await context.abort(code, message[:_MAX_STATUS_CHARACTERS])

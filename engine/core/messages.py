@@ -98,6 +98,10 @@ class Segment(NamedTuple):
     """Whether the segment ends at the sequence's last token, so that a new one is sampled."""
     history: History
 
+    @property
+    def is_decode(self) -> bool:
+        return self.samples and len(self.token_ids) == 1 and self.start >= self.history.num_prompt_tokens
+
 
 class Plan(NamedTuple):
     """A step, in the order in which it must be carried out. A move is a source page and a destination page."""
@@ -152,3 +156,6 @@ class Report(NamedTuple):
     scored: list[Scored]
     outputs: list[Output]
     load: Load
+    num_prefilled: int = 0
+    """The tokens computed, but for those that decoding computes one at a time."""
+    num_decoded: int = 0

@@ -109,7 +109,9 @@ class Scheduler:
                 if finish_reason:
                     self._end(sequence, is_finished=finish_reason != "error")
             scored += [Scored(sequence.id, sample) for sample in own]
-        return Report(self.take_started(), scored, outputs, self.load)
+        num_decoded = sum(segment.is_decode for segment in plan.segments)
+        num_prefilled = sum(len(segment.token_ids) for segment in plan.segments) - num_decoded
+        return Report(self.take_started(), scored, outputs, self.load, num_prefilled, num_decoded)
 
     def take_started(self) -> list[Started]:
         """The sequences that have entered a plan for the first time, since this or `commit` was last called."""

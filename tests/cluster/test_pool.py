@@ -42,7 +42,7 @@ def narrow(ray_runtime, tiny):
 
 
 def test_a_full_queue_refuses_submit_and_delays_generate(narrow):
-    with serving(narrow) as address, Client(address) as client:
+    with serving(narrow) as service, Client(service.address) as client:
         handles = [narrow.submit("a", SLOW)]
         next(iter(handles[0]))
         handles += [narrow.submit("a", SLOW) for _ in range(4)]

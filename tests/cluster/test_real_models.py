@@ -59,8 +59,8 @@ def greedy_reference(model):
 def test_fp32_gives_the_greedy_tokens_of_transformers(model, tp):
     with (
         Pool(model, tp=tp, dtype="float32", max_batch_tokens=48) as pool,
-        serving(pool) as address,
-        Client(address) as client,
+        serving(pool) as service,
+        Client(service.address) as client,
     ):
         results = client.generate(prompts(model), Sampling(temperature=0, max_tokens=24))
         (flat,) = client.generate(["x"], Sampling(temperature=1e6, max_tokens=4, n=64, seed=0))

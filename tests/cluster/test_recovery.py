@@ -138,7 +138,7 @@ def test_a_poisoned_request_fails_alone_and_costs_none_of_the_budget(
 @contextmanager
 def served(pool):
     """Yields a client, and a function that asks for the server's health."""
-    with serving(pool) as address, grpc.insecure_channel(address) as channel, Client(address) as client:
+    with serving(pool) as service, grpc.insecure_channel(service.address) as channel, Client(service.address) as client:
         check = health_pb2_grpc.HealthStub(channel).Check
         yield client, lambda: check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
 

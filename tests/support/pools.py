@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardstep import Sampling
-from shardstep.cluster.rpc.server import Server
+from shardstep.cluster.serving.doors import Doors
+from shardstep.cluster.serving.server import Server
 
 PROCESSORS = [
     "support.processors:force",
@@ -47,11 +48,12 @@ def is_empty(pool):
 
 
 @contextmanager
-def serving(pool):
-    """The real server on a free loopback port, on a thread of its own. Yields its address."""
+def serving(pool, **doors):
+    """The real server on free loopback ports, on a thread of its own. The pool's meter is its own for that long."""
+    meter = pool._ledger.meter
 
     async def start():
-        server = Server(pool, "127.0.0.1", 0)
+        server = Server(pool, Doors(http_port=0, **doors))
         await server.start()
         return server
 
@@ -61,9 +63,10 @@ def serving(pool):
     server = asyncio.run_coroutine_threadsafe(start(), loop).result()
     health = asyncio.run_coroutine_threadsafe(server.serve_until_pool_ends(), loop)
     try:
-        yield server.address
+        yield server
     finally:
         health.cancel()
-        asyncio.run_coroutine_threadsafe(server._server.stop(0), loop).result()
+        asyncio.run_coroutine_threadsafe(server.abort(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
+        pool._ledger.meter = meter

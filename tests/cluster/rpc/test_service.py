@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from shardstep import Client, Sampling, ShardstepError, Unavailable
-from shardstep.cluster.rpc.server import check_port
+from shardstep.cluster.serving.doors import Doors
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
 from support.models import byte_tokenizer
@@ -86,8 +86,8 @@ def test_closing_a_client_ends_only_its_own_requests(server, pool):
 
 
 def test_a_server_that_goes_away_ends_the_stream_with_an_error(pool):
-    with serving(pool) as address:
-        client = Client(address)
+    with serving(pool) as service:
+        client = Client(address := service.address)
         handle = client.submit("a", SLOW)
         next(iter(handle))
     result = handle.result(timeout=30)
@@ -98,7 +98,7 @@ def test_a_server_that_goes_away_ends_the_stream_with_an_error(pool):
 
 def test_a_taken_port_is_refused():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ShardstepError, match="already in use"):
-        check_port(*taken.getsockname())
+        Doors(*taken.getsockname()).check()
 
 
 def test_the_client_loads_neither_torch_nor_ray(server):

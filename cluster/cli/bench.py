@@ -1,0 +1,112 @@
+"""Driving a pool or a server at given arrival rates. Times are the client's, and count from when a request was due."""
+
+import asyncio
+import logging
+import math
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from shardstep.cluster.api.errors import Overloaded, error_of
+from shardstep.cluster.api.frontend import Frontend
+from shardstep.cluster.api.sampling import Sampling
+
+logger = logging.getLogger(__name__)
+
+PERCENTILES = (50, 90, 99)
+_SHARES_OF_CAPACITY = (0.25, 0.5, 0.75)
+_TOKEN_IDS = range(10, 100)  # Any vocabulary has these.
+
+
+@dataclass(frozen=True)
+class Load:
+    num_requests: int
+    prompt_tokens: int
+    max_tokens: int
+    seed: int
+    """Of the arrival times. Prompts are new each time, so that none is found in the prefix cache."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Times are in seconds, by percentile."""
+
+    rate: float | None
+    """Requests a second that were offered. None is all at once."""
+    completed: int
+    refused: int
+    requests_per_second: float
+    tokens_per_second: float
+    first_token: dict[str, float | None]
+    between_tokens: dict[str, float | None]
+    latency: dict[str, float | None]
+
+
+@dataclass
+class _Times:
+    first_token: list[float] = field(default_factory=list)
+    between_tokens: list[float] = field(default_factory=list)
+    latency: list[float] = field(default_factory=list)
+    num_tokens: int = 0
+
+
+def run_bench(pool: Frontend, load: Load, rates: Sequence[float]) -> list[Figures]:
+    """Without rates, a burst finds the capacity, and shares of that follow."""
+
+    def measure(rate: float) -> Figures:
+        pace = f"at {rate:.3g} a second" if math.isfinite(rate) else "at once"
+        logger.info("Sending %d requests %s.", load.num_requests, pace)
+        return asyncio.run(_measure(pool, load, rate))
+
+    asyncio.run(_send(pool, load, time.monotonic(), _Times()))  # Warms up, and finds a bad size early.
+    if rates:
+        return [measure(rate) for rate in sorted(rates)]
+    burst = measure(math.inf)
+    return [*(measure(share * burst.requests_per_second) for share in _SHARES_OF_CAPACITY if burst.completed), burst]
+
+
+async def _measure(pool: Frontend, load: Load, rate: float) -> Figures:
+    arrivals, times, began = random.Random(load.seed), _Times(), time.monotonic()
+    due, sendings = began, []
+    for _ in range(load.num_requests):
+        sendings.append(_send(pool, load, due, times))
+        due += arrivals.expovariate(rate)
+    await asyncio.gather(*sendings)
+    seconds, completed = time.monotonic() - began, len(times.latency)
+    return Figures(
+        rate if math.isfinite(rate) else None,
+        completed,
+        load.num_requests - completed,
+        completed / seconds,
+        times.num_tokens / seconds,
+        *map(_percentiles, (times.first_token, times.between_tokens, times.latency)),
+    )
+
+
+async def _send(pool: Frontend, load: Load, due: float, times: _Times) -> None:
+    await asyncio.sleep(due - time.monotonic())
+    prompt = random.choices(_TOKEN_IDS, k=load.prompt_tokens)
+    sampling = Sampling(max_tokens=load.max_tokens, temperature=0, ignore_eos=True, n=1)
+    try:
+        stream = await asyncio.to_thread(pool.stream, prompt, sampling)
+    except Overloaded:
+        return
+    last = None
+    async for chunk in stream:
+        if chunk.error:
+            raise error_of(chunk.error.code, chunk.error.message)
+        now = time.monotonic()
+        for _ in chunk.token_ids:
+            (times.first_token if last is None else times.between_tokens).append(now - (last or due))
+            last = now
+        times.num_tokens += len(chunk.token_ids)
+    times.latency.append(time.monotonic() - due)
+
+
+def _percentiles(values: list[float]) -> dict[str, float | None]:
+    """By nearest rank."""
+    ordered = sorted(values)
+    return {
+        f"p{share}": ordered[math.ceil(len(ordered) * share / 100) - 1] if ordered else None for share in PERCENTILES
+    }

@@ -1,0 +1,38 @@
+"""Showing a server's status, once or live."""
+
+import json
+import logging
+import time
+from contextlib import nullcontext, suppress
+from dataclasses import asdict
+
+from rich.live import Live
+from rich.text import Text
+
+from shardstep.cluster.api.errors import Unavailable
+from shardstep.cluster.api.frontend import Frontend
+from shardstep.cluster.api.results import Status
+from shardstep.cluster.cli.tables import console, show_status
+
+logger = logging.getLogger(__name__)
+
+_REFRESH_SECONDS = 1.0
+
+
+def print_status(status: Status, as_json: bool) -> None:
+    print(json.dumps(asdict(status)), flush=True) if as_json else console().print(show_status(status))
+
+
+def watch_status(server: Frontend, as_json: bool) -> None:
+    """A server that has answered once is waited for. Without a terminal, each status follows the last."""
+    server.status()
+    screen = console()
+    is_live = screen.is_terminal and not as_json
+    with Live(console=screen, auto_refresh=False) if is_live else nullcontext() as live, suppress(KeyboardInterrupt):
+        while True:
+            try:
+                status = server.status()
+                live.update(show_status(status), refresh=True) if live else print_status(status, as_json)
+            except Unavailable as error:
+                live.update(Text(str(error)), refresh=True) if live else logger.warning("%s", error)
+            time.sleep(_REFRESH_SECONDS)

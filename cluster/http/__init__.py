@@ -1,0 +1,1 @@
+"""OpenAI's HTTP routes, with health and metrics."""

@@ -1,0 +1,105 @@
+"""The routes."""
+
+import json
+import time
+from functools import partial
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from shardstep.cluster.api.checks import MAX_REQUEST_BYTES
+from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, brief, describe
+from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.http.answer import Answer
+from shardstep.cluster.http.errors import TooLarge, UnknownModel, error_response, json_response
+from shardstep.cluster.openai.calls import CHAT, COMPLETIONS, Call, read_call
+from shardstep.cluster.serving.gateway import Gateway, deliver
+
+
+def make_app(gateway: Gateway) -> Starlette:
+    routes = _Routes(gateway)
+    return Starlette(
+        routes=[
+            *(Route(url, partial(routes.complete, url), methods=["POST"]) for url in (COMPLETIONS, CHAT)),
+            Route("/v1/models", routes.models),
+            Route("/v1/models/{name:path}", routes.models),
+            Route("/health", routes.health),
+            Route("/metrics", routes.metrics),
+        ],
+        exception_handlers=dict.fromkeys((ShardstepError, HTTPException, ClientDisconnect, Exception), _explain),
+    )
+
+
+class _Routes:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._model = gateway.pool._model_name
+        self._created = int(time.time())
+
+    async def complete(self, url: str, request: Request) -> Answer:
+        gateway = self._gateway
+        caller = gateway.identify(f"POST {url}", request.headers)
+        with gateway.counting_refusals():
+            _check_size(stated := int(request.headers.get("content-length", 0)))
+        with gateway.arriving(stated):
+            body = await _read_body(request)
+            call = await gateway.work(partial(self._read_call, url, body), len(body))
+        return Answer(gateway, caller, call, len(body))
+
+    async def models(self, request: Request) -> Response:
+        self._gateway.identify("GET /v1/models", request.headers)
+        self._check_model(name := request.path_params.get("name"))
+        model = {"id": self._model, "object": "model", "created": self._created, "owned_by": "shardstep"}
+        return json_response(model if name else {"object": "list", "data": [model]})
+
+    async def health(self, request: Request) -> Response:
+        state = self._gateway.pool.status().state
+        return json_response({"state": state}, 200 if state == "serving" else 503)
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(self._gateway.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def _read_call(self, url: str, body: bytearray) -> Call:
+        try:
+            fields = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequest(f"The body is not JSON: {describe(error)}.") from None
+        call = read_call(url, fields, Sampling())
+        self._check_model(call.model)
+        return call
+
+    def _check_model(self, name: Any) -> None:
+        if name not in (None, "", self._model):
+            raise UnknownModel(f"There is no model {brief(name, 200)} here. This server has {self._model!r}.")
+
+
+async def _read_body(request: Request) -> bytearray:
+    body = bytearray()
+
+    async def read() -> None:
+        async for piece in request.stream():
+            _check_size(len(body) + len(piece))
+            body.extend(piece)
+
+    try:
+        await deliver(read())
+    except TimeoutError:
+        raise InvalidRequest("The body did not arrive in time.") from None
+    return body
+
+
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_REQUEST_BYTES:
+        raise TooLarge(f"The body is over the limit of {MAX_REQUEST_BYTES:,} bytes.")
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {brief(request.scope['path'])}."
+        return error_response(InvalidRequest(message), error.status_code)
+    return error_response(error if isinstance(error, ShardstepError) else ShardstepError("The server has a fault."))

@@ -1,0 +1,1 @@
+"""What the gRPC and HTTP servers share: keys, TLS, the way into the pool, metrics and traces."""

@@ -1,0 +1,124 @@
+"""The way from a server's event loop into the pool, for gRPC and HTTP alike."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeVar
+
+from shardstep.cluster.api.checks import Request
+from shardstep.cluster.api.errors import Overloaded, ShardstepError
+from shardstep.cluster.api.handle import Handle
+from shardstep.cluster.serving.keys import Keys
+from shardstep.cluster.serving.metrics import Metrics
+from shardstep.cluster.serving.tracing import Tracing
+
+if TYPE_CHECKING:
+    from shardstep.cluster.pool import Pool
+
+T = TypeVar("T")
+
+STALLED_READER_SECONDS = 300.0
+_SMALL_BYTES = 1 << 16
+_MAX_ARRIVING_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Caller:
+    owner: str
+    route: str
+    headers: Mapping[str, str]
+
+
+class Gateway:
+    """Checking and tokenising happen on threads. What may take long has threads of its own, and so delays no other."""
+
+    def __init__(self, pool: "Pool", keys: Keys) -> None:
+        self.pool = pool
+        self.metrics = Metrics(pool)
+        self._keys = keys
+        self._tracing = Tracing(pool._model_name)
+        self._quick = ThreadPoolExecutor(2, "shardstep-quick")
+        self._slow = ThreadPoolExecutor(2, "shardstep-slow")
+        self._handles: dict[tuple[str, str], Handle] = {}
+        self._num_arriving = self._arriving_bytes = 0
+
+    def identify(self, route: str, headers: Mapping[str, str]) -> Caller:
+        with self.counting_refusals():
+            return Caller(self._keys.owner_of(headers.get("authorization")), route, headers)
+
+    @contextmanager
+    def counting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except ShardstepError as error:
+            self.metrics.note_refusal(error.code)
+            raise
+
+    @contextmanager
+    def arriving(self, num_bytes: int) -> Iterator[None]:
+        """A request that is still being read or tokenised takes a place in the queue too."""
+        with self.counting_refusals():
+            self.pool._check_room(self._num_arriving)
+            size = num_bytes if num_bytes > _SMALL_BYTES else 0
+            if self._arriving_bytes + size > _MAX_ARRIVING_BYTES:
+                raise Overloaded(f"{self._arriving_bytes:,} bytes of large requests are waiting to be tokenised.")
+            self._num_arriving += 1
+            self._arriving_bytes += size
+            try:
+                yield
+            finally:
+                self._num_arriving -= 1
+                self._arriving_bytes -= size
+
+    async def work(self, function: Callable[[], T], num_bytes: int) -> T:
+        return await asyncio.wrap_future(self._threads(num_bytes, False).submit(function))
+
+    @asynccontextmanager
+    async def open(
+        self, make_request: Callable[[], Request], caller: Caller, num_bytes: int, has_grammar: bool
+    ) -> AsyncIterator[Handle]:
+        """The request lasts no longer than the block."""
+        with self._tracing.span(caller.route, caller.headers) as note_handle:
+            with self.arriving(num_bytes):
+                starting = self._threads(num_bytes, has_grammar).submit(
+                    lambda: self.pool._start(replace(make_request(), owner=caller.owner))
+                )
+                try:
+                    handle = await asyncio.wrap_future(starting)
+                except asyncio.CancelledError:
+                    starting.add_done_callback(_cancel_if_started)
+                    raise
+            key = caller.owner, handle.request_id
+            self._handles[key] = handle
+            try:
+                yield handle
+            finally:
+                handle.cancel()
+                note_handle(handle)
+                if self._handles.get(key) is handle:
+                    del self._handles[key]
+
+    def cancel(self, request_id: str, caller: Caller) -> None:
+        if handle := self._handles.get((caller.owner, request_id)):
+            handle.cancel()
+
+    def close(self) -> None:
+        for threads in (self._quick, self._slow):
+            threads.shutdown(wait=False, cancel_futures=True)
+        self._tracing.close()
+
+    def _threads(self, num_bytes: int, has_grammar: bool) -> ThreadPoolExecutor:
+        return self._slow if has_grammar or num_bytes > _SMALL_BYTES else self._quick
+
+
+async def deliver(sending: Awaitable[None]) -> None:
+    """Raises TimeoutError if the reader takes nothing for long. Its answer cannot be kept for ever."""
+    async with asyncio.timeout(STALLED_READER_SECONDS):
+        await sending
+
+
+def _cancel_if_started(starting: "Future[Handle]") -> None:
+    if not starting.cancelled() and starting.exception() is None:
+        starting.result().cancel()

@@ -1,0 +1,62 @@
+"""gRPC and HTTP over one pool, on one event loop, until the pool ends."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from shardstep.cluster.api.errors import ShardstepError
+from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.http.server import HttpServer
+from shardstep.cluster.rpc.server import RpcServer
+from shardstep.cluster.serving.doors import Doors
+from shardstep.cluster.serving.gateway import Gateway
+
+if TYPE_CHECKING:
+    from shardstep.cluster.pool import Pool
+
+_WATCH_SECONDS = 0.1
+_FLUSH_SECONDS = 2.0
+
+
+def warm_up(pool: "Pool") -> None:
+    """The first request would pay for the chat template's compiling, and for the first touch of a step's buffers."""
+    with suppress(ShardstepError):  # Not every model has a template.
+        pool._tokenize([{"role": "user", "content": "a"}])
+    pool.generate([[0]], Sampling(max_tokens=2, ignore_eos=True, n=1))
+    pool._phases.end("warm-up")
+
+
+class Server:
+    def __init__(self, pool: "Pool", doors: Doors) -> None:
+        self._pool = pool
+        self._deliver_until = 0.0
+        self._gateway = Gateway(pool, doors.keys)
+        self._rpc = RpcServer(self._gateway, doors)
+        self._http = None if doors.http_port is None else HttpServer(self._gateway, doors, doors.http_port)
+        self._parts: list[RpcServer | HttpServer] = [self._rpc, self._http] if self._http else [self._rpc]
+        self.address, self.http_url = self._rpc.address, self._http.url if self._http else None
+
+    async def start(self) -> None:
+        for part in self._parts:
+            await part.start()
+
+    def deliver_within(self, seconds: float) -> None:
+        """Once the pool has ended, slow readers have until that long from now to take the rest of their answers."""
+        self._deliver_until = time.monotonic() + seconds
+
+    async def serve_until_pool_ends(self) -> None:
+        """Health follows the pool: NOT_SERVING while it recovers, and from the moment it drains or fails."""
+        while (state := self._pool.status().state) not in ("closed", "failed"):
+            await self._rpc.show_health(state == "serving")
+            await asyncio.sleep(_WATCH_SECONDS)
+        delivering = asyncio.gather(*(part.finish() for part in self._parts))
+        while not delivering.done() and time.monotonic() < self._deliver_until:
+            await asyncio.wait([delivering], timeout=_WATCH_SECONDS)
+        await asyncio.wait([delivering], timeout=_FLUSH_SECONDS)
+        await self.abort()
+
+    async def abort(self) -> None:
+        for part in self._parts:
+            await part.abort()
+        self._gateway.close()
