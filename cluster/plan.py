@@ -9,7 +9,7 @@ from shardstep.cluster.api.errors import InvalidOption
 from shardstep.cluster.models.resolve import choose_dtype, outline_model
 from shardstep.cluster.options import Options
 from shardstep.cluster.startup import cache_budget
-from shardstep.engine.budget import RANK_OVERHEAD_BYTES, check_weights_fit, count_pages
+from shardstep.engine.budget import RANK_OVERHEAD_BYTES, check_weights_fit, count_pages, count_swap_pages
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import EngineError
 from shardstep.engine.host import free_memory
@@ -28,6 +28,7 @@ class RankPlan:
     """The least and the most in a layer."""
     kv_heads: tuple[int, int]
     weight_bytes: int
+    """Of the matrices. Norms and the kernels' padding add a little."""
     cache_bytes: int
 
 
@@ -78,14 +79,16 @@ def make_plan(options: Options, memory_bytes: int | None) -> Plan:
         raise InvalidOption(str(error)) from None
     ranks, page_size, windows = range(options.tp), options.page_size or _PAGE_SIZE, shares.groups.windows
     page_bytes = [shares.page_bytes(rank, page_size, dtype) for rank in ranks]
-    obstacle, counts = None, []
+    obstacle, counts, budget = None, [], cache_budget(options, on_gpus)
     try:
         for sharers in [[rank] for rank in ranks] if on_gpus else [[*ranks] * options.replicas]:
             check_weights_fit(spec, dtype, options.tp, sharers, memory, on_gpus)
             overhead = _GPU_STEP_BYTES if on_gpus else RANK_OVERHEAD_BYTES
             free = max(memory - sum(shares.weight_bytes[rank] + overhead for rank in sharers), 0)
             together = sum(page_bytes[rank] for rank in sharers)
-            counts.append(count_pages(cache_budget(options, on_gpus), page_size, len(windows), together, free))
+            if not on_gpus:  # The swap space then comes out of the same memory.
+                free -= count_swap_pages(budget, together // options.replicas, free) * together
+            counts.append(count_pages(budget, page_size, len(windows), together, max(free, 0)))
     except EngineError as error:
         obstacle, counts = str(error), [0]
     num_pages = min(counts)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from shardstep.engine.host import usable_cores
 
+_CLAIM_NAME = "shardstep-core"
 _claims: list[socket.socket] = []
 
 
@@ -32,7 +33,7 @@ def _claim(core: int) -> socket.socket | None:
     """An abstract socket's name needs no file, and is free again once its process has gone. Nothing listens on it."""
     claim = socket.socket(socket.AF_UNIX)
     try:
-        claim.bind(f"\0shardstep-core-{core}")
+        claim.bind(f"\0{_CLAIM_NAME}-{core}")
     except OSError:
         claim.close()
         return None
