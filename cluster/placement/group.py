@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.cluster.placement.actor import Place, RankActor
 from shardstep.cluster.placement.faults import GroupFailed, RoomLost, check_wanted
+from shardstep.cluster.placement.hosts import Host
 from shardstep.cluster.placement.processes import end_processes
 from shardstep.cluster.placement.reservation import Reservation
 from shardstep.cluster.placement.watch import Patience, Watch
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _BLAME_SECONDS = 0.5  # How long a rank's complaint about another waits for that one's own error.
 _HANG_UP_SECONDS = 1.5  # The same, for a closed socket.
+_SILENT_SECONDS = 1.0  # After this, and then this often, the host of a rank that does not answer is tried.
 _EXIT_SECONDS = 30.0
 _PROBES = "probes"  # A second thread in each actor, which answers while the first loads or steps.
 
@@ -37,7 +39,8 @@ class Group:
         self.places: list[Place] = []
         self.ready: list[Ready] = []
         self._reservation, self._config, self._stopping = reservation, config, stopping
-        self._hung_up = math.inf
+        self._hung_up, self._hosts_tried = math.inf, 0.0
+        self._hosts: dict[str, Host] = {}
         actor_class = ray.remote(concurrency_groups={_PROBES: 1})(RankActor)  # type: ignore[call-overload]
         self._actors = [actor_class.options(**reservation.actor_options(rank)).remote() for rank in range(config.tp)]
 
@@ -59,14 +62,15 @@ class Group:
     def seat(self, folders: Sequence[str | None]) -> Rendezvous:
         """Tell each rank its place in the group, and where its node has the weights. Returns where rank 0 waits."""
         places, demand = self.places, self._reservation.demand
-        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         if any(place.node not in nodes for place in places):
             raise RoomLost
+        self._hosts = {place.node: Host.of(nodes[place.node]) for place in places if not place.process.is_within_reach}
         seating = []
         for rank, (actor, place) in enumerate(zip(self._actors, places, strict=True)):
             neighbours = tuple(index for index, other in enumerate(places) if other.node == place.node)
             gpus = [places[other].gpu for other in neighbours] if demand.on_gpus else []
-            node, gpu = nodes[place.node], neighbours.index(rank) if gpus else None
+            node, gpu = nodes[place.node]["Resources"], neighbours.index(rank) if gpus else None
             share = demand.share_of_memory(node, len(neighbours))
             seat = Seat(rank, place.host, neighbours, demand.count_cores(node), gpu, share)
             config = moved(replace(self._config, vocabulary=None) if rank else self._config, folders[rank])
@@ -110,6 +114,7 @@ class Group:
             .remote([place.process for place in distant if place.node == node], _EXIT_SECONDS)
             .future()
             for node in {place.node for place in distant}
+            if not self._is_lost(node)
         ]
         done, pending = wait(endings, _EXIT_SECONDS)
         return not pending and all(ending.exception() or ending.result() for ending in done)
@@ -121,6 +126,19 @@ class Group:
     def _check_line(self) -> None:
         if time.monotonic() - self._hung_up > _HANG_UP_SECONDS:
             raise GroupFailed("The connection to rank 0 was lost: its process or its node has gone.")
+
+    def _check_hosts(self) -> None:
+        if time.monotonic() - self._hosts_tried > _SILENT_SECONDS:
+            self._hosts_tried = time.monotonic()
+            for rank in self.watch.silent(_SILENT_SECONDS) if self._hosts else ():
+                if self._is_lost((place := self.places[rank]).node):
+                    raise GroupFailed(f"The node of rank {rank}, {place.host}, cannot be reached.")
+
+    def _is_lost(self, node: str) -> bool:
+        lost = self._reservation.lost_hosts
+        if node not in lost and node in self._hosts and not self._hosts[node].answers():
+            lost[node] = self._hosts[node]
+        return node in lost
 
     def _probe(self, rank: int) -> "Future[int]":
         future: Future[int] = self._actors[rank].progress.options(concurrency_group=_PROBES).remote().future()
@@ -137,6 +155,7 @@ class Group:
                 raise GroupFailed(f"{stall} while {doing}.")
             if echo is None:
                 check()
+                self._check_hosts()
             done, pending = wait(pending, self.watch.poll_seconds, FIRST_EXCEPTION)
             for future in done:
                 if error := future.exception():

@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from shardstep.cluster.api.errors import Unavailable, describe
 from shardstep.cluster.placement.demand import Demand
 from shardstep.cluster.placement.faults import check_wanted
+from shardstep.cluster.placement.hosts import Host
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,8 @@ class Reservation:
     def __init__(self, demand: Demand, stopping: threading.Event) -> None:
         self.demand = demand
         self.is_waiting = False
+        self.lost_hosts: dict[str, Host] = {}
+        """By node. Room on them is no room, though Ray may not know that yet."""
         self._stopping = stopping
         self._placement: Any = None
         self._strategy, self._asked = "", 0.0
@@ -47,7 +50,7 @@ class Reservation:
         """Before each start. The timeout runs only while the pool cannot do without this group."""
         began = needed_since = time.monotonic()
         has_warned = False
-        while check_wanted(self._stopping) and not (self._placement and self._is_ready()):
+        while check_wanted(self._stopping) and not (self._placement and self._is_ready() and self._is_reachable()):
             if self._placement and not self.is_waiting:
                 self.is_waiting = True
                 on_wait()
@@ -94,5 +97,19 @@ class Reservation:
                 f"can start. Open a new pool. ({describe(error)})"
             ) from error
 
+    def _is_reachable(self) -> bool:
+        if self.lost_hosts:
+            nodes = ray.util.placement_group_table(self._placement)["bundles_to_node_id"].values()
+            self.lost_hosts = {
+                node: host for node, host in self.lost_hosts.items() if node in nodes and not host.answers()
+            }
+        if self.lost_hosts:
+            self._stopping.wait(_POLL_SECONDS)
+        return not self.lost_hosts
+
     def _shortfall(self) -> str:
-        return self.demand.explain(free_resources(), ray.cluster_resources())
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]} if self.lost_hosts else ()
+        silent = (host.address for node, host in self.lost_hosts.items() if node in alive)
+        return self.demand.explain(free_resources(), ray.cluster_resources()) + "".join(
+            f" Ray still counts {address}, which cannot be reached." for address in silent
+        )

@@ -35,6 +35,10 @@ class Watch:
     def note_progress(self) -> None:
         self._last_progress = self._now
 
+    def silent(self, seconds: float) -> list[int]:
+        """The ranks that have owed an answer for longer than that, as of the last poll."""
+        return [rank for rank, (_, asked) in self._asked.items() if self._now - asked > seconds]
+
     def poll(self) -> str | None:
         """Call it every `poll_seconds`. Says what is wrong, if anything is."""
         # A gap counts as little: the driver may have been suspended, and the ranks with it.
@@ -46,11 +50,9 @@ class Watch:
                 if not answer.exception() and answer.result() != self._counts[rank]:
                     self._counts[rank] = answer.result()
                     self.note_progress()
-        waits = {rank: self._now - asked for rank, (_, asked) in self._asked.items()}
         # Progress is seen up to an interval and a few polls late, and the limit is to hold all the same.
         is_stalled = self._now - self._last_progress > self._stall_limit - self._interval - 3 * self.poll_seconds
-        limit = self._interval if is_stalled else self._silence_limit
-        if silent := [rank for rank, wait in waits.items() if wait > limit]:
+        if silent := self.silent(self._interval if is_stalled else self._silence_limit):
             return f"Rank {' and '.join(map(str, silent))} stopped answering"
         if is_stalled:
             return f"No rank made progress for {self._stall_limit:.3g} s"
