@@ -61,6 +61,14 @@ def server(service):
     return service.address
 
 
+@pytest.fixture(scope="session")
+def http(service):
+    import httpx2
+
+    with httpx2.Client(base_url=service.http_url, timeout=60, trust_env=False) as client:
+        yield client
+
+
 @pytest.fixture(params=["pool", "client"])
 def frontend(request, pool, server):
     """The shared pool, directly and over gRPC. No test may leave anything of its own in it."""

@@ -1,6 +1,7 @@
 """uvicorn, on an event loop whose signals are not its own."""
 
 import asyncio
+import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ class _Uvicorn(uvicorn.Server):
 class HttpServer:
     def __init__(self, gateway: Gateway, doors: Doors, port: int) -> None:
         self._listener, tls = doors.listen(port), doors.tls
+        # Connections inherit it. asyncio sets it only on its own listeners, and without it a reply waits 40 ms.
+        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"{'https' if tls.cert else 'http'}://{doors.address(self._listener.getsockname()[1])}"
         config = uvicorn.Config(
             make_app(gateway),

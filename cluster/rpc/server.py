@@ -12,7 +12,6 @@ from shardstep.cluster.rpc.service import SERVICE_NAME, GenerationService
 from shardstep.cluster.serving.doors import Doors
 from shardstep.cluster.serving.gateway import Gateway
 from shardstep.cluster.serving.tls import read_pem
-from shardstep.proto.v1 import generation_pb2_grpc
 
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # Else two servers share a port without a word.
@@ -35,14 +34,12 @@ class RpcServer:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health: Any = health.aio.HealthServicer()
         self._is_healthy: bool | None = None
-        service: Any = GenerationService(gateway)
-        generation_pb2_grpc.add_GenerationServicer_to_server(service, self._server)
+        handlers = GenerationService(gateway).handlers()
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
-        address, (key, cert, ca) = (
-            doors.address(doors.port),
-            map(read_pem, (doors.tls.key, doors.tls.cert, doors.tls.ca)),
-        )
+        address = doors.address(doors.port)
+        key, cert, ca = map(read_pem, (doors.tls.key, doors.tls.cert, doors.tls.ca))
         try:
             if key and cert:
                 port = self._server.add_secure_port(address, grpc.ssl_server_credentials([(key, cert)], ca, bool(ca)))

@@ -1,11 +1,10 @@
 """The Generation service."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from shardstep.cluster.api.errors import ShardstepError, error_of
 from shardstep.cluster.rpc import convert
@@ -24,52 +23,58 @@ class GenerationService:
         self._gateway = gateway
         self._pool = gateway.pool
 
-    async def Generate(self, request: pb.GenerateRequest, context: "Context") -> None:
-        make, has_grammar = (
-            partial(convert.request_from_proto, request),
-            request.sampling.json_schema or request.sampling.regex,
-        )
-        async with (
-            self._answering("Generate", context) as caller,
-            self._gateway.open(make, caller, request.ByteSize(), bool(has_grammar)) as handle,
-        ):
+    def handlers(self) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
+        """They take a request as bytes, so that it is parsed after its key is checked, and a damaged one is refused."""
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        return {
+            name: kind(partial(self._answer, name, request_type, method), None, lambda reply: reply.SerializeToString())
+            for name, kind, request_type, method in (
+                ("Generate", stream, pb.GenerateRequest, self._generate),
+                ("Cancel", unary, pb.CancelRequest, self._cancel),
+                ("Release", unary, pb.ReleaseRequest, self._release),
+                ("Tokenize", unary, pb.TokenizeRequest, self._tokenize),
+                ("GetStatus", unary, pb.StatusRequest, self._get_status),
+            )
+        }
+
+    async def _answer(self, name: str, request_type: Any, method: Any, data: bytes, context: "Context") -> Any:
+        """Checks the key, and turns our errors into statuses."""
+        metadata: Any = context.invocation_metadata() or ()
+        try:
+            caller = self._gateway.identify(f"{SERVICE_NAME}/{name}", dict(metadata))
+            return await method(request_type.FromString(data), caller, context)
+        except DecodeError:
+            code, message = grpc.StatusCode.INVALID_ARGUMENT, f"The message is no valid {request_type.__name__}."
+        except ShardstepError as error:
+            code, message = convert.STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)
+        except TimeoutError:
+            code, message = grpc.StatusCode.CANCELLED, "The client stopped reading."
+        await context.abort(code, message[:_MAX_STATUS_CHARACTERS])
+
+    async def _generate(self, request: pb.GenerateRequest, caller: Caller, context: "Context") -> None:
+        has_grammar = bool(request.sampling.json_schema or request.sampling.regex)
+        make = partial(convert.request_from_proto, request)
+        async with self._gateway.open(make, caller, request.ByteSize(), has_grammar) as handle:
             await context.send_initial_metadata(((convert.CHOICES_HEADER, str(handle._num_choices)),))
             async for chunk in handle:
                 await deliver(context.write(convert.chunk_to_proto(chunk)))
             if chunk.error:
                 raise error_of(chunk.error.code, chunk.error.message)
 
-    async def Cancel(self, request: pb.CancelRequest, context: "Context") -> pb.CancelReply:
-        async with self._answering("Cancel", context) as caller:
-            self._gateway.cancel(request.request_id, caller)
+    async def _cancel(self, request: pb.CancelRequest, caller: Caller, _: "Context") -> pb.CancelReply:
+        self._gateway.cancel(request.request_id, caller)
         return pb.CancelReply()
 
-    async def Release(self, request: pb.ReleaseRequest, context: "Context") -> pb.ReleaseReply:
-        async with self._answering("Release", context) as caller:
-            self._pool._release(request.request_id, caller.owner)
+    async def _release(self, request: pb.ReleaseRequest, caller: Caller, _: "Context") -> pb.ReleaseReply:
+        self._pool._release(request.request_id, caller.owner)
         return pb.ReleaseReply()
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: "Context") -> pb.Tokens:
+    async def _tokenize(self, request: pb.TokenizeRequest, *_: object) -> pb.Tokens:
         def tokenize() -> pb.Tokens:
             return pb.Tokens(ids=self._pool._tokenize(convert.prompt_from_proto(request)))
 
-        async with self._answering("Tokenize", context):
-            with self._gateway.arriving(size := request.ByteSize()):
-                return await self._gateway.work(tokenize, size)
+        with self._gateway.arriving(size := request.ByteSize()):
+            return await self._gateway.work(tokenize, size)
 
-    async def GetStatus(self, request: pb.StatusRequest, context: "Context") -> pb.Status:
-        async with self._answering("GetStatus", context):
-            return convert.status_to_proto(self._pool.status())
-
-    @asynccontextmanager
-    async def _answering(self, method: str, context: "Context") -> AsyncIterator[Caller]:
-        """Checks the key, and turns our errors into statuses."""
-        metadata: Any = context.invocation_metadata() or ()
-        try:
-            yield self._gateway.identify(f"{SERVICE_NAME}/{method}", dict(metadata))
-            return
-        except ShardstepError as error:
-            code, message = convert.STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)
-        except TimeoutError:
-            code, message = grpc.StatusCode.CANCELLED, "The client stopped reading."
-        await context.abort(code, message[:_MAX_STATUS_CHARACTERS])
+    async def _get_status(self, *_: object) -> pb.Status:
+        return convert.status_to_proto(self._pool.status())

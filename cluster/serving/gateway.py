@@ -42,7 +42,8 @@ class Gateway:
         self._quick = ThreadPoolExecutor(2, "shardstep-quick")
         self._slow = ThreadPoolExecutor(2, "shardstep-slow")
         self._handles: dict[tuple[str, str], Handle] = {}
-        self._num_arriving = self._arriving_bytes = 0
+        self._arrivals: set[object] = set()
+        self._arriving_bytes = 0
 
     def identify(self, route: str, headers: Mapping[str, str]) -> Caller:
         with self.counting_refusals():
@@ -57,19 +58,19 @@ class Gateway:
             raise
 
     @contextmanager
-    def arriving(self, num_bytes: int) -> Iterator[None]:
-        """A request that is still being read or tokenised takes a place in the queue too."""
+    def arriving(self, num_bytes: int) -> Iterator[object]:
+        """A request that is being read, or waits to be tokenised, takes a place in the queue too. Yields that place."""
         with self.counting_refusals():
-            self.pool._check_room(self._num_arriving)
+            self.pool._check_room(len(self._arrivals))
             size = num_bytes if num_bytes > _SMALL_BYTES else 0
             if self._arriving_bytes + size > _MAX_ARRIVING_BYTES:
                 raise Overloaded(f"{self._arriving_bytes:,} bytes of large requests are waiting to be tokenised.")
-            self._num_arriving += 1
+            self._arrivals.add(place := object())
             self._arriving_bytes += size
             try:
-                yield
+                yield place
             finally:
-                self._num_arriving -= 1
+                self._arrivals.discard(place)
                 self._arriving_bytes -= size
 
     async def work(self, function: Callable[[], T], num_bytes: int) -> T:
@@ -80,11 +81,14 @@ class Gateway:
         self, make_request: Callable[[], Request], caller: Caller, num_bytes: int, has_grammar: bool
     ) -> AsyncIterator[Handle]:
         """The request lasts no longer than the block."""
+
+        def start(place: object) -> Handle:
+            self._arrivals.discard(place)  # Else it would count twice for a moment, and turn others away.
+            return self.pool._start(replace(make_request(), owner=caller.owner))
+
         with self._tracing.span(caller.route, caller.headers) as note_handle:
-            with self.arriving(num_bytes):
-                starting = self._threads(num_bytes, has_grammar).submit(
-                    lambda: self.pool._start(replace(make_request(), owner=caller.owner))
-                )
+            with self.arriving(num_bytes) as place:
+                starting = self._threads(num_bytes, has_grammar).submit(start, place)
                 try:
                     handle = await asyncio.wrap_future(starting)
                 except asyncio.CancelledError:

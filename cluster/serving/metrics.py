@@ -3,7 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from shardstep.cluster.api.errors import InvalidRequest, KeyRefused, Overloaded, Unavailable
@@ -21,6 +28,7 @@ _SHARES = [0.01, 0.02, 0.05, *(tenths / 10 for tenths in range(1, 11))]
 class Metrics(Meter):
     def __init__(self, pool: "Pool") -> None:
         """From here on, the pool reports to it."""
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._pool = pool
         self._registry = CollectorRegistry()
         self._max_batch_tokens = pool._blueprint.config.limits.max_batch_tokens

@@ -20,10 +20,13 @@ _FLUSH_SECONDS = 2.0
 
 
 def warm_up(pool: "Pool") -> None:
-    """The first request would pay for the chat template's compiling, and for the first touch of a step's buffers."""
+    """Else first requests would pay for the chat template, a step's buffers and the grammars' index of tokens."""
     with suppress(ShardstepError):  # Not every model has a template.
         pool._tokenize([{"role": "user", "content": "a"}])
-    pool.generate([[0]], Sampling(max_tokens=2, ignore_eos=True, n=1))
+    prompts = [[0]] * pool._fleet.num_serving
+    for regex in (".*", None):  # Nor does every tokeniser allow grammars.
+        if not pool.generate(prompts, Sampling(max_tokens=2, n=1, regex=regex))[0].error:
+            break
     pool._phases.end("warm-up")
 
 

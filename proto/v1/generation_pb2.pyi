@@ -218,22 +218,25 @@ class Sampling(_message.Message):
     min_p: _builtins.float
     seed: _builtins.int
     n: _builtins.int
+    """Choices, up to 256."""
     ignore_eos: _builtins.bool
     repetition_penalty: _builtins.float
     presence_penalty: _builtins.float
     frequency_penalty: _builtins.float
     logprobs: _builtins.int
-    """How many alternatives; 0 gives only the token's own logprob."""
+    """How many alternatives, up to 20; 0 gives only the token's own logprob."""
     prompt_logprobs: _builtins.int
     timestamps: _builtins.bool
     do_sample: _builtins.bool
     """False is greedy, unless a temperature is given."""
     json_schema: _builtins.str
-    """As JSON text. The output is compact JSON that fits it."""
+    """As JSON text, of up to 65,536 characters and 64 levels. The output is compact JSON that fits it."""
     regex: _builtins.str
     """The whole output matches it."""
     @_builtins.property
-    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Up to 64, of up to 256 characters."""
+
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property

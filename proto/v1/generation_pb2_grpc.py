@@ -26,8 +26,12 @@ if _version_not_supported:
 
 
 class GenerationStub:
-    """A refused request ends with INVALID_ARGUMENT, a full queue with RESOURCE_EXHAUSTED, and a pool that is closing or has
-    failed with UNAVAILABLE. The status message names the cause.
+    """A refused request ends with INVALID_ARGUMENT, a full queue or a message over 16 MiB with RESOURCE_EXHAUSTED, and a
+    pool that is closing or has failed with UNAVAILABLE. A request that fails midway gets its last chunk, and then
+    INTERNAL or UNAVAILABLE. The status message names the cause.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and answers UNAUTHENTICATED without it. Each
+    key has its own request ids and cached prefixes. A W3C "traceparent" in the metadata joins the caller's trace.
     """
 
     def __init__(self, channel):
@@ -64,8 +68,12 @@ class GenerationStub:
 
 
 class GenerationServicer:
-    """A refused request ends with INVALID_ARGUMENT, a full queue with RESOURCE_EXHAUSTED, and a pool that is closing or has
-    failed with UNAVAILABLE. The status message names the cause.
+    """A refused request ends with INVALID_ARGUMENT, a full queue or a message over 16 MiB with RESOURCE_EXHAUSTED, and a
+    pool that is closing or has failed with UNAVAILABLE. A request that fails midway gets its last chunk, and then
+    INTERNAL or UNAVAILABLE. The status message names the cause.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and answers UNAUTHENTICATED without it. Each
+    key has its own request ids and cached prefixes. A W3C "traceparent" in the metadata joins the caller's trace.
     """
 
     def Generate(self, request, context):
@@ -139,8 +147,12 @@ def add_GenerationServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Generation:
-    """A refused request ends with INVALID_ARGUMENT, a full queue with RESOURCE_EXHAUSTED, and a pool that is closing or has
-    failed with UNAVAILABLE. The status message names the cause.
+    """A refused request ends with INVALID_ARGUMENT, a full queue or a message over 16 MiB with RESOURCE_EXHAUSTED, and a
+    pool that is closing or has failed with UNAVAILABLE. A request that fails midway gets its last chunk, and then
+    INTERNAL or UNAVAILABLE. The status message names the cause.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and answers UNAUTHENTICATED without it. Each
+    key has its own request ids and cached prefixes. A W3C "traceparent" in the metadata joins the caller's trace.
     """
 
     @staticmethod

@@ -27,8 +27,12 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class GenerationStub:
-    """A refused request ends with INVALID_ARGUMENT, a full queue with RESOURCE_EXHAUSTED, and a pool that is closing or has
-    failed with UNAVAILABLE. The status message names the cause.
+    """A refused request ends with INVALID_ARGUMENT, a full queue or a message over 16 MiB with RESOURCE_EXHAUSTED, and a
+    pool that is closing or has failed with UNAVAILABLE. A request that fails midway gets its last chunk, and then
+    INTERNAL or UNAVAILABLE. The status message names the cause.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and answers UNAUTHENTICATED without it. Each
+    key has its own request ids and cached prefixes. A W3C "traceparent" in the metadata joins the caller's trace.
     """
 
     @_typing.overload
@@ -47,8 +51,12 @@ class GenerationStub:
 
 @_typing.type_check_only
 class GenerationAsyncStub(GenerationStub):
-    """A refused request ends with INVALID_ARGUMENT, a full queue with RESOURCE_EXHAUSTED, and a pool that is closing or has
-    failed with UNAVAILABLE. The status message names the cause.
+    """A refused request ends with INVALID_ARGUMENT, a full queue or a message over 16 MiB with RESOURCE_EXHAUSTED, and a
+    pool that is closing or has failed with UNAVAILABLE. A request that fails midway gets its last chunk, and then
+    INTERNAL or UNAVAILABLE. The status message names the cause.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and answers UNAUTHENTICATED without it. Each
+    key has its own request ids and cached prefixes. A W3C "traceparent" in the metadata joins the caller's trace.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -63,8 +71,12 @@ class GenerationAsyncStub(GenerationStub):
     GetStatus: _aio.UnaryUnaryMultiCallable[_generation_pb2.StatusRequest, _generation_pb2.Status]  # type: ignore[assignment]
 
 class GenerationServicer(metaclass=_abc_1.ABCMeta):
-    """A refused request ends with INVALID_ARGUMENT, a full queue with RESOURCE_EXHAUSTED, and a pool that is closing or has
-    failed with UNAVAILABLE. The status message names the cause.
+    """A refused request ends with INVALID_ARGUMENT, a full queue or a message over 16 MiB with RESOURCE_EXHAUSTED, and a
+    pool that is closing or has failed with UNAVAILABLE. A request that fails midway gets its last chunk, and then
+    INTERNAL or UNAVAILABLE. The status message names the cause.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and answers UNAUTHENTICATED without it. Each
+    key has its own request ids and cached prefixes. A W3C "traceparent" in the metadata joins the caller's trace.
     """
 
     @_abc_1.abstractmethod

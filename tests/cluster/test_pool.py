@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import ray
 from shardstep import Client, InvalidRequest, Overloaded, Pool, Sampling, ShardstepError, Unavailable
 from support import models
 from support.models import random_ids
-from support.pools import PROCESSORS, SLOW, greedy, is_empty, serving, wait_until
+from support.pools import PROCESSORS, SCHEMA, SLOW, greedy, is_empty, serving, wait_until
 
 pytestmark = pytest.mark.usefixtures("ray_runtime")
 
@@ -23,6 +24,7 @@ def assert_gone(workers):
 def test_a_cache_that_holds_two_gives_what_a_roomy_one_gives(pool, tiny, swap_gib):
     prompts = [random_ids(4, seed) for seed in range(8)]
     samplings = [Sampling(max_tokens=100, ignore_eos=True, seed=i, logprobs=1, frequency_penalty=0.3) for i in range(8)]
+    samplings[5:] = [replace(sampling, json_schema=SCHEMA) for sampling in samplings[5:]]
     with Pool(tiny("llama"), cache_tokens=208, page_size=4, swap_gib=swap_gib) as small:
         with pytest.raises(InvalidRequest, match="220 tokens; the cache holds 208"):
             small.submit([1] * 220)

@@ -17,7 +17,7 @@ from shardstep import Client, Pool, Sampling, ShardstepError, Unavailable
 from shardstep.cluster.placement import group
 from support import models
 from support.faults import POISON, Cues
-from support.pools import PROCESSORS, greedy, is_empty, serving, wait_until
+from support.pools import PROCESSORS, SCHEMA, greedy, is_empty, serving, wait_until
 
 pytestmark = pytest.mark.usefixtures("ray_runtime")
 
@@ -29,6 +29,7 @@ REQUESTS = [
     (list(range(60)), replace(SEEDED, prompt_logprobs=1)),  # Scored, so it is prefilled even when it is cached.
     ("three choices", replace(SEEDED, n=3, repetition_penalty=1.3, frequency_penalty=0.4, min_tokens=9)),
     ([7], greedy(40, presence_penalty=1.0)),
+    ("json", replace(SEEDED, json_schema=SCHEMA, max_tokens=40)),
 ]
 
 

@@ -1,10 +1,13 @@
 import asyncio
 import os
+import shutil
 import socket
 import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 from shardstep import Sampling
 from shardstep.cluster.serving.doors import Doors
@@ -18,6 +21,17 @@ PROCESSORS = [
 ]
 SLOW = Sampling(ignore_eos=True, processor_args={"slow": {"seconds": 0.05}})
 """Runs for over ten seconds, so that a test can act while it is open."""
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "pattern": "^[a-z]{20,30}$"},
+        "kind": {"enum": ["one", "two", None]},
+        "sizes": {"type": "array", "items": {"type": "integer", "minimum": 1, "maximum": 999}, "maxItems": 4},
+    },
+    "required": ["name", "kind", "sizes"],
+    "additionalProperties": False,
+}
+"""Whatever fits it is short."""
 
 
 def greedy(max_tokens, **fields):
@@ -28,6 +42,13 @@ def plain_environment(**variables):
     """Without what the tests' own Ray has set, so that a command has to set it itself."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     return inherited | {"PYTHONPATH": str(Path(__file__).parents[1]), **variables}
+
+
+def program(name):
+    """CI installs these programs. Elsewhere a test that lacks one is skipped."""
+    if not (path := shutil.which(name)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
 
 
 def free_port():

@@ -1,5 +1,6 @@
 """The service as another client sees it. What `Client` shares with `Pool` is tested with the API."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from shardstep.cluster.serving.doors import Doors
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
 from support.models import byte_tokenizer
-from support.pools import SLOW, greedy, is_empty, serving, wait_until
+from support.pools import SLOW, greedy, is_empty, program, serving, wait_until
 
 SLOW_REQUEST = pb.GenerateRequest(
     text="a", sampling={"ignore_eos": True, "processor_args": {"slow": '{"seconds": 0.05}'}}
@@ -36,6 +37,14 @@ def test_health_and_reflection_answer(channel):
     assert {"shardstep.v1.Generation", "grpc.health.v1.Health"} <= set(database.get_services())
     (service,) = database.FindFileContainingSymbol("shardstep.v1.Generation").service
     assert [method.name for method in service.method] == ["Generate", "Cancel", "Release", "Tokenize", "GetStatus"]
+
+
+def test_grpcurl_calls_it_by_reflection(server, pool):
+    request = {"text": "a", "sampling": {"max_tokens": 1, "temperature": 0}}
+    command = [program("grpcurl"), "-plaintext", "-d", json.dumps(request), server, "shardstep.v1.Generation/Generate"]
+    chunk = json.loads(subprocess.check_output(command))
+    assert chunk["token_ids"] == pool.submit("a", greedy(1)).result().choices[0].token_ids
+    assert chunk["usage"] == {"prompt_tokens": 1, "completion_tokens": 1}
 
 
 def test_every_sampling_field_is_in_the_proto():

@@ -1,0 +1,129 @@
+"""Crowds, slow readers and huge prompts harm nobody else."""
+
+import asyncio
+import json
+import os
+import signal
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from shardstep import Client, InvalidRequest
+from shardstep.cluster.serving import gateway
+from shardstep.proto.v1 import generation_pb2 as pb
+from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
+from support.pools import greedy, is_empty, wait_until
+
+SHORT = {"max_tokens": 3, "temperature": 0, "ignore_eos": True}
+WORDY = pb.GenerateRequest(text="a", sampling={"max_tokens": 200, "ignore_eos": True, "logprobs": 20, "n": 4})
+SMALL_WINDOW = [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0)]
+
+
+@contextmanager
+def paused(pool):
+    """So that all that arrives meanwhile is open at once."""
+    os.kill(pid := pool.status().workers[0].pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+async def read_tokens(call):
+    try:
+        return tuple([token async for chunk in call for token in chunk.token_ids])
+    except grpc.RpcError as error:
+        return error.code()
+
+
+def test_two_thousand_streams_at_once_all_get_their_answers(server, pool):
+    async def crowd():
+        async with grpc.aio.insecure_channel(server) as channel:
+            requests = [pb.GenerateRequest(tokens={"ids": [i % 250]}, sampling=SHORT) for i in range(2000)]
+            with paused(pool):
+                calls = [GenerationStub(channel).Generate(request) for request in requests]
+                await asyncio.gather(*(call.initial_metadata() for call in calls))
+                assert pool.status().waiting == 2000
+            return await asyncio.gather(*map(read_tokens, calls))
+
+    expected = [tuple(result.choices[0].token_ids) for result in pool.generate([[i] for i in range(250)], greedy(3))]
+    assert asyncio.run(crowd()) == expected * 8
+
+
+def test_an_overload_is_refused_at_once_while_health_answers(server, http, pool, monkeypatch):
+    async def crowd():
+        async with grpc.aio.insecure_channel(server) as channel:
+            generate, request = GenerationStub(channel).Generate, pb.GenerateRequest(text="a", sampling=SHORT)
+            with paused(pool):
+                calls = [generate(request) for _ in range(50)]
+                await asyncio.gather(*(call.initial_metadata() for call in calls))
+                reply = http.post("/v1/completions", json={"prompt": "a"})
+                assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
+                assert (await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())).status == 1
+                assert http.get("/health").json() == {"state": "serving"}
+            return Counter(await asyncio.gather(*map(read_tokens, calls)))
+
+    answer = tuple(pool.submit("a", greedy(3)).result().choices[0].token_ids)
+    monkeypatch.setattr(pool._ledger, "_max_queue", 4)
+    counts = asyncio.run(crowd())
+    assert counts[answer] == 4 and set(counts) == {answer, grpc.StatusCode.RESOURCE_EXHAUSTED}
+
+
+def test_a_reader_that_stops_delays_nobody_and_later_gets_the_rest_in_few_chunks(server, pool):
+    with grpc.insecure_channel(server, SMALL_WINDOW) as channel, Client(server) as other:
+        call = GenerationStub(channel).Generate(WORDY)
+        first = next(call)
+        assert other.submit("b", greedy(5)).result().error is None
+        wait_until(lambda: is_empty(pool))
+        chunks = [first, *call]
+    assert sum(len(chunk.token_ids) for chunk in chunks) == 800 and len(chunks) < 100
+
+
+def test_a_reader_that_never_returns_is_dropped(service, monkeypatch):
+    monkeypatch.setattr(gateway, "STALLED_READER_SECONDS", 0.2)
+    with grpc.insecure_channel(service.address, SMALL_WINDOW) as channel:
+        call = GenerationStub(channel).Generate(WORDY)
+        next(call)
+        wait_until(lambda: not service._gateway._handles)
+        with pytest.raises(grpc.RpcError):
+            list(call)
+
+
+def test_huge_prompts_that_are_being_tokenised_delay_no_small_one(server, http, pool, monkeypatch):
+    encode, reached, release = pool._tokenizer.encode, threading.Semaphore(0), threading.Event()
+
+    def lingering(prompt):
+        if len(prompt) > 1000:
+            reached.release()
+            release.wait(60)
+        return encode(prompt)
+
+    monkeypatch.setattr(pool._tokenizer, "encode", lingering)
+    with Client(server) as client, ThreadPoolExecutor(6) as threads:
+        huge = [threads.submit(client.submit, "é" * 50_000) for _ in range(3)]
+        by_http = [
+            threads.submit(http.post, "/v1/completions", content=json.dumps({"prompt": "é" * 50_000})) for _ in range(3)
+        ]
+        try:
+            assert reached.acquire(timeout=30) and reached.acquire(timeout=30)
+            assert client.submit("a", greedy(2)).result().error is None
+            assert http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
+            assert not any(each.done() for each in huge + by_http)
+        finally:
+            release.set()
+        assert all("100,000 tokens" in str(each.exception()) for each in huge)
+        assert all(each.result().status_code == 400 for each in by_http)
+
+
+@pytest.mark.parametrize("prompt", ["a" * (9 << 20), [1] * (3 << 20)], ids=["text", "tokens"])
+def test_a_prompt_over_the_limit_is_refused_untokenised(server, pool, prompt):
+    request = pb.GenerateRequest(text=prompt) if isinstance(prompt, str) else pb.GenerateRequest(tokens={"ids": prompt})
+    with grpc.insecure_channel(server) as channel:
+        assert "the limit is 8,388,608" in GenerationStub(channel).Generate(request).exception().details()
+    with pytest.raises(InvalidRequest, match="the limit is 8,388,608"):
+        pool.submit(prompt)

@@ -1,0 +1,84 @@
+"""The reference pages: their examples run, their links lead somewhere, and they leave nothing public out.
+
+The examples meet the tests' own pool and server, wherever they would start or reach one.
+"""
+
+import re
+import shlex
+import subprocess
+from contextlib import nullcontext
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import shardstep
+from shardstep.cluster.cli import main as cli
+from shardstep.cluster.cli import serving as serve_command
+from shardstep.cluster.options import OPTIONS, resolve_options
+from support.pools import program, serving
+from support.surface import metric_names
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+@pytest.mark.parametrize("page", ["commands", "options", "python", "grpc", "http", "operating"])
+def test_the_examples_run(page, pool, service, tiny, tmp_path, monkeypatch):
+    def open_pool(model, **options):
+        resolve_options({"model": model, **options})
+        return nullcontext(pool)
+
+    def serve_briefly(options, doors, drain_timeout):
+        with serving(pool, tls=doors.tls, keys=doors.keys):
+            pass
+
+    monkeypatch.setattr(shardstep, "Pool", open_pool, raising=False)
+    monkeypatch.setattr(cli, "_open_pool", lambda _: nullcontext(pool))
+    monkeypatch.setattr(serve_command, "serve_pool", serve_briefly)
+    monkeypatch.setenv("SHARDSTEP_MODEL", tiny("llama"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    text = PAGES[page].read_text().replace("127.0.0.1:50051", service.address)
+    examples = re.findall(r"```(\w+)\n(.*?)```", text.replace("http://127.0.0.1:8000", service.http_url), re.DOTALL)
+    assert examples
+    names = {}
+    for language, code in examples:
+        if language == "python":
+            exec(code, names)
+            continue
+        for line in code.splitlines():
+            name, *arguments = shlex.split(line)
+            if name == "shardstep":
+                assert cli.run(arguments) == 0, line
+            else:
+                program(name)
+                subprocess.run(["bash", "-o", "pipefail", "-c", line], check=True)
+
+
+def test_every_flag_field_and_metric_is_in_its_page(service):
+    sampling = [field.name for field in fields(shardstep.Sampling)]
+    flags = [
+        parameter.opts[0]
+        for command in cli.commands.commands.values()
+        for parameter in command.params
+        if parameter.opts[0].startswith("--") and parameter.name not in (*OPTIONS, *sampling)
+    ]
+    wanted = {"commands": flags, "options": OPTIONS, "python": sampling, "operating": metric_names(service)}
+    missing = [
+        (page, name)
+        for page, names in wanted.items()
+        for name in names
+        if not re.search(rf"`{name.removeprefix('shardstep_')}[` ]", PAGES[page].read_text())
+    ]
+    assert not missing
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / (target or PAGES[page].name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall("^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
