@@ -33,7 +33,7 @@ class Totals:
             if self.seconds
             else ""
         )
-        return f"Wrote {self.rows:,} rows to {target} ({counts}){work}."
+        return f"Wrote {self.rows:,} row{'s' * (self.rows != 1)} to {target} ({counts}){work}."
 
 
 class Progress:

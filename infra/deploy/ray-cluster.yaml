@@ -27,6 +27,7 @@ spec:
           labels: {shardstep-role: driver}
         spec:
           terminationGracePeriodSeconds: 45 # More than --drain-timeout.
+          enableServiceLinks: false # The Service would set variables named SHARDSTEP_*.
           containers:
             - name: driver
               image: *image
