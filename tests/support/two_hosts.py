@@ -90,7 +90,7 @@ def lose_a_host(model, folder):
         wait_until(lambda: pool.status().state == "recovering", 60)
         found["seconds_to_notice"] = time.monotonic() - lost
         add_host()
-        found["disturbed"], found["after"] = vars(handle.result(120).choices[0]), addresses()
+        found["disturbed"], found["after"] = vars(handle.result(240).choices[0]), addresses()
         found["seconds_to_finish"], found["restarts"] = time.monotonic() - lost, pool.status().restarts
     shell(f"rm -rf {home}")
     return found

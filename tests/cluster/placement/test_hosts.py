@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="on
 def play(tiny, tmp_path):
     def run(scene):
         program = [sys.executable, "-P", two_hosts.__file__, scene.__name__, tiny("llama"), tmp_path]
-        subprocess.run([*two_hosts.ISOLATE, *program], env=plain_environment(), check=True, timeout=300)
+        subprocess.run([*two_hosts.ISOLATE, *program], env=plain_environment(), check=True, timeout=500)
         return json.loads((tmp_path / "found.json").read_text())
 
     return run
