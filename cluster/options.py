@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
@@ -13,6 +14,7 @@ import yaml
 from shardstep.cluster.api.errors import InvalidOption, brief, describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SERVER_FLAGS = ("host", "port", "http_port", "drain_timeout", "api_keys_file", "tls_cert", "tls_key", "tls_client_ca")
 
 
 def _option(default: Any, description: str, **limits: float) -> Any:
@@ -23,7 +25,7 @@ def _option(default: Any, description: str, **limits: float) -> Any:
 class Options:
     """`resolve_options` checks the values, by these types and limits."""
 
-    __pydantic_config__: ClassVar = {"allow_inf_nan": False, "coerce_numbers_to_str": True}
+    __pydantic_config__: ClassVar = {"allow_inf_nan": False}
 
     model: str | None = _option(None, "A name on the Hugging Face hub, or a folder.", min_length=1)
     revision: str | None = _option(None, "A branch, tag or commit of the model on the hub.")
@@ -85,7 +87,9 @@ def resolve_options(given: Mapping[str, Any], config_file: Path | None = None) -
         for name, value in source.items():
             where = f" (from SHARDSTEP_{name.upper()})" if origin is None else origin
             if name not in OPTIONS:
-                raise InvalidOption(f"There is no option {name}{where}.{suggestion(name, OPTIONS)}")
+                is_flag = name in _SERVER_FLAGS
+                hint = " It is a flag of serve, not an option of a pool." if is_flag else suggestion(name, OPTIONS)
+                raise InvalidOption(f"There is no option {name}{where}.{hint}")
             if value is not None:
                 values[name], origins[name] = value, where
     if isinstance(values.get("model"), os.PathLike):
@@ -130,9 +134,24 @@ def _read_file(path: Path | None) -> dict[str, Any]:
         raise InvalidOption(f"The config file {path} must end in .toml, .yaml or .yml.")
     text = read_text(path, "config file")
     try:
-        content = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text) or {}
+        pairs = tomllib.loads(text).items() if path.suffix.lower() == ".toml" else _read_yaml(text)
+        names = Counter(name.replace("-", "_") for name, _ in pairs)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"it sets {repeated[0]} twice.")
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InvalidOption(f"Cannot read the config file {path}: {describe(error)}") from None
-    if not isinstance(content, dict):
-        raise InvalidOption(f"The config file {path} must map option names to values.")
-    return {str(name).replace("-", "_"): value for name, value in content.items()}
+    return {name.replace("-", "_"): value for name, value in pairs}
+
+
+def _read_yaml(text: str) -> list[tuple[str, Any]]:
+    """Values stay text, as a variable's do. YAML's own guesses would make 1.1 of the revision 1.10."""
+    root, loader = yaml.compose(text, yaml.SafeLoader), yaml.BaseLoader("")
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise ValueError("it must map option names to values.")
+    return [
+        (
+            str(loader.construct_object(name)),
+            None if value.tag.endswith(":null") else loader.construct_object(value, True),
+        )
+        for name, value in (root.value if root else ())
+    ]

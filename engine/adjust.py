@@ -44,6 +44,7 @@ def adjust(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor, gramm
                 scores[row].masked_fill_(upload(grammars.banned(segment), scores.device), -torch.inf)
             except EngineError as error:
                 errors[row], scores[row] = str(error), -torch.inf
+            progress.tick()
     return {row: error for row, error in errors.items() if error}
 
 

@@ -9,11 +9,13 @@ import numpy
 from numpy.typing import NDArray
 
 from shardstep.engine.core.history import History
-from shardstep.engine.core.messages import Segment
+from shardstep.engine.core.messages import GRAMMAR_FAULT, Segment
 from shardstep.engine.errors import EngineError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+_LEXER_FUEL = 2_000_000  # For one mask. A tenth of it, the default, is too little for nested counts of \w.
 
 
 class Vocabulary(NamedTuple):
@@ -48,7 +50,8 @@ class Grammars:
         """llguidance bounds the work of this and of each mask. Past a bound, the matcher is in error."""
         from llguidance import LLMatcher, LLParserLimits
 
-        return LLMatcher(self.tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
+        return LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
 
     def banned(self, segment: Segment) -> NDArray[numpy.bool_]:
         history = segment.history
@@ -59,7 +62,10 @@ class Grammars:
         cursor.position = len(history.token_ids)
         bits = numpy.frombuffer(cursor.matcher.compute_bitmask(), numpy.uint8)
         if cursor.matcher.is_error():
-            raise EngineError(
-                f"The output cannot be held to its json_schema or regex: {cursor.matcher.get_error()[:300]}"
-            )
+            raise EngineError(f"{GRAMMAR_FAULT}: {fault_of(cursor.matcher)}")
         return numpy.unpackbits(~bits, count=self._vocabulary.size, bitorder="little").view(numpy.bool_)
+
+
+def fault_of(matcher: "LLMatcher") -> str:
+    text = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())
+    return "no text can match it." if text.startswith("NoExtension") else text[:400]

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -17,7 +17,7 @@ from shardstep.cluster.api.results import Choice, Error, Result
 from shardstep.cluster.http.errors import error_body, json_response
 from shardstep.cluster.openai.calls import Call
 from shardstep.cluster.openai.replies import Echo, Reply, to_json
-from shardstep.cluster.serving.gateway import Caller, Gateway, deliver
+from shardstep.cluster.serving.gateway import Caller, Gateway
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -38,8 +38,7 @@ class Answer:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        with suppress(TimeoutError):  # The client has stopped reading, and the server now drops the connection.
-            await _run([self._answer(scope, receive), _await_disconnect(receive)], asyncio.FIRST_COMPLETED)
+        await _run([self._answer(scope, receive), _await_disconnect(receive)], asyncio.FIRST_COMPLETED)
 
     async def _answer(self, scope: Scope, receive: Receive) -> None:
         async with AsyncExitStack() as opened:
@@ -50,7 +49,7 @@ class Answer:
             results = [await _finish(handle) for handle in handles]
         num_tokens = sum(each.usage.completion_tokens + len(each.prompt_logprobs or ()) for each in results)
         response = await self._write(lambda: json_response(self._reply.whole(results, echoes)), num_tokens)
-        await deliver(response(scope, receive, self._send))
+        await response(scope, receive, self._send)
 
     async def _open(self, number: int, opened: AsyncExitStack) -> Handle:
         call = self._call
@@ -95,7 +94,7 @@ class Answer:
 
     async def _emit(self, data: bytes, is_last: bool = False) -> None:
         message = {"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": not is_last}
-        await deliver(self._send(message))
+        await self._send(message)
 
 
 async def _finish(handle: Handle) -> Result:

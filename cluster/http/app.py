@@ -1,7 +1,9 @@
 """The routes."""
 
+import asyncio
 import json
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,7 +20,9 @@ from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.http.answer import Answer
 from shardstep.cluster.http.errors import TooLarge, UnknownModel, error_response, json_response
 from shardstep.cluster.openai.calls import CHAT, COMPLETIONS, Call, read_call
-from shardstep.cluster.serving.gateway import Gateway, deliver
+from shardstep.cluster.serving.gateway import Gateway
+
+_SILENT_UPLOAD_SECONDS = 30
 
 
 def make_app(gateway: Gateway) -> Starlette:
@@ -44,10 +48,9 @@ class _Routes:
     async def complete(self, url: str, request: Request) -> Answer:
         gateway = self._gateway
         caller = gateway.identify(f"POST {url}", request.headers)
-        with gateway.counting_refusals():
-            _check_size(stated := int(request.headers.get("content-length", 0)))
-        with gateway.arriving(stated):
-            body = await _read_body(request)
+        with gateway.holding() as hold:
+            body = await _read_body(request, hold)
+        with gateway.arriving(len(body)):
             call = await gateway.work(partial(self._read_call, url, body), len(body))
         return Answer(gateway, caller, call, len(body))
 
@@ -71,6 +74,8 @@ class _Routes:
             raise InvalidRequest(f"The body is not JSON: {describe(error)}.") from None
         call = read_call(url, fields, Sampling())
         self._check_model(call.model)
+        if len(call.prompts) > (most := self._gateway.pool._ledger.max_queue):
+            raise InvalidRequest(f"The call has {len(call.prompts):,} prompts, and max_queue is {most:,}.")
         return call
 
     def _check_model(self, name: Any) -> None:
@@ -78,18 +83,16 @@ class _Routes:
             raise UnknownModel(f"There is no model {brief(name, 200)} here. This server has {self._model!r}.")
 
 
-async def _read_body(request: Request) -> bytearray:
-    body = bytearray()
-
-    async def read() -> None:
-        async for piece in request.stream():
-            _check_size(len(body) + len(piece))
-            body.extend(piece)
-
+async def _read_body(request: Request, hold: Callable[[int], None]) -> bytearray:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body, pieces = bytearray(), request.stream()
     try:
-        await deliver(read())
+        while piece := await asyncio.wait_for(anext(pieces), _SILENT_UPLOAD_SECONDS):
+            _check_size(len(body) + len(piece))
+            hold(len(body) + len(piece))
+            body.extend(piece)
     except TimeoutError:
-        raise InvalidRequest("The body did not arrive in time.") from None
+        raise InvalidRequest(f"Nothing of the body has arrived for {_SILENT_UPLOAD_SECONDS} s.") from None
     return body
 
 
@@ -101,5 +104,7 @@ def _check_size(num_bytes: int) -> None:
 async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {brief(request.scope['path'])}."
-        return error_response(InvalidRequest(message), error.status_code)
+        response = error_response(InvalidRequest(message), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
     return error_response(error if isinstance(error, ShardstepError) else ShardstepError("The server has a fault."))

@@ -10,7 +10,7 @@ import uvicorn
 
 from shardstep.cluster.http.app import make_app
 from shardstep.cluster.serving.doors import BACKLOG, Doors
-from shardstep.cluster.serving.gateway import Gateway
+from shardstep.cluster.serving.gateway import STALLED_READER_SECONDS, Gateway
 
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients and load balancers keep an idle connection, so that they close first.
 
@@ -24,8 +24,13 @@ class _Uvicorn(uvicorn.Server):
 class HttpServer:
     def __init__(self, gateway: Gateway, doors: Doors, port: int) -> None:
         self._listener, tls = doors.listen(port), doors.tls
-        # Connections inherit it. asyncio sets it only on its own listeners, and without it a reply waits 40 ms.
-        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for level, option, value in (  # Connections inherit these.
+            (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),  # Else a reply's body waits 40 ms behind its head.
+            (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(STALLED_READER_SECONDS * 1000)),
+            (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS),
+            (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+        ):
+            self._listener.setsockopt(level, option, value)
         self.url = f"{'https' if tls.cert else 'http'}://{doors.address(self._listener.getsockname()[1])}"
         config = uvicorn.Config(
             make_app(gateway),

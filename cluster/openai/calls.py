@@ -115,8 +115,8 @@ def _read_messages(messages: object) -> list[dict[str, Any]]:
 
 def _read_message(message: dict[str, Any]) -> dict[str, Any]:
     role, content = message.pop("role", None), message.pop("content", None)
-    # Clients send an earlier reply back as they got it, with its empty lists.
-    if others := [name for name, value in message.items() if name != "name" and value != []]:
+    # Clients send an earlier reply back as they got it, with its empty lists and what they parsed.
+    if others := [name for name, value in message.items() if name not in ("name", "parsed") and value != []]:
         raise InvalidRequest(f"{brief(others[0])} in a message is not supported.")
     if isinstance(content, list):
         for part in content:

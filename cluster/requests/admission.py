@@ -91,7 +91,7 @@ class Admission:
     def _rule(self, sampling: Sampling, num_prompt: int) -> SamplingRule:
         self._check_ids("stop_token_ids", sampling.stop_token_ids or ())
         self._check_ids("logit_bias", sampling.logit_bias or ())
-        grammar = self.structure.grammar_of(sampling)
+        grammar, grammar_seconds = self.structure.grammar_of(sampling)
         # Nothing but EOS can follow a grammar's end.
         eos_ids = () if sampling.ignore_eos and not grammar else self.defaults.eos_token_ids
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
@@ -111,6 +111,7 @@ class Admission:
             logit_bias=list((sampling.logit_bias or {}).items()),
             processors=self._processors(sampling.processor_args or {}),
             grammar=grammar,
+            grammar_seconds=grammar_seconds,
         )
 
     def _processors(self, processor_args: Mapping[str, Any]) -> list[tuple[str, str]]:

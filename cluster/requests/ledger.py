@@ -16,7 +16,7 @@ from shardstep.cluster.requests.meter import Meter
 from shardstep.cluster.requests.restarts import Blame
 from shardstep.cluster.requests.routing import Router
 from shardstep.cluster.requests.timers import Timers
-from shardstep.engine.core.messages import Admit, Cancel, Command, Load, Output, Report
+from shardstep.engine.core.messages import GRAMMAR_FAULT, Admit, Cancel, Command, Load, Output, Report
 
 
 class Ledger:
@@ -28,7 +28,7 @@ class Ledger:
         self._router = Router(sends)
         self._lanes, self._of_sequence = self._router.lanes, self._router.of_sequence
         self._decode = decode
-        self._max_queue = max_queue
+        self.max_queue = max_queue
         self._entries: dict[Key, Entry] = {}
         self._unstarted: set[Key] = set()
         self._held: dict[Key, list[tuple[Lane, range]]] = {}
@@ -58,8 +58,8 @@ class Ledger:
         return min(self._deadlines.next_due, self._hold_ends.next_due)
 
     def check_room(self, num_arriving: int = 0) -> None:
-        if (waiting := len(self._unstarted) + num_arriving) >= self._max_queue:
-            raise Overloaded(f"{waiting:,} requests are waiting, and max_queue is {self._max_queue:,}.")
+        if (waiting := len(self._unstarted) + num_arriving) >= self.max_queue:
+            raise Overloaded(f"{waiting:,} requests are waiting, and max_queue is {self.max_queue:,}.")
 
     def open(self, request: Request, command: Admit, handle: Handle, now: float) -> None:
         entry = Entry(request, command, Feed(handle), self._decode, self.meter, now)
@@ -151,7 +151,9 @@ class Ledger:
 
     def _add(self, lane: Lane, entry: Entry, output: Output, now: float) -> None:
         if output.finish_reason == "error":
-            self._cut_short(entry, "error", now, Error(ShardstepError.code, output.sample.error or ""))
+            message = output.sample.error or ""
+            kind = InvalidRequest if message.startswith(GRAMMAR_FAULT) else ShardstepError
+            self._cut_short(entry, "error", now, Error(kind.code, message))
         elif entry.add(output, now):
             del self._of_sequence[output.sequence_id]
             if not output.finish_reason:  # A stop string, of which the ranks know nothing.

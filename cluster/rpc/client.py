@@ -131,7 +131,11 @@ class Client(Frontend):
 
     def _translate(self, call: Any) -> ShardstepError:
         kind = next((kind for kind, code in convert.STATUS_CODES.items() if code == call.code()), Unavailable)
-        return kind(f"{self._address} is unavailable: {call.details()}" if kind is Unavailable else call.details())
+        if kind is not Unavailable:
+            return kind(call.details())
+        was_hung_up_on = "failed to connect" in call.details() and "refused" not in call.details()
+        hint = " Do both ends agree on TLS?" if was_hung_up_on else ""
+        return Unavailable(f"{self._address} is unavailable: {call.details()}{hint}")
 
 
 def _record(message: pb.Chunk, feed: Feed) -> None:

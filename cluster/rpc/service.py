@@ -1,5 +1,6 @@
 """The Generation service."""
 
+import asyncio
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from shardstep.cluster.api.errors import ShardstepError, error_of
 from shardstep.cluster.rpc import convert
-from shardstep.cluster.serving.gateway import Caller, Gateway, deliver
+from shardstep.cluster.serving.gateway import STALLED_READER_SECONDS, Caller, Gateway
 from shardstep.proto.v1 import generation_pb2 as pb
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ class GenerationService:
         async with self._gateway.open(make, caller, request.ByteSize(), has_grammar) as handle:
             await context.send_initial_metadata(((convert.CHOICES_HEADER, str(handle._num_choices)),))
             async for chunk in handle:
-                await deliver(context.write(convert.chunk_to_proto(chunk)))
+                async with asyncio.timeout(STALLED_READER_SECONDS):
+                    await context.write(convert.chunk_to_proto(chunk))
             if chunk.error:
                 raise error_of(chunk.error.code, chunk.error.message)
 

@@ -1,7 +1,7 @@
 """The way from a server's event loop into the pool, for gRPC and HTTP alike."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 STALLED_READER_SECONDS = 300.0
+"""A reader that takes nothing for this long is dropped. Its answer cannot be kept for ever."""
 _SMALL_BYTES = 1 << 16
 _MAX_ARRIVING_BYTES = 256 << 20
 
@@ -40,7 +41,8 @@ class Gateway:
         self._keys = keys
         self._tracing = Tracing(pool._model_name)
         self._quick = ThreadPoolExecutor(2, "shardstep-quick")
-        self._slow = ThreadPoolExecutor(2, "shardstep-slow")
+        self._large = ThreadPoolExecutor(2, "shardstep-large")
+        self._grammars = ThreadPoolExecutor(2, "shardstep-grammars")
         self._handles: dict[tuple[str, str], Handle] = {}
         self._arrivals: set[object] = set()
         self._arriving_bytes = 0
@@ -58,20 +60,34 @@ class Gateway:
             raise
 
     @contextmanager
-    def arriving(self, num_bytes: int) -> Iterator[object]:
-        """A request that is being read, or waits to be tokenised, takes a place in the queue too. Yields that place."""
+    def holding(self) -> Iterator[Callable[[int], None]]:
+        """Refuses at once if the queue is full. Yields a function that is told how many bytes have arrived so far."""
+        held = 0
+
+        def hold(num_bytes: int) -> None:
+            nonlocal held
+            more = num_bytes - held if num_bytes > _SMALL_BYTES else 0
+            if self._arriving_bytes + more > _MAX_ARRIVING_BYTES:
+                raise Overloaded(f"{self._arriving_bytes:,} bytes of large requests are waiting to be tokenised.")
+            self._arriving_bytes, held = self._arriving_bytes + more, held + more
+
         with self.counting_refusals():
             self.pool._check_room(len(self._arrivals))
-            size = num_bytes if num_bytes > _SMALL_BYTES else 0
-            if self._arriving_bytes + size > _MAX_ARRIVING_BYTES:
-                raise Overloaded(f"{self._arriving_bytes:,} bytes of large requests are waiting to be tokenised.")
+            try:
+                yield hold
+            finally:
+                self._arriving_bytes -= held
+
+    @contextmanager
+    def arriving(self, num_bytes: int) -> Iterator[object]:
+        """A request that waits to be parsed or tokenised takes a place in the queue too. Yields that place."""
+        with self.holding() as hold:
+            hold(num_bytes)
             self._arrivals.add(place := object())
-            self._arriving_bytes += size
             try:
                 yield place
             finally:
                 self._arrivals.discard(place)
-                self._arriving_bytes -= size
 
     async def work(self, function: Callable[[], T], num_bytes: int) -> T:
         return await asyncio.wrap_future(self._threads(num_bytes, False).submit(function))
@@ -109,18 +125,12 @@ class Gateway:
             handle.cancel()
 
     def close(self) -> None:
-        for threads in (self._quick, self._slow):
+        for threads in (self._quick, self._large, self._grammars):
             threads.shutdown(wait=False, cancel_futures=True)
         self._tracing.close()
 
     def _threads(self, num_bytes: int, has_grammar: bool) -> ThreadPoolExecutor:
-        return self._slow if has_grammar or num_bytes > _SMALL_BYTES else self._quick
-
-
-async def deliver(sending: Awaitable[None]) -> None:
-    """Raises TimeoutError if the reader takes nothing for long. Its answer cannot be kept for ever."""
-    async with asyncio.timeout(STALLED_READER_SECONDS):
-        await sending
+        return self._large if num_bytes > _SMALL_BYTES else self._grammars if has_grammar else self._quick
 
 
 def _cancel_if_started(starting: "Future[Handle]") -> None:

@@ -11,7 +11,7 @@ from shardstep.cluster.api.errors import InvalidOption, KeyRefused
 from shardstep.cluster.options import read_text
 
 KEY_VARIABLE, KEYS_VARIABLE = "SHARDSTEP_API_KEY", "SHARDSTEP_API_KEYS"
-_KEY = re.compile(r"[!-~]{1,1024}")
+_KEY = re.compile(r"""(?!SHARDSTEP_)((?![,"'])[!-~]){1,1024}""")  # Else a line of CSV or of .env would pass for one.
 
 
 class Keys:
@@ -56,7 +56,9 @@ class Keys:
 
 def check_key(key: str, name: str) -> str:
     if not _KEY.fullmatch(key):
-        raise InvalidOption(f"{name} must be 1 to 1,024 printable ASCII characters, without spaces.")
+        raise InvalidOption(
+            f"{name} must be 1 to 1,024 printable ASCII characters: a bare key, with no space, comma or quote."
+        )
     return key
 
 

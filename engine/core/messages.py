@@ -12,6 +12,9 @@ MAX_ALTERNATIVES = 20
 NO_TOKEN = -1
 """What the sampler returns for a row that it cannot sample."""
 
+GRAMMAR_FAULT = "The output cannot be held to its json_schema or regex"
+"""How the error of such a sample begins."""
+
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -38,6 +41,8 @@ class SamplingRule(NamedTuple):
     """Each as an import path from the pool's own list, and its arguments in JSON."""
     grammar: str = ""
     """In llguidance's form."""
+    grammar_seconds: float = 0.0
+    """What it took the driver to compile. Rank 0 does that again, inside a step."""
     cache_salt: str = ""
     """Only sequences with the same one share cached prefixes."""
 

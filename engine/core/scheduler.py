@@ -28,6 +28,8 @@ from shardstep.engine.core.queue import WaitingQueue
 from shardstep.engine.core.sequence import Sequence
 from shardstep.engine.core.tables import PageTables
 
+_GRAMMAR_SECONDS = 0.05  # Of compiling in one step, if it has more than one grammar.
+
 
 @dataclass
 class _Draft:
@@ -160,9 +162,13 @@ class Scheduler:
         self._tables.release(sequence)
 
     def _admit_waiting(self, draft: _Draft) -> None:
-        tables, limits = self._tables, self._limits
+        tables, limits, grammars = self._tables, self._limits, dict[str, float]()
         while self._waiting and draft.tokens_left and len(self._running) < limits.max_batch_requests:
             sequence = self._waiting.first(self._num_steps)
+            if sequence.rule.grammar:
+                grammars[sequence.rule.grammar] = sequence.rule.grammar_seconds
+                if len(grammars) > 1 and sum(grammars.values()) > _GRAMMAR_SECONDS:
+                    return
             hit = None if sequence.is_swapped else tables.find_prefix(sequence)
             # All its known tokens must fit, not just this chunk: a prefill that is preempted halfway is wasted.
             spare = tables.pool.num_free - tables.pages_to_start(sequence, hit, limits.max_batch_tokens)

@@ -42,3 +42,25 @@ def test_a_wrong_value_is_traced_to_its_source(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDSTEP_TP", "two")
     with pytest.raises(ShardstepError, match="from SHARDSTEP_TP"):
         resolve_options({})
+
+
+def test_yaml_values_are_read_as_their_options_need(tmp_path):
+    (tmp_path / "pool.yml").write_text("revision: 1.10\nmodel: 0123\nexact: yes\ntp: ~\nlogits_processors: [a:b]")
+    options = resolve_options({}, tmp_path / "pool.yml")
+    found = (options.revision, options.model, options.exact, options.tp, options.logits_processors)
+    assert found == ("1.10", "0123", True, 1, ("a:b",))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("tp: yes", "tp='yes'"),
+        ("tp: 1\ntp: 2", "tp twice"),
+        ("drain-timeout: 3", "flag of serve"),
+        ("- tp", "must map"),
+    ],
+)
+def test_a_config_file_that_could_be_misread_is_refused(tmp_path, text, cause):
+    (tmp_path / "pool.yml").write_text(text)
+    with pytest.raises(ShardstepError, match=cause):
+        resolve_options({}, tmp_path / "pool.yml")

@@ -10,9 +10,11 @@ from shardstep.cluster.api.results import Choice, Error, Timings, Usage, Worker
 from shardstep.cluster.cli.bench import Figures
 from shardstep.cluster.cli.main import commands
 from shardstep.cluster.http.app import make_app
+from shardstep.cluster.openai import calls
 from shardstep.cluster.options import OPTIONS
 from shardstep.cluster.plan import Plan, RankPlan
 from shardstep.proto.v1 import generation_pb2 as pb
+from support.clients import scrape
 
 PROTOCOLS = ("__enter__", "__iter__", "__aiter__", "__await__")
 
@@ -30,7 +32,9 @@ def describe(service):
         for route in make_app(service._gateway).routes
         for method in sorted(route.methods - {"HEAD"})
     ]
+    routes += [f"http field {name}" for name in (*calls._SAMPLING_FIELDS, *calls._HARMLESS, *calls._NEUTRAL)]
     metrics = [f"metric {name}" for name in metric_names(service)]
+    metrics += [f"metric {name}" for name in scrape(service) if " " in name and "_bucket" not in name]
     return [*_python(), *(f"option {name}" for name in OPTIONS), *_commands(), *_grpc(), *routes, *metrics]
 
 

@@ -99,6 +99,7 @@ def test_response_format_holds_the_answer_to_a_class(api, model):
 
     reply = api.chat.completions.parse(model=model, messages=HI, response_format=Verdict)
     assert isinstance(reply.choices[0].message.parsed, Verdict) and " " not in reply.choices[0].message.content
+    assert api.chat.completions.create(model=model, messages=[*HI, reply.choices[0].message, *HI], max_tokens=1).choices
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,19 @@ def test_a_regex_holds_across_the_bytes_of_a_character_and_leaves_neighbours_alo
     assert all(re.fullmatch(regex, choice.text) for choice in held.choices) and beside.choices == alone.choices
 
 
+def test_fixed_text_may_spell_a_special_token(pool):
+    results = pool.generate(["a"] * 2, [Sampling(regex="<eos>x"), Sampling(json_schema={"const": "<eos>"})])
+    assert [result.choices[0].text for result in results] == ["<eos>x", '"<eos>"']
+
+
+def test_a_known_format_is_enforced_and_another_only_annotates(pool):
+    fields = {"format": {"type": "string", "format": "path", "maxLength": 0}, "default": {"const": {"format": "x"}}}
+    fields |= {name: {"type": "string", "format": name} for name in structure._FORMATS}
+    schema = {"type": "object", "properties": {"date": fields.pop("date"), **fields}, "required": ["date", *fields]}
+    expected = r'\{"date":"\d{4}-\d\d-\d\d","format":"","default":\{"format":"x"\}'
+    assert re.match(expected, pool.submit("a", Sampling(json_schema=schema, max_tokens=60)).result().choices[0].text)
+
+
 def test_output_that_runs_out_of_tokens_ends_with_length(pool):
     (choice,) = pool.submit("a", Sampling(regex="x{9}", max_tokens=3)).result().choices
     assert (choice.text, choice.finish_reason) == ("xxx", "length")
@@ -41,6 +54,8 @@ def test_output_that_runs_out_of_tokens_ends_with_length(pool):
     [
         ({"regex": "(a"}, "regex cannot be used"),
         ({"regex": "(?=a)b"}, "look-around"),
+        ({"regex": r"[^\s\S]"}, "no text can match it"),
+        ({"json_schema": {"enum": [[2**53 + 1]]}}, "would be rounded"),
         ({"json_schema": "{"}, "not JSON"),
         ({"json_schema": {"type": "thing"}}, "thing"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),

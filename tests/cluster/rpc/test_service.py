@@ -1,6 +1,7 @@
 """The service as another client sees it. What `Client` shares with `Pool` is tested with the API."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -80,6 +81,20 @@ def test_the_work_of_a_client_that_has_gone_stops(channel, pool, how):
     assert pool.status().running == 1
     {"cancel": call.cancel, "deadline": lambda: None, "disconnect": channel.close}[how]()
     wait_until(lambda: is_empty(pool), seconds=6)
+
+
+@pytest.mark.slow
+def test_the_work_of_a_client_that_freezes_stops(server, pool):
+    request = {"text": "a", "sampling": {"ignore_eos": True, "processor_args": {"slow": '{"seconds": 0.5}'}}}
+    command = [program("grpcurl"), "-plaintext", "-d", json.dumps(request), server, "shardstep.v1.Generation/Generate"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as client:
+        try:
+            client.stdout.readline()
+            client.send_signal(signal.SIGSTOP)
+            assert pool.status().running == 1
+            wait_until(lambda: is_empty(pool), seconds=30)
+        finally:
+            client.kill()
 
 
 def test_closing_a_client_ends_only_its_own_requests(server, pool):

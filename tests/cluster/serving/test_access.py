@@ -105,7 +105,13 @@ def test_keys_come_from_a_file_and_the_environment(tmp_path, monkeypatch, encodi
     assert len({keys.owner_of(f"bearer {key}") for key in "abcd"}) == 4
 
 
-@pytest.mark.parametrize(("content", "cause"), [("# none\n", "has no API key"), ("a\ntwo words\n", "Entry 2 of")])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("# none\n", "has no API key"),
+        *((f"a\n{line}\n", "Entry 2 of") for line in ("two words", "a,words", '"words"', "SHARDSTEP_API_KEY=words")),
+    ],
+)
 def test_a_keys_file_that_is_of_no_use_is_refused_without_quoting_it(tmp_path, content, cause):
     (tmp_path / "keys").write_text(content)
     with pytest.raises(ShardstepError, match=cause) as caught:
@@ -145,6 +151,8 @@ def test_tls_lets_in_whom_it_should(pool, pems, is_mutual):
         assert gets_in(service, pems.ca, *pems.client) == [True, True]
         assert gets_in(service, pems.ca) == gets_in(service, pems.ca, *pems.stranger) == [not is_mutual] * 2
         assert gets_in(service, None) == [False, False]
+        with Client(service.address) as plain, pytest.raises(Unavailable, match="agree on TLS"):
+            plain.status()
         flags = ["--tls-ca", pems.ca, "--tls-cert", pems.client[0], "--tls-key", pems.client[1]]
         assert cli.run(["status", "--server", service.address, *flags]) == 0
 

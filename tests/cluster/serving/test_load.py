@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import socket
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,12 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardstep import Client, InvalidRequest
+from shardstep.cluster.http import server as http_server
+from shardstep.cluster.rpc import service as rpc_service
 from shardstep.cluster.serving import gateway
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
-from support.pools import greedy, is_empty, wait_until
+from support.pools import greedy, is_empty, serving, wait_until
 
 SHORT = {"max_tokens": 3, "temperature": 0, "ignore_eos": True}
 WORDY = pb.GenerateRequest(text="a", sampling={"max_tokens": 200, "ignore_eos": True, "logprobs": 20, "n": 4})
@@ -69,8 +72,9 @@ def test_an_overload_is_refused_at_once_while_health_answers(server, http, pool,
             return Counter(await asyncio.gather(*map(read_tokens, calls)))
 
     answer = tuple(pool.submit("a", greedy(3)).result().choices[0].token_ids)
-    monkeypatch.setattr(pool._ledger, "_max_queue", 4)
+    monkeypatch.setattr(pool._ledger, "max_queue", 4)
     counts = asyncio.run(crowd())
+    assert "5 prompts, and max_queue is 4" in http.post("/v1/completions", json={"prompt": ["a"] * 5}).text
     assert counts[answer] == 4 and set(counts) == {answer, grpc.StatusCode.RESOURCE_EXHAUSTED}
 
 
@@ -85,13 +89,30 @@ def test_a_reader_that_stops_delays_nobody_and_later_gets_the_rest_in_few_chunks
 
 
 def test_a_reader_that_never_returns_is_dropped(service, monkeypatch):
-    monkeypatch.setattr(gateway, "STALLED_READER_SECONDS", 0.2)
+    monkeypatch.setattr(rpc_service, "STALLED_READER_SECONDS", 0.2)
     with grpc.insecure_channel(service.address, SMALL_WINDOW) as channel:
         call = GenerationStub(channel).Generate(WORDY)
         next(call)
         wait_until(lambda: not service._gateway._handles)
         with pytest.raises(grpc.RpcError):
             list(call)
+
+
+def test_so_is_one_over_http(pool, monkeypatch):
+    monkeypatch.setattr(http_server, "STALLED_READER_SECONDS", 0.2)
+    body = json.dumps({"prompt": "a", "max_tokens": 100, "ignore_eos": True, "logprobs": 20, "n": 4})
+    with serving(pool) as service, socket.socket() as raw:
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        raw.connect(service._http._listener.getsockname())
+        raw.sendall(f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        assert raw.recv(12) == b"HTTP/1.1 200"
+        wait_until(lambda: not service._http._uvicorn.server_state.connections, seconds=20)
+
+
+def test_an_upload_counts_by_the_bytes_that_have_come(service, http, monkeypatch):
+    monkeypatch.setattr(gateway, "_MAX_ARRIVING_BYTES", 1 << 20)
+    assert http.post("/v1/completions", content=iter([b" " * (1 << 19)] * 3)).status_code == 429
+    assert service._gateway._arriving_bytes == 0
 
 
 def test_huge_prompts_that_are_being_tokenised_delay_no_small_one(server, http, pool, monkeypatch):
@@ -111,7 +132,7 @@ def test_huge_prompts_that_are_being_tokenised_delay_no_small_one(server, http, 
         ]
         try:
             assert reached.acquire(timeout=30) and reached.acquire(timeout=30)
-            assert client.submit("a", greedy(2)).result().error is None
+            assert client.submit("a", greedy(2, regex="a+")).result().error is None
             assert http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
             assert not any(each.done() for each in huge + by_http)
         finally:
