@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -31,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 # The others change no result under `exact`, so a job can resume at another tp or with more replicas.
 _DECISIVE_OPTIONS = ("dtype", "device", "attention", "exact", "compile", "max_context", "logits_processors")
-_RESUME = " The finished rows are kept: run the same command again to resume."
 
 
 @dataclass(frozen=True)
@@ -89,13 +87,13 @@ class _Job:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        with explaining("write", self._target, _RESUME), closing(self._output):
+        without = ", without --overwrite," if self._order.overwrite else ""
+        advice = f" The finished rows are kept: run the same command again{without} to resume."
+        with explaining("write", self._target, advice), closing(self._output):
             try:
                 yield
-            except sqlite3.OperationalError as error:
-                raise ShardstepError(f"Cannot write the job's temporary file (in TMPDIR): {error}.{_RESUME}") from None
             except (KeyboardInterrupt, Unavailable):
-                logger.error("%s", f"Stopped after {self.totals.done:,} of {self.totals.rows:,} rows.{_RESUME}")
+                logger.error("%s", f"Stopped after {self.totals.done:,} of {self.totals.rows:,} rows.{advice}")
                 raise
 
     def begin(self) -> None:
@@ -151,8 +149,8 @@ class _Job:
             return False
         if changes := stored.differences(self._manifest):
             raise ShardstepError(
-                f"{target.name} belongs to another job: {'; '.join(changes)}. Give another output, or add --overwrite "
-                "to start again."
+                f"{(target if has_output else self._folder).name} belongs to another job: {'; '.join(changes)}. Give "
+                "another output, or add --overwrite to start again."
             )
         if stored.finished and not has_output:
             stored.finished = None

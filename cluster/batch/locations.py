@@ -4,6 +4,7 @@ import logging
 import os
 import posixpath
 import re
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -71,6 +72,8 @@ def explaining(verb: str, location: Location, advice: str = "") -> Iterator[None
         yield
     except ShardstepError:
         raise
+    except sqlite3.OperationalError as error:
+        raise ShardstepError(f"Cannot write the job's temporary file (in TMPDIR): {error}.{advice}") from None
     except Exception as error:
         cause = getattr(error, "strerror", None) or describe(error)
         raise ShardstepError(f"Cannot {verb} {location.name}: {cause.rstrip('.')}.{advice}") from error
@@ -112,7 +115,9 @@ def check_target(target: Location, shards: list[Location]) -> None:
     for shard in shards:
         if _is_part_of(shard, target) or (exists and shard.is_local and os.path.samefile(shard.path, target.path)):
             raise InvalidOption(f"{target.name} is the input file.")
-    if exists and not os.path.isfile(target.path):
+    with explaining("write", target):
+        is_folder = target.name.endswith("/") or "/" not in target.path or target.fs.isdir(target.path)
+    if is_folder or (exists and not os.path.isfile(target.path)):
         raise InvalidOption(f"{target.name} must be a regular file, so that the job can resume.")
     if target.is_local and not os.path.isdir(os.path.dirname(target.path)):
         raise ShardstepError(f"Cannot write {target.name}: there is no folder {os.path.dirname(target.name)}.")
@@ -126,7 +131,11 @@ def _is_part_of(shard: Location, target: Location) -> bool:
 
 def _data_among(files: list[Location], root: str) -> list[Location]:
     """Markers and checksums, such as _SUCCESS, are passed over in silence."""
+    outputs = {file.path.removesuffix(".resume/job.json") for file in files if file.path.endswith(".resume/job.json")}
     files = [file for file in files if not re.search(r"/[._]|\.resume/", file.path.removeprefix(root))]
+    if earlier := [file for file in files if file.path in outputs]:
+        logger.info("Left out as the output of an earlier job: %s.", ", ".join(file.name for file in earlier[:5]))
+    files = [file for file in files if file.path not in outputs]
     shards = [file for file in files if suffix_of(file.path) in READERS]
     texts = [shard for shard in shards if suffix_of(shard.path) == ".txt"]
     if 0 < len(texts) < len(shards):

@@ -88,7 +88,8 @@ def _lease(folder: Location, refusal: ShardstepError) -> Iterator[Callable[[], N
         keeper.join()
         with suppress(Exception):
             check()
-            folder.fs.rm([lease.path for lease in folder.children("lease-")])
+            for lease in folder.children("lease-"):
+                folder.fs.rm_file(lease.path)
 
 
 def _is_kept(lease: Location) -> bool:

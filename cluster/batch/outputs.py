@@ -54,7 +54,7 @@ class Growing(Output):
     def recover(self, manifest: Manifest) -> int:
         num_failed, rows = 0, self._spool.rows()
         for text, fields, is_last in self._read_lines():
-            if fields is None and is_last:
+            if fields is None and is_last and text.lstrip()[:1] in b"{\0":
                 break  # Torn.
             if fields is None or not any(is_line_of(row, fields) for _, row in [next(rows, (0, None))] if row):
                 raise self._refuse(f"its line {self.num_written + 1} is not the result of that row of the input")
@@ -94,6 +94,10 @@ class Growing(Output):
             self.num_written += 1
             text = self._spool.result(self.num_written)
         self._file.flush()
+        if self._target.size() is None or not os.path.samestat(
+            os.fstat(self._file.fileno()), os.stat(self._target.path)
+        ):
+            raise ShardstepError(f"{self._target.name} was deleted or replaced while the job was writing it.")
         if spent := self._journal.spent(self.num_written):
             self._drop(spent)
 
@@ -138,7 +142,11 @@ class Whole(Output):
                     file.flush()
                     os.fsync(file.fileno())
             size = draft.size() or 0
-            draft.fs.mv(draft.path, self._target.path, expand=False)
+            if draft.is_local:
+                os.replace(draft.path, self._target.path)
+            else:  # fsspec's mv and rm would take brackets in a name for a glob.
+                draft.fs.cp_file(draft.path, self._target.path)
+                draft.fs.rm_file(draft.path)
             manifest.finished = {"failed": num_failed, "bytes": size}
             manifest.write(self._folder)
         self._journal.remove()

@@ -21,7 +21,7 @@ _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 _FOREIGN_FIELDS = (
     *("max_new_tokens", "max_completion_tokens", "max_output_tokens", "min_new_tokens", "num_return_sequences"),
     *("stop_sequences", "stop_strings", "response_format", "guided_json", "guided_regex", "num_beams"),
-    *("sampling", "sampling_params", "generation_config"),
+    *("sampling", "sampling_params", "generation_config", "rep_penalty", "max_gen_len", "best_of"),
 )
 _SHORTHANDS = {"temp": "temperature", "max_length": "max_tokens", "max_len": "max_tokens", "stop_words": "stop"}
 _PROMPT_KINDS = {
@@ -102,8 +102,9 @@ class RowReader:
             name: self._take(columns, name, record, as_text=name not in ("messages", "token_ids")) for name in names
         }
         given = [name for name, value in taken.items() if value is not None]
+        given = [name for name in given if taken[name] not in ("", [])] or given[:1]
         if len(given) > 1:
-            raise InvalidRequest(f"The row has both {given[0]} and {given[1]}; it needs exactly one.")
+            raise InvalidRequest(f"The row has both {given[0]} and {given[1]}. --prompt-field names the one to use.")
         if not given and any(_normalised(key) in names for key in present):
             raise InvalidRequest("The prompt is empty.")
         if not given:
@@ -113,7 +114,8 @@ class RowReader:
             )
         prompt = taken[given[0]]
         if not self.prompt_field and not isinstance(prompt, _PROMPT_KINDS[given[0]][0]):
-            raise InvalidRequest(f"{given[0]} must be {_PROMPT_KINDS[given[0]][1]}, not {brief(prompt)}.")
+            hint = f" --prompt-field {given[0]} takes any kind of prompt." if isinstance(prompt, str | list) else ""
+            raise InvalidRequest(f"{given[0]} must be {_PROMPT_KINDS[given[0]][1]}, not {brief(prompt)}.{hint}")
         return [{"role": "user", "content": prompt}] if self.as_chat and prompt and isinstance(prompt, str) else prompt
 
     def _take_sampling(self, columns: dict[str, Any], record: Record) -> Sampling:

@@ -132,14 +132,9 @@ class Journal:
 
     def remove(self, paths: list[str] | None = None) -> None:
         """By default, all of it."""
-        paths = list(self._last_places) if paths is None else paths
-        for path in paths:
+        for path in list(self._last_places) if paths is None else paths:
             del self._last_places[path]
-        if self._folder.is_local:
-            for path in paths:
-                os.remove(path)
-        elif paths:
-            self._folder.fs.rm(paths)
+            self._folder.fs.rm_file(path)
 
     def _new_path(self) -> str:
         return f"{self._folder.path}/rows-{secrets.token_hex(8)}"

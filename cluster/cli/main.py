@@ -108,6 +108,8 @@ def serve(host: str, port: int, http_port: int | None, drain_timeout: float, **f
     shardstep serve --tp 2 --http-port 8000
     shardstep serve --host 0.0.0.0 --tls-cert cert.pem --tls-key key.pem --api-keys-file keys.txt
     """
+    if math.isnan(drain_timeout):
+        raise InvalidOption("--drain-timeout must be a number.")
     from shardstep.cluster.cli.serving import serve_pool
     from shardstep.cluster.serving.doors import Doors
     from shardstep.cluster.serving.keys import Keys
@@ -167,6 +169,8 @@ def plan(memory_gib: float | None, as_json: bool, **flags: Any) -> int:
     shardstep plan --tp 3
     shardstep plan --model Qwen/Qwen3-32B --device cuda --memory-gib 80 --tp 2
     """
+    if memory_gib is not None and math.isnan(memory_gib):
+        raise InvalidOption("--memory-gib must be a number.")
     options = read_options(flags)
     from shardstep.cluster.cli.tables import console, show_plan
     from shardstep.cluster.plan import make_plan

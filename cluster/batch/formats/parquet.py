@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from shardstep.cluster.api.errors import describe
-from shardstep.cluster.batch.formats.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Source
+from shardstep.cluster.batch.formats.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Source, normalise
 
 _BATCH_ROWS = 256
+_NESTED_FIELDS = ("logit_bias", "json_schema", "processor_args", "body")
 
 
 def read_parquet(source: Source) -> Iterator[Record]:
@@ -18,10 +19,15 @@ def read_parquet(source: Source) -> Iterator[Record]:
 
     number = 0
     for batch in pyarrow.parquet.ParquetFile(source.file, buffer_size=1 << 20).iter_batches(_BATCH_ROWS):
+        for index, field in enumerate(batch.schema):
+            if getattr(field.type, "unit", None) == "ns":  # Python's own times end at microseconds.
+                batch = batch.set_column(index, field.name, batch.column(index).cast("string"))
+        ours = [name for name in batch.schema.names if normalise(name) in (*source.prompt_names, *_NESTED_FIELDS)]
         for index in range(len(batch)):
             number += 1
             try:
                 columns = _plain(batch.slice(index, 1).to_pylist(maps_as_pydicts="strict")[0])
+                columns |= {name: _without_padding(columns[name]) for name in ours}
             except (ValueError, KeyError, OverflowError) as error:
                 yield Record(number, error=f"The row has a value that cannot be read: {describe(error)}.")
                 continue
@@ -29,6 +35,13 @@ def read_parquet(source: Source) -> Iterator[Record]:
                 yield Record(number, error=TOO_LONG)
             elif any(value is not None for value in columns.values()):
                 yield Record(number, columns)
+
+
+def _without_padding(value: Any) -> Any:
+    """A struct has the members of all rows, and nulls for those that this one lacks."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    return list(map(_without_padding, value)) if isinstance(value, list) else value
 
 
 def _plain(value: Any) -> Any:

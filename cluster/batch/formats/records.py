@@ -78,4 +78,4 @@ def read_plain(source: Source) -> Iterator[Record]:
             yield Record(number, error=TOO_LONG)
         elif line.strip():
             error = find_bad_byte(line)
-            yield Record(number, {} if error else {name: line.rstrip("\r\n")}, error)
+            yield Record(number, {} if error else {name: line.rstrip("\r\n").removeprefix("\N{BOM}")}, error)

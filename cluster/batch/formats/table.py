@@ -4,7 +4,7 @@ import csv
 import logging
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -36,21 +36,36 @@ class _Header(NamedTuple):
     is_spaced: bool
     """Whether the delimiter is written with a space after it."""
 
+    @property
+    def num_named(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
 
 def read_table(source: Source) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
-    lines = numbered_lines(open_text(source.file))
-    ahead = deque(islice(lines, _HEADER_LINES))
+    file = open_text(source.file)
+    ahead = list(islice(numbered_lines(file), _HEADER_LINES))
     if not any(text is None or text.strip() for _, text in ahead):
         return
-    header = _find_header(list(ahead), source)
-    above = [ahead.popleft()[1] or "" for _ in range(header.line)][:-1]
+    header = _find_header(ahead, source)
+    above = [text or "" for _, text in ahead[: header.line - 1]]
+    if len(header.cells) > 1 < len(above) and all(_count_filled(text, header) == len(header.cells) for text in above):
+        raise Unreadable(
+            f"may have its header on line 1, or on line {header.line}, the first that names a column "
+            f"{' or '.join(source.prompt_names)}. Give --prompt-field, or remove what is above the header"
+        )
     if any(text.strip(f"{_DELIMITERS} \r\n") for text in above):
         logger.info("The header of %s is on line %d; what is above it is left out.", source.name, header.line)
     names = [cell.strip() for cell in header.cells]
     if repeated := [name for name, count in Counter(map(normalise, filter(None, names))).items() if count > 1]:
         raise Unreadable(f"has two columns named {brief(repeated[0])}, on line {header.line}")
-    for number, cells in _rows(ahead, lines, header):
+
+    def body() -> Iterator[Line]:
+        file.seek(0)
+        return islice(numbered_lines(file), header.line, None)
+
+    is_unquoted = header.delimiter == "\t" and _is_unquoted(body, header)
+    for number, cells in map(_split_at_tabs, body()) if is_unquoted else _rows(body(), header):
         if isinstance(cells, str):
             yield Record(number, error=cells)
         elif len(names) > 1 and [cell.strip().lstrip("\N{BOM}") for cell in cells] == names:
@@ -60,7 +75,7 @@ def read_table(source: Source) -> Iterator[Record]:
 
 
 def _find_header(lines: list[Line], source: Source) -> _Header:
-    """A title may itself be the word prompt. So a single cell gives way to a wider header right below it."""
+    """A title may itself be the word prompt. So a line gives way to a wider header right below it."""
     delimiters = f"\t{_DELIMITERS}" if re.search(r"\.tsv(\.gz)?$", source.name, re.IGNORECASE) else _DELIMITERS
     filled = [(number, text) for number, text in lines if text and text.strip(f"{_DELIMITERS} \r\n")]
     found: _Header | None = None
@@ -72,10 +87,10 @@ def _find_header(lines: list[Line], source: Source) -> _Header:
             if any(normalise(cell) in source.prompt_names for cell in cells)
         ]
         best = max(readings, key=lambda header: len(header.cells), default=None)
-        if best and sum(bool(cell.strip()) for cell in best.cells) > 1:
-            return best
         if found:
-            break
+            return best if best and best.num_named > found.num_named else found
+        if best and best.num_named == len(best.cells) > 1:
+            return best
         found = best
     if found:
         return found
@@ -85,9 +100,31 @@ def _find_header(lines: list[Line], source: Source) -> _Header:
     )
 
 
-def _rows(ahead: deque[Line], rest: Iterator[Line], header: _Header) -> Iterator[tuple[int, list[str] | str]]:
+def _count_filled(text: str, header: _Header) -> int:
+    return sum(bool(cell.strip()) for cell in text.split(header.delimiter))
+
+
+def _is_unquoted(body: Callable[[], Iterator[Line]], header: _Header) -> bool:
+    """Most programs write TSV with no quoting. Each line is then a whole row, and some line has a stray quote."""
+    width, has_stray_quote = len(header.cells), False
+    for _, text in body():
+        if text and text.strip():
+            if text.count("\t") != width - 1:
+                return False
+            try:
+                next(csv.reader([text], delimiter="\t", strict=True))
+            except csv.Error as error:  # With one column, a quote that stays open is no sign of anything.
+                has_stray_quote |= width > 1 or "unexpected end" not in str(error)
+    return has_stray_quote
+
+
+def _split_at_tabs(line: Line) -> tuple[int, list[str] | str]:
+    return line[0], TOO_LONG if line[1] is None else line[1].rstrip("\r\n").split("\t")
+
+
+def _rows(rest: Iterator[Line], header: _Header) -> Iterator[tuple[int, list[str] | str]]:
     """Each row's first line, with its cells or its fault. Lines that a stray quote swallowed are read again."""
-    taken: list[Line] = []
+    taken, ahead = list[Line](), deque[Line]()
 
     def feed() -> Iterator[str]:
         size = 0
@@ -107,10 +144,8 @@ def _rows(ahead: deque[Line], rest: Iterator[Line], header: _Header) -> Iterator
         except (csv.Error, OverflowError) as error:
             ahead.extendleft(reversed(taken[1:]))
             number, text = taken[0]
-            if text is None:
-                yield number, TOO_LONG
-            elif header.delimiter == "\t":  # Most programs write TSV with no quoting at all.
-                yield number, text.rstrip("\r\n").split("\t")
+            if text is None or header.delimiter == "\t":
+                yield _split_at_tabs(taken[0])
             else:
                 cause = error if isinstance(error, csv.Error) else "it is open for longer than a row may be"
                 yield number, f"A quote in the row is not closed, or is followed by more text: {cause}."

@@ -52,6 +52,7 @@ def read(name, content):
         ("in.csv", CSV.replace("top_p\n", "top_p\r\n").replace("5\n", "5\r\n,,\r\n\r\n").encode("utf-16")),
         ("in.csv", "Prompts, December\n\n" + CSV),
         ("in.csv", "Prompt,,\n" + CSV),
+        ("in.csv", "Prompt,December,\n\n" + CSV),
         ("in.csv", CSV.replace("id,prompt,top_p", "ID,Prompt ,Top P")),
         ("in.csv", CSV.replace("\nb,", "\nid,prompt,top_p\nb,")),
         ("in.csv", SEMICOLONS),
@@ -78,11 +79,19 @@ def test_plain_text_has_a_prompt_a_line_with_its_spaces():
     assert [(row.line, *row.prompts) for row in rows] == [(1, " a, b "), (3, '{"x": 1}'), (4, '\t"c"')]
 
 
-def test_tsv_without_quoting_keeps_its_quotes():
-    assert [row.prompts for row in read("in.tsv", 'id\tprompt\n1\t"Hi," she said\n2\t5" disk\n')] == [
-        ['"Hi," she said'],
-        ['5" disk'],
-    ]
+@pytest.mark.parametrize(
+    "prompts", [['"Whole"', '"Hi," she said', '5" disk'], ['"Open', "plain", '6 ft 2"', '"Whole"']]
+)
+def test_tsv_without_quoting_keeps_its_quotes(prompts):
+    rows = read("in.tsv", "id\tprompt\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(prompts)))
+    assert [row.prompts[0] for row in rows] == prompts
+
+
+def test_parquets_padding_and_nanoseconds_spoil_no_row():
+    hi, at = {"role": "user", "content": "hi"}, pa.scalar(1_700_000_000_123_456_789, pa.timestamp("ns"))
+    rows = [{"messages": [hi | {"name": None}], "prompt": "", "logit_bias": {str(i): 1}, "at": at} for i in range(2)]
+    found = [(row.prompts, row.sampling.logit_bias, row.extra) for row in read("in.parquet", parquet(rows))]
+    assert found == [([[hi]], {str(i): 1}, {"at": "2023-11-14 22:13:20.123456789"}) for i in range(2)]
 
 
 def test_cells_spell_lists_flags_and_messages():
@@ -114,6 +123,7 @@ def test_a_bad_row_spoils_no_other(name, content, line, cause):
     ("name", "content", "cause"),
     [
         ("in.csv", "question,answer\na,b\n", "--prompt-field"),
+        ("in.csv", "question,kind\nWhat?,chat\nA poem,prompt\na,b\n", "on line 1, or on line 3"),
         ("in.csv", "prompt,Prompt\na,b\n", "two columns named 'prompt'"),
         ("in.csv", CSV.encode("utf-16-le"), "UTF-16 without a BOM"),
         ("in.json", json.dumps(ROWS)[:-9], "cut short"),
@@ -140,6 +150,7 @@ def test_shards_are_read_in_the_order_of_their_numbers(run, tmp_path, source):
     rows = [json.loads(line) for line in (tmp_path / "shards/part-out.jsonl").read_bytes().splitlines()]
     assert [(row["source"], row["line"]) for row in rows] == [("shards/part-2.jsonl", 1), ("shards/part-10.csv", 2)]
     assert "of line 2 is also that of line 1 of 'shards/part-2.jsonl'" in rows[1]["error"]["message"]
+    assert run("shards", "again.jsonl") == 3 and (tmp_path / "again.jsonl").read_bytes().count(b"\n") == 2
 
 
 def test_parquet_out_has_what_json_lines_have(run, tmp_path):

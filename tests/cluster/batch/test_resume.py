@@ -14,7 +14,7 @@ import fsspec
 import pyarrow.parquet as pq
 import pytest
 
-from shardstep.cluster.batch import lock
+from shardstep.cluster.batch import lock, outputs
 from support.pools import free_port, plain_environment, wait_until
 
 NUM_ROWS = 60
@@ -156,6 +156,7 @@ def edit(name, old, new):
         (None, ["--dtype", "bfloat16"], "dtype was unset"),
         (None, ["--model", "qwen2"], "the model has changed"),
         (edit("out.jsonl", '"line": 7', '"line": 8'), [], "its line 7 is not the result of that row"),
+        (lambda: Path("out.jsonl").write_text('[{"id": 0}]\n'), [], "its line 1 is not the result"),
         (edit("out.jsonl.resume/job.json", '"format": 1', '"format": 2'), [], "has the format 2"),
         (edit("out.jsonl.resume/job.json", "{", ""), [], "is damaged"),
         (lambda: shutil.rmtree("out.jsonl.resume"), [], "no job to resume"),
@@ -191,6 +192,26 @@ def test_a_lease_from_another_host_holds_only_while_it_is_kept(run, s3, tmp_path
             check()
     assert run("in.jsonl", "s3://jobs/leased.jsonl") == 0
     assert s3.find(folder.path) == [f"{folder.path}/job.json"]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_output_that_goes_while_it_is_written_fails_the_job(run, tmp_path, monkeypatch, caplog, is_replaced):
+    def open_and_lose(output, open_file=outputs.Growing.open):
+        open_file(output)
+        os.remove("out.jsonl")
+        if is_replaced:
+            Path("out.jsonl").touch()
+
+    monkeypatch.setattr(outputs.Growing, "open", open_and_lose)
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a"}')
+    assert run("in.jsonl", "out.jsonl") == 1 and "deleted or replaced" in caplog.text
+
+
+def test_an_output_may_have_brackets_but_cannot_be_a_folder(run, s3, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a"}')
+    assert run("in.jsonl", "s3://jobs/deep/o[1].jsonl") == 0
+    assert s3.find("jobs/deep") == ["jobs/deep/o[1].jsonl", "jobs/deep/o[1].jsonl.resume/job.json"]
+    assert {run("in.jsonl", target) for target in ("s3://jobs/deep", "s3://jobs/new/", "s3://jobs", "new/")} == {2}
 
 
 def test_a_bucket_that_does_not_exist_is_named_and_not_made(run, s3, tmp_path, caplog):
