@@ -113,28 +113,37 @@ __attribute__((noinline)) void score_keys(const History &history, Rows queries, 
     }
 }
 
+// Dot products take keys two by two, from an even position. This is where in its pair a history's first key lies.
+template <class Format>
+long first_half(const History &history) { return history.origin % Format::PER_STEP; }
+
 // The weighted values of dimensions `first` onwards, as many as a tile holds.
 template <class Format, int Count>
 __attribute__((noinline)) void sum_values(const History &history, const History &next, Rows weights, const Span *spans,
                                           long first, Vec (*sums)[tile_vectors(Count)]) {
-    constexpr int VECTORS = tile_vectors(Count);
-    const long page_size = history.op.page_size, size = history.op.head_size;
+    constexpr int VECTORS = tile_vectors(Count), STEP = Format::PER_STEP;
+    const long page_size = history.op.page_size, size = history.op.head_size, shift = first_half<Format>(history);
     long offsets[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) offsets[v] = first + v * LANES < size ? first + v * LANES : 0;
-    // Keys that only some queries see go one by one. A weight of zero would not hide them: zero times NaN is NaN.
+    // Keys that only some queries see go step by step. A weight of zero would not hide them: zero times NaN is NaN.
     const auto add_alone = [&](int i, long from, long to) {
-        for (long key = from; key < to; key++) {
-            const long slot = key % page_size;
-            const uint32_t *words = history.values(key / page_size) + slot / Format::PER_WORD * size;
-            for (int v = 0; v < VECTORS; v++) {
-                const Vec value = Format::unpack(load(words + offsets[v]), slot % Format::PER_WORD);
-                sums[i][v] = multiply_add(splat(row_of(weights, i)[key]), value, sums[i][v]);
+        for (long step = (from + shift) / STEP, key = from; key < to; step++) {
+            Words values[VECTORS] = {};
+            for (; key < to && (key + shift) / STEP == step; key++) {
+                const uint32_t slot = (uint32_t)key % (uint32_t)page_size, page = (uint32_t)key / (uint32_t)page_size;
+                UNROLL for (int v = 0; v < VECTORS; v++) {
+                    const Vec words = load(history.values(page) + slot / Format::PER_WORD * size + offsets[v]);
+                    const Vec value = Format::PER_WORD == 2 ? Bf16::unpack(words, slot % 2) : words;
+                    values[v] |= (Words)value >> (STEP == 2 && (key + shift) % 2 == 0 ? 16 : 0);
+                }
             }
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                sums[i][v] = Format::add_product(splat(row_of(weights, i)[step]), (Vec)values[v], sums[i][v]);
         }
     };
-    // The keys that all see, from the start of a word.
-    const long latest = spans[Count - 1].first, from = latest + latest % page_size % Format::PER_WORD;
-    const long to = std::max(from, spans[0].end);
+    // The keys that all see, from the start of a word and in whole steps. Odd pages would part a step's keys.
+    const long latest = page_size % STEP ? spans[Count - 1].end : spans[Count - 1].first;
+    const long from = latest + latest % page_size % Format::PER_WORD, to = std::max(from, spans[0].end / STEP * STEP);
     for (int i = 0; i < Count; i++) {
         for (int v = 0; v < VECTORS; v++) sums[i][v] = Vec{};
         add_alone(i, spans[i].first, std::min(from, spans[i].end));
@@ -149,7 +158,7 @@ __attribute__((noinline)) void sum_values(const History &history, const History 
             columns[v] = history.values(page) + slot / Format::PER_WORD * size + offsets[v];
         const long to_next = page < next.num_pages ? next.keys(page) - history.values(page) : 0;
         const auto fetch_next_keys = [&](const uint32_t *values) { fetch(values + to_next); };
-        tile.accumulate(weights.data + key, weights.stride, columns, size, count, fetch_next_keys);
+        tile.accumulate(weights.data + key / STEP, weights.stride, columns, size, count, fetch_next_keys);
         key += count;
     }
     UNROLL for (int i = 0; i < Count; i++)
@@ -168,13 +177,22 @@ float soften(const Attention &op, float *scores, long count, int head) {
     return op.sinks ? total + std::exp(op.sinks[head] - most * scale) : total;
 }
 
+// A row of weights as the pairs that dot products take, with a zero beside an odd first or last one.
+void pair_up(const float *weights, Span span, long shift, float *pairs) {
+    uint16_t *halves = (uint16_t *)pairs + shift;
+    if ((span.first + shift) % 2) halves[span.first - 1] = 0;
+    store_bf16(halves + span.first, weights + span.first, span.end - span.first);
+    halves[span.end] = 0;
+}
+
 template <class Format, int Count>
 void attend(const Attention &op, Task task, Task next_task) {
     constexpr int VECTORS = tile_vectors(Count);
-    static thread_local Scratch query_scratch, score_scratch;
+    constexpr bool IN_PAIRS = Format::PER_STEP == 2;
+    static thread_local Scratch query_scratch, score_scratch, pair_scratch;
     const int group = op.num_heads / op.num_kv_heads, size = op.head_size;
     const History history = history_of(op, task), next = history_of(op, next_task);
-    const Rows queries = {query_scratch.floats(Count * size), size};
+    const Rows queries = {query_scratch.floats(Count * size + LANES), size};
     Span spans[Count];
     int heads[Count];
     float *outs[Count], totals[Count];
@@ -183,16 +201,21 @@ void attend(const Attention &op, Task task, Task next_task) {
         heads[i] = task.kv_head * group + (task.first_query + i) % group;
         spans[i] = {first_seen(op, row) - history.origin, op.positions[row] + 1 - history.origin};
         outs[i] = row_of(op.out, row) + heads[i] * size;
-        memcpy(row_of(queries, i), row_of(op.qkv, row) + heads[i] * size, size * 4l);
+        const float *query = row_of(op.qkv, row) + heads[i] * size;
+        if (IN_PAIRS) store_bf16((uint16_t *)row_of(queries, i), query, size);
+        else memcpy(row_of(queries, i), query, size * 4l);
     }
     const long num_keys = spans[Count - 1].end, stride = (ceil_div(num_keys + LANES, 16) | 1) * 16;
     const Rows scores = {score_scratch.floats(Count * stride), stride};
+    const Rows weights = IN_PAIRS ? Rows{pair_scratch.floats(Count * stride), stride} : scores;
     score_keys<Format, Count>(history, queries, num_keys, scores);
-    for (int i = 0; i < Count; i++)
+    for (int i = 0; i < Count; i++) {
         totals[i] = soften(op, row_of(scores, i) + spans[i].first, spans[i].end - spans[i].first, heads[i]);
+        if (IN_PAIRS) pair_up(row_of(scores, i), spans[i], first_half<Format>(history), row_of(weights, i));
+    }
     for (long first = 0; first < size; first += VECTORS * LANES) {
         Vec sums[Count][VECTORS];
-        sum_values<Format, Count>(history, next, scores, spans, first, sums);
+        sum_values<Format, Count>(history, next, weights, spans, first, sums);
         for (int i = 0; i < Count; i++)
             for (long v = 0, d = first; v < VECTORS && d < size; v++, d += LANES)
                 store_some(outs[i] + d, sums[i][v] / totals[i], size - d);
@@ -228,6 +251,6 @@ void write_and_attend(const Attention &op, int rows) {
 
 int attention(const void *args, int rows) {
     const Attention &op = *(const Attention *)args;
-    op.is_bf16 ? write_and_attend<Bf16>(op, rows) : write_and_attend<Fp32>(op, rows);
+    op.is_bf16 ? write_and_attend<BestBf16>(op, rows) : write_and_attend<Fp32>(op, rows);
     return STATUS_OK;
 }

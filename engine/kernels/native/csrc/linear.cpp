@@ -118,22 +118,52 @@ __attribute__((noinline)) void multiply_strip(const float *x, long x_stride, con
     }
 }
 
+struct Work {
+    int strip, first_tile, end_tile;
+};
+
+// A unit is a strip times a block. Each thread gets as many whole ones, and then its part of the tiles of each that is
+// left over: else nine strips on two threads would take as long as ten.
+class Deal {
+    const int num_strips, num_tiles, num_blocks;
+    const int num_parts = num_tiles / num_blocks >= num_threads() ? num_threads() : 1;
+    const int num_whole = num_blocks * num_strips / num_parts;
+    const int per_thread = num_whole + num_blocks * num_strips % num_parts;
+
+  public:
+    Deal(int strips, int tiles, int blocks) : num_strips(strips), num_tiles(tiles), num_blocks(blocks) {}
+
+    int num_tasks() const { return per_thread * num_parts; }
+
+    Work operator[](int task) const {
+        if (task >= num_tasks()) return {num_strips, 0, 0};  // The next matrix lies there.
+        const int thread = task / per_thread, turn = task % per_thread;
+        const int unit = turn < num_whole ? thread * num_whole + turn : (num_parts - 1) * num_whole + turn;
+        const int block = unit / num_strips, strip = unit % num_strips;
+        const int first = num_tiles * block / num_blocks, count = num_tiles * (block + 1) / num_blocks - first;
+        if (turn < num_whole) return {strip, first, first + count};
+        return {strip, first + count * thread / num_parts, first + count * (thread + 1) / num_parts};
+    }
+};
+
 template <class Format>
-void multiply(const Linear &op, Selection rows, Rows x, long depth) {
+void multiply(const Linear &op, Selection rows) {
+    const Rows x = prepare_inputs(op, rows, Format::PER_STEP == 2);
+    const long depth = op.matrix.depth, row_bytes = ceil_div(depth, Format::PER_STEP) * 4;
     const long panel_size = panel_words(op.matrix), strip_width = (op.matrix.is_gated ? 1 : 2) * PANEL_WIDTH;
     const int num_strips = ceil_div(op.matrix.width, strip_width), num_tiles = ceil_div(rows.count, TILE_ROWS);
-    const int num_blocks = ceil_div(num_tiles, std::max(MIN_BLOCK_TILES, BLOCK_BYTES / (TILE_ROWS * depth * 4)));
+    const int num_blocks = ceil_div(num_tiles, std::max(MIN_BLOCK_TILES, BLOCK_BYTES / (TILE_ROWS * row_bytes)));
     // Rows are dealt out evenly, the first tiles taking one more: a last tile of one row would wait on its own sums.
     const int least_rows = rows.count / num_tiles, num_larger = rows.count % num_tiles;
-    parallel_for(num_blocks * num_strips, [&](int task) {
-        const int block = task / num_strips, strip = task % num_strips;
-        const int first_tile = num_tiles * block / num_blocks, end_tile = num_tiles * (block + 1) / num_blocks;
+    const Deal deal(num_strips, num_tiles, num_blocks);
+    parallel_for(deal.num_tasks(), [&](int task) {
+        const auto [strip, first_tile, end_tile] = deal[task];
+        const char *next_strip = (const char *)(op.matrix.words + 2 * panel_size * deal[task + 1].strip);
         const long column = strip * strip_width, width = op.matrix.width - column;
         const uint32_t *words = op.matrix.words + 2 * panel_size * strip;
         const int num_fetching = std::min(end_tile - first_tile, FETCHING_TILES), pace = ceil_div(64, num_fetching);
         for (int tile = first_tile; tile < end_tile; tile++) {
             const int turn = tile - first_tile;
-            const char *next_strip = (const char *)(words + 2 * panel_size);
             const Lookahead ahead = {next_strip + turn * pace * (2 * panel_size / 16), turn < num_fetching ? pace : 0};
             const int first_row = tile * least_rows + std::min(tile, num_larger);
             const int count = least_rows + (tile < num_larger);
@@ -153,11 +183,7 @@ void multiply(const Linear &op, Selection rows, Rows x, long depth) {
 }
 
 void apply(const Linear &op, Selection rows) {
-    const long depth = op.matrix.depth;
-    if (!rows.count) return;
-    if (!op.matrix.is_bf16) multiply<Fp32>(op, rows, prepare_inputs(op, rows, false), depth);
-    else if constexpr (BF16_DOT) multiply<Bf16Dot>(op, rows, prepare_inputs(op, rows, true), ceil_div(depth, 2));
-    else multiply<Bf16>(op, rows, prepare_inputs(op, rows, false), depth);
+    if (rows.count) op.matrix.is_bf16 ? multiply<BestBf16>(op, rows) : multiply<Fp32>(op, rows);
 }
 
 }  // namespace

@@ -107,23 +107,35 @@ INLINE Words to_bf16(Vec v) {
 INLINE void store_bf16(uint16_t *to, const float *from, long count) {
     typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
     for (long i = 0; i < count; i += LANES) {
+#if LANES == 16 && defined(__AVX512BF16__)
+        const Halves halves = (Halves)_mm512_cvtneps_pbh(load_some(from + i, count - i));
+#else
         const Halves halves = __builtin_convertvector(to_bf16(load_some(from + i, count - i)), Halves);
+#endif
         memcpy(to + i, &halves, sizeof halves);
     }
 }
 
 INLINE float sum_lanes(Vec v) {
+#if LANES == 16 && defined(__AVX512F__)
+    return _mm512_reduce_add_ps(v);
+#else
     float lanes[LANES];
     store(lanes, v);
     UNROLL for (int half = LANES / 2; half > 0; half /= 2)
         UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
     return lanes[0];
+#endif
 }
 
 INLINE float max_lanes(Vec v) {
+#if LANES == 16 && defined(__AVX512F__)
+    return _mm512_reduce_max_ps(v);
+#else
     float most = v[0];
     UNROLL for (int i = 1; i < LANES; i++) most = v[i] > most ? v[i] : most;
     return most;
+#endif
 }
 
 INLINE float max_of(const float *values, long count) {

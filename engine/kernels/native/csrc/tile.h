@@ -11,9 +11,9 @@ constexpr int TILE_ROWS = 6;
 // How many vectors of columns fit in the registers beside `rows` rows of sums.
 constexpr int tile_vectors(int rows) { return REGISTERS >= 32 || rows <= 3 ? 4 : 2; }
 
-// A format says how many depths a stored 32-bit word holds, and how one of them meets an input.
+// A format says how many depths a stored 32-bit word holds, how many of them one product takes, and how.
 struct Fp32 {
-    static constexpr int PER_WORD = 1;
+    static constexpr int PER_WORD = 1, PER_STEP = 1;
     static INLINE Vec unpack(Vec words, int) { return words; }
     static INLINE Vec add_product(Vec x, Vec w, Vec sum) { return ::add_product(x, w, sum); }
 };
@@ -23,8 +23,9 @@ struct Bf16 : Fp32 {
     static INLINE Vec unpack(Vec words, int half) { return half ? high_halves(words) : low_halves(words); }
 };
 
-// The inputs are bf16 pairs as well, so one step of depth is a whole pair.
+// The inputs are bf16 pairs as well, so one step takes a whole word of both.
 struct Bf16Dot : Fp32 {
+    static constexpr int PER_WORD = 2, PER_STEP = 2;
     static INLINE Vec add_product(Vec x, Vec w, Vec sum) { return dot_pairs(x, w, sum); }
 };
 
@@ -33,6 +34,8 @@ INLINE void fetch(const void *address) {
     __builtin_prefetch(address, 0, 2);
     asm volatile("");  // Else GCC takes a lambda that only fetches for one without effect, and drops its calls.
 }
+
+typedef std::conditional_t<BF16_DOT, Bf16Dot, Bf16> BestBf16;
 
 template <class Format, int Rows, int Vectors>
 struct Tile {
@@ -43,12 +46,14 @@ struct Tile {
     template <class LookAhead>
     INLINE void accumulate(const float *x, long x_stride, const uint32_t *const (&columns)[Vectors], long stride,
                            long depth, LookAhead look_ahead) {
+        constexpr int STEPS = Format::PER_WORD / Format::PER_STEP;  // for each stored word
+        const long num_steps = ceil_div(depth, Format::PER_STEP);
         long offset = 0;
-        for (const float *last = x + depth - Format::PER_WORD; x <= last; offset += stride) {
+        for (const float *last = x + num_steps - STEPS; x <= last; offset += stride) {
             UNROLL for (int v = 0; v < Vectors; v += 16 / LANES) look_ahead(columns[v] + offset);
-            UNROLL for (int half = 0; half < Format::PER_WORD; half++) add(x++, x_stride, columns, offset, half);
+            UNROLL for (int half = 0; half < STEPS; half++) add(x++, x_stride, columns, offset, half);
         }
-        if (depth % Format::PER_WORD) add(x, x_stride, columns, offset, 0);
+        if (num_steps % STEPS) add(x, x_stride, columns, offset, 0);
     }
 
   private:
