@@ -1,4 +1,4 @@
-"""Run the workloads through `Pool` and through its peers, in turns, and print the median output tokens a second.
+"""Run the workloads through `Pool` and through its peers, in turns, print the medians and draw them.
 
 Each run starts a fresh engine, so that no prefix cache remembers a prompt. docs/performance.md has the set-up.
 """
@@ -15,14 +15,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from chart import draw
 from engines import RESULT_MARK
-from workloads import NAMES, Requests, build_workloads
+from limit import find_limit, measure_machine
+from workloads import NAMES, Requests, build_workloads, with_arrivals
 
 OURS = "Shardstep"
 _QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
-Rates = dict[str, dict[str, list[float]]]
-"""By entrant's name, then by workload."""
+WORKLOADS = (*NAMES, "long", "poisson")
+_POISSON_LOAD = 0.8
+
+Figures = dict[str, dict[str, list[float]]]
+"""By entrant's name, then by figure. Those in NAMES are output tokens a second; the others, milliseconds."""
 
 
 @dataclass(frozen=True)
@@ -32,65 +37,107 @@ class Entrant:
     name: str
     engine: str
     python: str = sys.executable
-    workloads: tuple[str, ...] = NAMES
+    workloads: tuple[str, ...] = WORKLOADS
     repeats: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def run(entrant: Entrant, model: str, workloads: dict[str, Requests]) -> list[tuple[str, float]]:
+VARIANTS = (
+    Entrant("Shardstep, tp=2", "shardstep", workloads=("single", "chat"), settings={"tp": 2}),
+    Entrant("Shardstep over gRPC", "shardstep", workloads=("chat",), settings={"over_grpc": True}),
+    Entrant(
+        "Shardstep, sampling",
+        "shardstep",
+        workloads=("single", "chat"),
+        settings={"sampling": {"temperature": 0.8, "top_p": 0.95}},
+    ),
+)
+
+
+def run(entrant: Entrant, args: argparse.Namespace, workloads: dict[str, Requests]) -> list[tuple[str, float]]:
     chosen = {name: requests for name, requests in workloads.items() if name in ("warmup", *entrant.workloads)}
     if len(chosen) == 1:
         return []
-    job = json.dumps({"engine": entrant.engine, "settings": {"model": model, **entrant.settings}, "workloads": chosen})
+    settings = {"model": args.model, "dtype": args.dtype, **entrant.settings}
+    settings["model"] = settings["model"].replace("NAME", Path(args.model).name)
+    job = json.dumps({"engine": entrant.engine, "settings": settings, "workloads": chosen})
     command = [entrant.python, str(Path(__file__).with_name("engines.py"))]
     done = subprocess.run(command, input=job, capture_output=True, text=True, env=os.environ | _QUIET, check=False)
     if done.returncode:
-        raise SystemExit(f"{entrant.name} failed:\n{done.stderr[-2000:]}")
+        print(f"{entrant.name} failed:\n{done.stderr[-2000:]}", file=sys.stderr)
     lines = [line for line in done.stdout.splitlines() if line.startswith(RESULT_MARK)]
     return [tuple(json.loads(line.removeprefix(RESULT_MARK))) for line in lines]
 
 
-def print_table(rates: Rates, workloads: list[str], peers: set[str]) -> None:
-    def print_row(title: str, cells: list[str]) -> None:
-        print(f"| {title} | {' | '.join(cells)} |")
+def take_turns(
+    entrants: list[Entrant], args: argparse.Namespace, workloads: dict[str, Requests], into: Figures
+) -> None:
+    for repeat in range(args.repeats):
+        for entrant in entrants:
+            for name, value in run(entrant, args, workloads) if repeat < (entrant.repeats or args.repeats) else ():
+                print(f"run {repeat + 1}: {entrant.name}, {name}: {value:.1f}", file=sys.stderr)
+                into[entrant.name].setdefault(name, []).append(value)
+
+
+def medians_of(figures: Figures) -> dict[str, dict[str, float]]:
+    return {name: {each: statistics.median(runs) for each, runs in own.items()} for name, own in figures.items()}
+
+
+def print_table(figures: Figures, peers: set[str], limits: dict[str, float]) -> None:
+    columns, medians = list(figures[OURS]), medians_of(figures)
+
+    def print_row(title: str, cells: dict[str, str]) -> None:
+        print(f"| {title} | {' | '.join(cells.get(column, '') for column in columns)} |")
 
     def cell(runs: list[float]) -> str:
-        spread = f" ({min(runs):.0f}-{max(runs):.0f})" if len(runs) > 1 else ""
-        return f"{statistics.median(runs):.0f}{spread}" if runs else ""
+        return f"{statistics.median(runs):,.0f}" + (f" ({min(runs):,.0f}-{max(runs):,.0f})" if len(runs) > 1 else "")
 
-    def ratio(workload: str) -> str:
-        others = [statistics.median(rates[name][workload]) for name in peers if rates[name][workload]]
-        return f"{statistics.median(rates[OURS][workload]) / max(others):.2f}" if others else ""
+    def lead(column: str) -> str:
+        ratios = [medians[OURS][column] / medians[name][column] for name in peers if column in medians.get(name, ())]
+        return f"{min(ratios) if column in NAMES else 1 / max(ratios):.2f}" if ratios else ""
 
-    print_row("Engine", [f"`{workload}`" for workload in workloads])
-    print_row("---", ["---"] * len(workloads))
-    for name, runs in rates.items():
-        print_row(name, [cell(runs[workload]) for workload in workloads])
-    print_row(f"{OURS} over the best peer", [ratio(workload) for workload in workloads])
+    print_row("Engine", {column: f"`{column}`" if column in NAMES else f"{column}, ms" for column in columns})
+    print_row("---", dict.fromkeys(columns, "---"))
+    for name, own in figures.items():
+        print_row(name, {column: cell(runs) for column, runs in own.items()})
+    print_row(f"{OURS}'s lead over the best peer", {column: lead(column) for column in columns})
+    print_row(
+        "The limit, and Shardstep's share", {n: f"{v:,.0f}: {medians[OURS][n] / v:.0%}" for n, v in limits.items()}
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("questions", type=Path, help="JSON Lines with question and answer: 105 rows or more")
+    parser.add_argument("questions", type=Path, help="JSON Lines with question and answer: 169 rows or more")
     parser.add_argument("examples", type=Path, help="the same, for the five worked examples")
     parser.add_argument("--peers", type=Path, help="a TOML file like peers.toml; without it, only Shardstep runs")
+    parser.add_argument("--variants", action="store_true", help="also Shardstep at tp=2, over gRPC, and sampling")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=list(NAMES))
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--first-row", type=int, default=0)
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
     args = parser.parse_args()
     built = build_workloads(args.model, args.questions, args.examples, args.first_row)
-    workloads = {name: built[name] for name in ("warmup", *args.only)}
     peers = [Entrant(**peer) for peer in tomllib.loads(args.peers.read_text())["peer"]] if args.peers else []
-    rates: Rates = defaultdict(lambda: defaultdict(list))
-    for repeat in range(args.repeats):
-        for entrant in (Entrant(OURS, "shardstep"), *peers):
-            for workload, rate in (
-                run(entrant, args.model, workloads) if repeat < (entrant.repeats or args.repeats) else ()
-            ):
-                print(f"run {repeat + 1}: {entrant.name}, {workload}: {rate:.1f}", file=sys.stderr)
-                rates[entrant.name][workload].append(rate)
-    print_table(rates, args.only, {peer.name for peer in peers if peer.engine != "shardstep"})
+    ours, figures, before = Entrant(OURS, "shardstep"), defaultdict(dict), measure_machine()
+    at_once = {name: built[name] for name in ("warmup", *args.only) if name != "poisson"}
+    take_turns([ours, *VARIANTS * args.variants, *peers], args, at_once, figures)
+    medians, names = medians_of(figures), list(dict.fromkeys(peer.name for peer in peers))
+    if "poisson" in args.only and (
+        capacities := [(medians[n]["chat"], n) for n in names if "chat" in medians.get(n, ())]
+    ):
+        capacity, best = max(capacities)
+        timed = {"warmup": built["warmup"], "poisson": with_arrivals(built["poisson"], _POISSON_LOAD * capacity)}
+        take_turns([ours, *(peer for peer in peers if peer.name == best)], args, timed, figures)
+    machine = {name: max(value, before[name]) for name, value in measure_machine().items()}
+    rated = [name for name in NAMES if name in medians[OURS]]
+    print(f"{args.model} in {args.dtype}, on {machine}\n")
+    print_table(figures, set(names), {name: find_limit(args.model, args.dtype, built[name], machine) for name in rated})
+    if args.chart:
+        title = f"Output tokens a second: {Path(args.model).name} in {args.dtype}, on {machine['threads']} cores"
+        args.chart.write_text(draw(title, {name: medians[name] for name in (OURS, *names) if name in medians}, rated))
 
 
 if __name__ == "__main__":

@@ -1,44 +1,105 @@
 """Time one engine on some workloads, in that engine's own Python environment. `compare.py` runs this.
 
-Reads a JSON job from standard input and prints a JSON line a workload. Loading and warm-up are not timed.
+Reads a JSON job from standard input and prints a JSON line a figure. Loading and warm-up are not timed.
 """
 
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from itertools import count, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from workloads import Requests
 
-Generate = Callable[[Requests], list[int]]
-"""Returns how many tokens each request got."""
-
 RESULT_MARK = "result: "
+Times = list[list[float]]
+"""For each request, when each of its tokens came, by `time.perf_counter`."""
+
+
+class Engine(NamedTuple):
+    generate: Callable[[Requests], list[int]]
+    """All at once. Returns how many tokens each request got."""
+    follow: Callable[[Requests], Times] | None = None
+    """Each request at the time that its `due` gives."""
+
+
+def follow_on_threads(stream: Callable[[dict[str, Any]], Iterable[int]]) -> Callable[[Requests], Times]:
+    """`stream` gives the number of tokens in each chunk."""
+
+    def read(request: dict[str, Any]) -> list[float]:
+        time.sleep(max(request["due"] - time.perf_counter(), 0))
+        return [now for size in stream(request) for now in [time.perf_counter()] * size]
+
+    def follow(requests: Requests) -> Times:
+        with ThreadPoolExecutor(len(requests)) as threads:
+            return list(threads.map(read, requests))
+
+    return follow
+
+
+def follow_by_steps(
+    add: Callable[[int, dict[str, Any]], object], step: Callable[[], Iterable[tuple[int, int]]]
+) -> Callable[[Requests], Times]:
+    """`step` gives the numbers of requests, each with its count of new tokens."""
+
+    def follow(requests: Requests) -> Times:
+        times, added, owed = [[] for _ in requests], 0, 0
+        while owed or added < len(requests):
+            if not owed:
+                time.sleep(max(requests[added]["due"] - time.perf_counter(), 0))
+            while added < len(requests) and requests[added]["due"] <= time.perf_counter():
+                add(added, requests[added])
+                owed, added = owed + requests[added]["max_tokens"], added + 1
+            for number, size in step() if owed else ():
+                times[number] += [time.perf_counter()] * size
+                owed -= size
+        return times
+
+    return follow
 
 
 @contextmanager
-def shardstep_engine(model: str, dtype: str = "bfloat16", **options: Any) -> Iterator[Generate]:
-    from shardstep import Pool, Sampling
+def shardstep_engine(
+    model: str, dtype: str, over_grpc: bool = False, sampling: dict[str, Any] | None = None, **options: Any
+) -> Iterator[Engine]:
+    import shardstep
 
-    with Pool(model, dtype=dtype, **options) as pool:
+    def rule(request: dict[str, Any]) -> Any:
+        return shardstep.Sampling(ignore_eos=True, max_tokens=request["max_tokens"], **sampling or {"temperature": 0})
 
-        def generate(requests: Requests) -> list[int]:
-            samplings = [Sampling(temperature=0, ignore_eos=True, max_tokens=r["max_tokens"]) for r in requests]
-            results = pool.generate([request["prompt"] for request in requests], samplings)
-            return [result.usage.completion_tokens for result in results]
+    def generate(requests: Requests) -> list[int]:
+        results = pool.generate([request["prompt"] for request in requests], list(map(rule, requests)))
+        return [result.usage.completion_tokens for result in results]
 
-        yield generate
+    with ExitStack() as stack:
+        if over_grpc:
+            flags = [
+                f"--{name.replace('_', '-')}={value}"
+                for name, value in {"model": model, "dtype": dtype, **options}.items()
+            ]
+            command = [Path(sys.executable).with_name("shardstep"), "serve", "--port=0", *flags]
+            server = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+            stack.callback(server.terminate)
+            address = next(line.split()[-1] for line in server.stderr if "Serving on" in line)
+        pool = stack.enter_context(
+            shardstep.Client(address) if over_grpc else shardstep.Pool(model, dtype=dtype, **options)
+        )
+        yield Engine(
+            generate, follow_on_threads(lambda r: (len(c.token_ids) for c in pool.stream(r["prompt"], rule(r))))
+        )
 
 
 @contextmanager
-def transformers_engine(model: str, dtype: str = "bfloat16") -> Iterator[Generate]:
+def transformers_engine(model: str, dtype: str) -> Iterator[Engine]:
     import torch
     from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
@@ -53,28 +114,38 @@ def transformers_engine(model: str, dtype: str = "bfloat16") -> Iterator[Generat
                 manager.add_request(request["prompt"], max_new_tokens=request["max_tokens"])
             return [len(manager.get_result(timeout=900).generated_tokens) for _ in requests]
 
-        yield generate
+        yield Engine(generate)
 
 
 @contextmanager
-def vllm_engine(model: str, dtype: str = "bfloat16", eager: bool = True) -> Iterator[Generate]:
+def vllm_engine(model: str, dtype: str, eager: bool = True) -> Iterator[Engine]:
     os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, sorted(os.sched_getaffinity(0)))))
     from vllm import LLM, SamplingParams
+    from vllm.sampling_params import RequestOutputKind
 
-    llm = LLM(model, dtype=dtype, max_model_len=2048, enforce_eager=eager)
+    llm = LLM(model, dtype=dtype, enforce_eager=eager)
+
+    def read(request: dict[str, Any], **more: Any) -> tuple[Any, Any]:
+        rule = SamplingParams(temperature=0, ignore_eos=True, max_tokens=request["max_tokens"], **more)
+        return {"prompt_token_ids": request["prompt"]}, rule
 
     def generate(requests: Requests) -> list[int]:
-        prompts = [{"prompt_token_ids": request["prompt"]} for request in requests]
-        params = [SamplingParams(temperature=0, ignore_eos=True, max_tokens=r["max_tokens"]) for r in requests]
-        return [len(result.outputs[0].token_ids) for result in llm.generate(prompts, params, use_tqdm=False)]
+        prompts, rules = map(list, zip(*map(read, requests), strict=True))
+        return [len(result.outputs[0].token_ids) for result in llm.generate(prompts, rules, use_tqdm=False)]
 
-    yield generate
+    def add(number: int, request: dict[str, Any]) -> None:
+        llm.llm_engine.add_request(f"r{number}", *read(request, output_kind=RequestOutputKind.DELTA))
+
+    def step() -> list[tuple[int, int]]:
+        return [(int(each.request_id[1:]), len(each.outputs[0].token_ids)) for each in llm.llm_engine.step()]
+
+    yield Engine(generate, follow_by_steps(add, step))
 
 
 @contextmanager
-def llama_cpp_engine(model: str, server: str = "llama-server", slots: int = 32, flags: str = "") -> Iterator[Generate]:
-    """`model` is a GGUF file. Few slots win on `fewshot`, since a slot reuses only its own prefix."""
+def llama_cpp_engine(model: str, dtype: str, server: str, slots: int, flags: str = "") -> Iterator[Engine]:
+    """`model` is a GGUF file, in that dtype. Few slots win on `fewshot`, since a slot reuses only its own prefix."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     threads = len(os.sched_getaffinity(0))
@@ -83,11 +154,22 @@ def llama_cpp_engine(model: str, server: str = "llama-server", slots: int = 32, 
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     local = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def complete(request: dict[str, Any]) -> int:
+    def post(request: dict[str, Any], **more: Any) -> Any:
         body = {"prompt": request["prompt"], "n_predict": request["max_tokens"], "ignore_eos": True}
-        body |= {"temperature": 0, "samplers": ["top_k"], "top_k": 1}
-        with local.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as reply:
+        body |= {"temperature": 0, "samplers": ["top_k"], "top_k": 1, **more}
+        return local.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode())
+
+    def complete(request: dict[str, Any]) -> int:
+        with post(request) as reply:
             return int(json.load(reply)["tokens_predicted"])
+
+    def stream(request: dict[str, Any]) -> Iterator[int]:
+        with post(request, stream=True) as reply:
+            totals = (json.loads(line[5:])["tokens_predicted"] for line in reply if line.startswith(b"data:"))
+            before = 0
+            for total in totals:
+                yield total - before
+                before = total
 
     try:
         while True:
@@ -99,29 +181,41 @@ def llama_cpp_engine(model: str, server: str = "llama-server", slots: int = 32, 
                     raise SystemExit(f"llama-server exited: {' '.join(command)}") from None
                 time.sleep(0.2)
         with ThreadPoolExecutor(64) as clients:
-            yield lambda requests: list(clients.map(complete, requests))
+            yield Engine(lambda requests: list(clients.map(complete, requests)), follow_on_threads(stream))
     finally:
         process.kill()
 
 
 @contextmanager
-def openvino_engine(model: str, compute: str = "bf16", cache: str = "bf16") -> Iterator[Generate]:
+def openvino_engine(model: str, dtype: str, compute: str | None = None) -> Iterator[Engine]:
     """`model` is an exported folder. The cache's precision is set because the default is 8-bit, which is other work."""
     import numpy
     import openvino
     import openvino_genai as genai
 
-    scheduler = genai.SchedulerConfig()
+    scheduler, short = genai.SchedulerConfig(), dtype.replace("float", "f")
     scheduler.cache_size, scheduler.enable_prefix_caching = 2, True
-    properties = {"INFERENCE_PRECISION_HINT": compute, "KV_CACHE_PRECISION": cache}
-    pipeline = genai.ContinuousBatchingPipeline(model, scheduler, "CPU", properties)
+    properties = {"INFERENCE_PRECISION_HINT": compute or short, "KV_CACHE_PRECISION": short}
+    pipeline, handles, ids = genai.ContinuousBatchingPipeline(model, scheduler, "CPU", properties), {}, count(1 << 20)
+
+    def read(request: dict[str, Any]) -> tuple[Any, Any]:
+        rule = genai.GenerationConfig(max_new_tokens=request["max_tokens"], ignore_eos=True)
+        return openvino.Tensor(numpy.array([request["prompt"]], dtype=numpy.int64)), rule
 
     def generate(requests: Requests) -> list[int]:
-        prompts = [openvino.Tensor(numpy.array([request["prompt"]], dtype=numpy.int64)) for request in requests]
-        configs = [genai.GenerationConfig(max_new_tokens=r["max_tokens"], ignore_eos=True) for r in requests]
-        return [len(result.m_generation_ids[0]) for result in pipeline.generate(prompts, configs)]
+        prompts, rules = map(list, zip(*map(read, requests), strict=True))
+        return [len(result.m_generation_ids[0]) for result in pipeline.generate(prompts, rules)]
 
-    yield generate
+    def add(number: int, request: dict[str, Any]) -> None:
+        handles[number] = pipeline.add_request(next(ids), *read(request))
+
+    def step() -> Iterator[tuple[int, int]]:
+        pipeline.step()
+        for number, handle in handles.items():
+            while handle.can_read():
+                yield from ((number, len(output.generated_ids)) for output in handle.read().values())
+
+    yield Engine(generate, follow_by_steps(add, step))
 
 
 ENGINES: dict[str, Any] = {
@@ -133,18 +227,33 @@ ENGINES: dict[str, Any] = {
 }
 
 
+def measure(engine: Engine, name: str, requests: Requests) -> tuple[list[int], dict[str, float]]:
+    """The counts of tokens, and the figures."""
+    began = time.perf_counter()
+    if name != "poisson":
+        counts = engine.generate(requests)
+        seconds = time.perf_counter() - began
+        return counts, {name: 1000 * seconds if name == "long" else sum(counts) / seconds}
+    times = engine.follow([request | {"due": began + request["at"]} for request in requests])
+    firsts = [own[0] - began - request["at"] for own, request in zip(times, requests, strict=True)]
+    gaps = [later - earlier for own in times for earlier, later in pairwise(own)]
+    tails = {"first token": firsts, "between tokens": gaps}
+    return list(map(len, times)), {
+        name: 1000 * sorted(each)[math.ceil(len(each) * 0.99) - 1] for name, each in tails.items()
+    }
+
+
 def main() -> None:
     job = json.load(sys.stdin)
     workloads = job["workloads"]
-    with ENGINES[job["engine"]](**job["settings"]) as generate:
-        generate(workloads.pop("warmup"))
+    with ENGINES[job["engine"]](**job["settings"]) as engine:
+        engine.generate(workloads.pop("warmup"))
         for name, requests in workloads.items():
-            started = time.perf_counter()
-            counts = generate(requests)
-            seconds = time.perf_counter() - started
+            counts, figures = measure(engine, name, requests)
             if sorted(counts) != sorted(request["max_tokens"] for request in requests):
                 raise SystemExit(f"{job['engine']} did not generate the requested tokens on {name}.")
-            print(RESULT_MARK + json.dumps([name, sum(counts) / seconds]), flush=True)
+            for figure in figures.items():
+                print(RESULT_MARK + json.dumps(figure), flush=True)
 
 
 if __name__ == "__main__":

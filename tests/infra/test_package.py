@@ -34,21 +34,11 @@ def test_every_public_name_exists():
 @pytest.mark.slow
 def test_the_benchmark_runs_beside_a_peer(tiny, tmp_path):
     rows = tmp_path / "rows.jsonl"
-    rows.write_text("".join(json.dumps({"question": f"{i}?", "answer": "yes"}) + "\n" for i in range(105)))
-    (tmp_path / "peers.toml").write_text(
-        '[[peer]]\nname = "Other"\nengine = "transformers"\nsettings = { dtype = "float32" }'
-    )
-    flags = [
-        "--model",
-        tiny("llama"),
-        "--only",
-        "chat",
-        "fewshot",
-        "--repeats",
-        "1",
-        "--peers",
-        tmp_path / "peers.toml",
-    ]
+    rows.write_text("".join(json.dumps({"question": f"{i}?", "answer": "yes"}) + "\n" for i in range(169)))
+    (tmp_path / "peers.toml").write_text('[[peer]]\nname = "Other"\nengine = "shardstep"\nsettings.over_grpc = true')
+    flags = ["--model", tiny("llama"), "--repeats", "1", "--only", "chat", "poisson"]
+    flags += ["--peers", tmp_path / "peers.toml", "--chart", tmp_path / "chart.svg"]
     table = subprocess.check_output([sys.executable, compare.__file__, rows, rows, *flags], text=True).splitlines()
-    ours, other, ratios = ([float(cell) for cell in line.split("|")[2:-1]] for line in table[2:])
-    assert ratios == pytest.approx([a / b for a, b in zip(ours, other, strict=True)], rel=0.05)
+    ours, other, leads = ([float(cell.replace(",", "")) for cell in line.split("|")[2:-1]] for line in table[4:7])
+    assert len(leads) == 3 and leads[0] == pytest.approx(ours[0] / other[0], rel=0.05)
+    assert f">{ours[0]:,.0f}<" in (tmp_path / "chart.svg").read_text()

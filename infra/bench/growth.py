@@ -1,0 +1,89 @@
+"""How time and memory grow with the job, and how many tokens a second a scheduler and a driver can carry.
+
+The model costs next to nothing, and its window keeps that so at any length. Its tokeniser is a real one.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from shardstep import Pool, Sampling
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FUSSY = {"stop": ["\n\nQuestion:", "the end of it"], "repetition_penalty": 1.1, "frequency_penalty": 0.1, "seed": 1}
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    requests: int
+    tokens: int
+    running: int
+    pages: int = 100_000
+    sampling: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
+
+
+JOBS = [
+    *(Job(f"{count:,} waiting, 32 running", count, 16, 32) for count in (1000, 10_000)),
+    *(Job(f"{count:,} running", count, 200, count) for count in (100, 1000)),
+    *(Job(f"A cache of {count:,} pages", 256, 400, 256, count) for count in (100_000, 1_000_000)),
+    *(Job(f"{count:,} tokens, stop strings and penalties", 8, count, 8, sampling=_FUSSY) for count in (800, 8000)),
+]
+
+
+def save_model(folder: str) -> None:
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.MistralConfig(
+        vocab_size=1024, sliding_window=64, num_key_value_heads=1, max_position_embeddings=8192, **sizes
+    )
+    transformers.MistralForCausalLM(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
+
+
+def run(pool: Pool, job: Job, repeat: int) -> list[float]:
+    """Microseconds a token on the clock, in the rank and in the driver."""
+    processes = [psutil.Process(pool.status().workers[0].pid), psutil.Process()]
+
+    def clocks() -> list[float]:
+        return [time.perf_counter(), *(sum(process.cpu_times()[:2]) for process in processes)]
+
+    prompts = [[300 + repeat, index // 1000, index % 1000, *range(400, 429)] for index in range(job.requests)]
+    before = clocks()
+    results = pool.generate(prompts, Sampling(max_tokens=job.tokens, ignore_eos=True, **job.sampling))
+    after, num_tokens = clocks(), sum(result.usage.completion_tokens for result in results)
+    return [(end - start) / num_tokens * 1e6 for start, end in zip(before, after, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    print(
+        "| Job | A token, µs | Rank's CPU | Driver's CPU | Rank, MiB | Its growth | Driver's growth |\n"
+        + "|---" * 7
+        + "|"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(folder)
+        for job in JOBS:
+            sizes = {"max_batch_requests": job.running, "max_batch_tokens": 2048, "cache_tokens": 16 * job.pages}
+            with Pool(folder, cpus_per_rank=1, page_size=16, **sizes) as pool:
+                processes = [psutil.Process(pool.status().workers[0].pid), psutil.Process()]
+                idle = [process.memory_info().rss for process in processes]
+                times = map(
+                    statistics.median, zip(*(run(pool, job, turn) for turn in range(args.repeats)), strict=True)
+                )
+                growth = [process.memory_info().rss - size for process, size in zip(processes, idle, strict=True)]
+                cells = [*(f"{each:.1f}" for each in times), *(f"{size / 2**20:.0f}" for size in (idle[0], *growth))]
+                print(f"| {job.title} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
