@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ for name in list(os.environ):
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
 os.environ["SHARDSTEP_DEVICE"] = "cpu"  # Also on a machine with GPUs.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would its children.
 
 
 @pytest.fixture(scope="session")

@@ -53,8 +53,12 @@ def greedy_reference(model):
 
 @pytest.mark.parametrize(
     ("model", "tp"),
-    [(SMOL, 2), (SMOL, 4), (GPT2, 1), (GPT2, 5)]
-    + [pytest.param(*case, marks=pytest.mark.slow) for case in ((SMOL, 1), (SMOL, 3), (GPT2, 2), (GPT2, 3))],
+    [(SMOL, 2), (GPT2, 5)]
+    + [
+        pytest.param(model, tp, marks=pytest.mark.slow)
+        for model, sizes in ((SMOL, (1, 3, 4)), (GPT2, (1, 2, 3)))
+        for tp in sizes
+    ],
 )
 def test_fp32_gives_the_greedy_tokens_of_transformers(model, tp):
     with (

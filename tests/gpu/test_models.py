@@ -82,7 +82,7 @@ def test_a_compiled_step_matches_the_reference(tiny, attention):
     assert_matches_reference(tiny("llama"), PROMPTS, outcomes)
 
 
-@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_foreign_decoder_runs_on_triton_attention(tmp_path, compiles):
     folder = models.save(models.make_model("granite"), tmp_path)
     with running_group(folder, attention="triton", dtype="float32", compile=compiles, **SMALL_STEPS) as group:

@@ -93,7 +93,14 @@ def stored_rows(target):
     return sum(fs.cat_file(each).count(b"\n") for each in fs.glob(f"{path}.resume/rows-*"))
 
 
-@pytest.mark.parametrize("target", ["out.jsonl", "out.parquet", "s3://jobs/out.jsonl", "s3://jobs/out.parquet"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "out.jsonl",
+        "s3://jobs/out.parquet",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("out.parquet", "s3://jobs/out.jsonl")),
+    ],
+)
 def test_a_killed_job_finishes_with_the_results_of_an_undisturbed_one(run, spawn, request, tmp_path, caplog, target):
     """A slow row holds up the output, so the rows behind it are in the journal."""
     source, content = "in.jsonl", make_rows(slow_place=3, seconds=0.004)

@@ -57,25 +57,16 @@ def is_alive(process):
     return False
 
 
-def test_generate_streams_a_chat_answer_with_loopback_as_the_only_network():
-    if subprocess.run([*PRIVATE_NETWORK, "true"], capture_output=True, check=False).returncode:
-        pytest.skip("cannot make a network namespace")
-    ModelFiles(SMOL, None, False).fetch_weights()
-    arguments = ["generate", "What is the capital of France?", "--chat", "--tp", "2", "--temperature", "0"]
-    environment = plain_environment(HF_HUB_OFFLINE="1")
-    done = subprocess.run(
-        [*PRIVATE_NETWORK, SHARDSTEP, *arguments], env=environment, capture_output=True, text=True, check=False
-    )
-    assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")
-    assert done.stderr == f"shardstep: No --model is given, so using {SMOL}.\n"
-
-
-def test_an_embedded_pool_tries_no_address_but_loopback(tiny, tmp_path):
+def test_generate_streams_a_chat_answer_and_tries_no_address_but_loopback(tmp_path):
     tracing = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=connect,bind", f"--output={tmp_path}/trace"]
     if subprocess.run([*PRIVATE_NETWORK, *tracing, "true"], capture_output=True, check=False).returncode:
         pytest.skip("cannot trace in a network namespace")
-    arguments = ["generate", "a", "--model", tiny("llama"), "--tp", "2", "--max-tokens", "2"]
-    subprocess.run([*PRIVATE_NETWORK, *tracing, SHARDSTEP, *arguments], env=plain_environment(), check=True)
+    ModelFiles(SMOL, None, False).fetch_weights()
+    arguments = ["generate", "What is the capital of France?", "--chat", "--tp", "2", "--temperature", "0"]
+    program, environment = [*PRIVATE_NETWORK, *tracing, SHARDSTEP, *arguments], plain_environment(HF_HUB_OFFLINE="1")
+    done = subprocess.run(program, env=environment, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")
+    assert done.stderr == f"shardstep: No --model is given, so using {SMOL}.\n"
     addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"(.*?)"', (tmp_path / "trace").read_text())
     assert addresses and set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
@@ -107,7 +98,7 @@ def test_serve_listens_on_loopback_only_and_drains_on_sigterm(tiny):
         assert not any(map(is_alive, family))
 
 
-@pytest.mark.parametrize(("grace", "num_signals"), [(0.5, 1), (3600, 2)])
+@pytest.mark.parametrize(("grace", "num_signals"), [(0.5, 1), pytest.param(3600, 2, marks=pytest.mark.slow)])
 def test_what_a_drain_leaves_ends_with_a_status_that_says_to_retry(tiny, grace, num_signals):
     with served(tiny("llama"), "--tp", 1, "--drain-timeout", grace) as (process, client, _):
         handle = client.submit("a", SLOW)
@@ -177,6 +168,7 @@ def test_ctrl_c_leaves_no_process_behind(tiny, moment):
         assert "Traceback" not in process.stderr.read()
 
 
+@pytest.mark.slow
 def test_shutting_ray_down_under_a_pool_fails_it_and_starts_no_other_ray(tiny):
     script = f"""
 import time
@@ -204,6 +196,7 @@ def test_a_wrong_model_name_gets_one_line():
     assert errors.startswith("shardstep: error: Cannot find the model nobody/no-model") and errors.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_batch_runs_on_a_pool_of_its_own(tiny, tmp_path, pool):
     (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\nnull\n')
     flags = ["--model", tiny("llama"), "--max-tokens", 5, "--temperature", 0, "--ignore-eos"]
