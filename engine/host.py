@@ -1,5 +1,6 @@
 """The memory and cores that this process may use, container limits included."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -46,6 +47,12 @@ def reserve(num_bytes: int) -> mmap.mmap:
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what has been freed in the middle of its heaps, such as the copies that packing weights made."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[Path]:

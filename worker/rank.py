@@ -17,7 +17,7 @@ from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
 from shardstep.engine.grammars import Grammars
 from shardstep.engine.graphs import Capture, CudaGraphs
-from shardstep.engine.host import usable_cores
+from shardstep.engine.host import return_freed_memory, usable_cores
 from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.decoder import Decoder
@@ -75,6 +75,7 @@ class Rank:
             self.cache = PagedCache(layout, shape, device)
             self.runner = self._make_runner(model, kernels, self.cache)
             self.scheduler = Scheduler(config.limits, self.cache.shape)
+        return_freed_memory()
         return Ready(
             weight_bytes=kernels.weight_bytes,
             cache_bytes=self.cache.num_bytes,
