@@ -36,8 +36,9 @@ class NativeKernels:
         if is_gated:
             weight = _interleave(weight, panel // 2)
             bias = None if bias is None else _interleave(bias[:, None], panel // 2)[:, 0]
-        num_panels, num_words = -(-len(weight) // (2 * panel)) * 2, -(-depth // per_word)
-        packed = self._allocate(num_panels * num_words * panel * 4).view(num_panels, num_words, panel)
+        num_panels, num_words = -(-len(weight) // panel), -(-depth // per_word)
+        panel_bytes = num_words * panel * 4
+        packed = self._allocate(num_panels * panel_bytes, panel_bytes).view(num_panels, num_words, panel)
         for start in range(0, len(weight), _PACKED_AT_ONCE):
             part = weight[start : start + _PACKED_AT_ONCE].to(self._dtype)
             part = functional.pad(part, (0, -depth % per_word, 0, -len(part) % panel)).contiguous()
@@ -45,7 +46,7 @@ class NativeKernels:
             packed[start // panel : start // panel + len(panels)] = panels
         return {
             "words": packed,
-            "bias": None if bias is None else functional.pad(bias, (0, num_panels * panel - len(bias))),
+            "bias": None if bias is None else functional.pad(bias, (0, -len(bias) % (2 * panel))),
             "width": width,
             "depth": depth,
             "is_bf16": self._is_bf16,
@@ -168,10 +169,10 @@ class NativeKernels:
     def _block_words(self, outer: int, inner: int) -> int:
         return -(-outer // self._per_word) * inner
 
-    def _allocate(self, num_bytes: int) -> Tensor:
-        """Zeroed words. Matrices lie one after another, since a decode step streams through them all."""
-        if len(self._arena) < max(num_bytes, 1):
-            self._arena = torch.frombuffer(reserve(max(num_bytes, _ARENA_BYTES)), dtype=torch.uint8)
+    def _allocate(self, num_bytes: int, num_beyond: int) -> Tensor:
+        """Zeroed words, with readable ones beyond. Matrices lie in a row, since a step streams through them all."""
+        if len(self._arena) < max(num_bytes + num_beyond, 1):
+            self._arena = torch.frombuffer(reserve(max(num_bytes + num_beyond, _ARENA_BYTES)), dtype=torch.uint8)
         taken, self._arena = self._arena[:num_bytes], self._arena[num_bytes:]
         self.weight_bytes += num_bytes
         return taken.view(torch.int32)

@@ -19,7 +19,8 @@ int panel_width(void);
 typedef struct { float *data; int64_t stride; } Rows;
 
 // A weight matrix as [panel][depth][column of the panel] in 32-bit words. In bf16 a word holds two consecutive depths,
-// the first in its low half. Panels are padded with zeros, and come in pairs.
+// the first in its low half. The last panel is padded with zeros. Panels are read in pairs, so one more must be
+// readable after an odd number: whatever it holds, its sums are dropped.
 // A gated matrix has a gate's columns in the first half of each panel and the columns it gates in the second.
 typedef struct {
     const uint32_t *words;
