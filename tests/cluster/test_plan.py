@@ -43,7 +43,7 @@ def test_a_real_models_ranks_hold_what_was_planned(ray_runtime):
     options = {"model": SMOL, "tp": 2, "cache_tokens": 4096}
     with Pool(**options) as pool:
         for rank, worker in zip(make_plan(resolve_options(options), None).ranks, pool.status().workers, strict=True):
-            assert 1 <= worker.weight_bytes / rank.weight_bytes < 1.04  # Five panels of 64 hold 288 columns.
+            assert 1 <= worker.weight_bytes / rank.weight_bytes < 1.01
             assert rank.cache_bytes == worker.cache_bytes
 
 
