@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardstep.cluster.batch import lock, outputs
-from support.pools import free_port, plain_environment, wait_until
+from support.pools import free_port, plain_environment, program, wait_until
 
 NUM_ROWS = 60
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -62,9 +62,7 @@ def spawn(server, tiny, tmp_path):
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    minio = shutil.which("minio")
-    if not minio and not os.environ.get("CI"):
-        pytest.skip("minio is not on PATH")
+    minio = program("minio")
     folder, address = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
     keys = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "tester-secret", "HOME": str(folder)}
     quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off", "PATH": os.environ["PATH"]}
