@@ -5,7 +5,7 @@
 #include "runtime.h"
 #include "simd.h"
 
-inline void normalise(const Norm &norm, const float *x, long width, float *out) {
+inline void normalise(const Norm norm, const float *x, long width, float *out) {
     float mean = 0;
     if (norm.is_centred) {
         Vec total = {};
@@ -18,7 +18,8 @@ inline void normalise(const Norm &norm, const float *x, long width, float *out) 
         squares = multiply_add(deviation, deviation, squares);
     }
     const float scale = 1 / std::sqrt(sum_lanes(squares) / width + norm.epsilon);
-    for (long i = 0; i < width; i++) out[i] = (x[i] - mean) * scale * norm.weight[i];
-    if (norm.bias)
-        for (long i = 0; i < width; i++) out[i] += norm.bias[i];
+    for (long i = 0; i < width; i += LANES) {
+        const Vec scaled = (load_some(x + i, width - i) - mean) * scale * load_some(norm.weight + i, width - i);
+        store_some(out + i, norm.bias ? scaled + load_some(norm.bias + i, width - i) : scaled, width - i);
+    }
 }

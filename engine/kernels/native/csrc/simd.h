@@ -54,9 +54,13 @@ INLINE Vec load_some(const float *from, long count, float fill = 0) {
 
 INLINE void store_some(float *to, Vec v, long count) {
     if (count >= LANES) return store(to, v);
+#if LANES == 16 && defined(__AVX512F__)
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#else
     float lanes[LANES];
     store(lanes, v);
     for (int i = 0; i < count; i++) to[i] = lanes[i];
+#endif
 }
 
 INLINE Vec select(Mask mask, Vec yes, Vec no) { return mask ? yes : no; }
