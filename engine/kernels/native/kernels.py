@@ -23,7 +23,7 @@ class NativeKernels:
     def __init__(self, library: Library, dtype: DType) -> None:
         self.device, self.operand_dtype = CPU, torch.float32
         self.weight_bytes = 0
-        self.page_size = max(library.panel_width() // 2, 8)  # One vector of keys.
+        self.page_size = max(library.strip_width() // 4, 8)  # One vector of keys.
         self._library = library
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._is_bf16 = dtype == "bfloat16"
@@ -31,22 +31,23 @@ class NativeKernels:
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False) -> PackedMatrix:
-        panel, per_word = self._library.panel_width(), self._per_word
+        strip, per_word = self._library.strip_width(), self._per_word
         width, depth = len(weight) // (2 if is_gated else 1), weight.shape[1]
         if is_gated:
-            weight = _interleave(weight, panel // 2)
-            bias = None if bias is None else _interleave(bias[:, None], panel // 2)[:, 0]
-        num_panels, num_words = -(-len(weight) // panel), -(-depth // per_word)
-        panel_bytes = num_words * panel * 4
-        packed = self._allocate(num_panels * panel_bytes, panel_bytes).view(num_panels, num_words, panel)
+            weight = _interleave(weight, strip // 4)
+            bias = None if bias is None else _interleave(bias[:, None], strip // 4)[:, 0]
+        num_words = -(-depth // per_word)
+        packed = self._allocate((len(weight) + -len(weight) % (strip // 2)) * num_words * 4)
         for start in range(0, len(weight), _PACKED_AT_ONCE):
             part = weight[start : start + _PACKED_AT_ONCE].to(self._dtype)
-            part = functional.pad(part, (0, -depth % per_word, 0, -len(part) % panel)).contiguous()
-            panels = part.view(torch.int32).unflatten(0, (-1, panel)).mT
-            packed[start // panel : start // panel + len(panels)] = panels
+            part = functional.pad(part, (0, -depth % per_word, 0, -len(part) % (strip // 2))).contiguous()
+            words, num_whole = part.view(torch.int32), len(part) - len(part) % strip
+            whole, half = packed[start * num_words :][: words.numel()].tensor_split([num_whole * num_words])
+            whole.view(-1, num_words, strip).copy_(words[:num_whole].view(-1, strip, num_words).mT)
+            half.copy_(words[num_whole:].T.flatten())
         return {
             "words": packed,
-            "bias": None if bias is None else functional.pad(bias, (0, -len(bias) % (2 * panel))),
+            "bias": None if bias is None else functional.pad(bias, (0, -len(bias) % strip)),
             "width": width,
             "depth": depth,
             "is_bf16": self._is_bf16,
@@ -169,10 +170,10 @@ class NativeKernels:
     def _block_words(self, outer: int, inner: int) -> int:
         return -(-outer // self._per_word) * inner
 
-    def _allocate(self, num_bytes: int, num_beyond: int) -> Tensor:
-        """Zeroed words, with readable ones beyond. Matrices lie in a row, since a step streams through them all."""
-        if len(self._arena) < max(num_bytes + num_beyond, 1):
-            self._arena = torch.frombuffer(reserve(max(num_bytes + num_beyond, _ARENA_BYTES)), dtype=torch.uint8)
+    def _allocate(self, num_bytes: int) -> Tensor:
+        """Zeroed words. Matrices lie in a row, since a step streams through them all."""
+        if len(self._arena) < max(num_bytes, 1):
+            self._arena = torch.frombuffer(reserve(max(num_bytes, _ARENA_BYTES)), dtype=torch.uint8)
         taken, self._arena = self._arena[:num_bytes], self._arena[num_bytes:]
         self.weight_bytes += num_bytes
         return taken.view(torch.int32)

@@ -13,18 +13,17 @@ typedef struct { Op op; const void *args; } Call;
 int run_calls(const Call *calls, int num_calls, int rows);
 void set_num_threads(int num_threads);
 long progress(void);  // rises with each task that the calling thread of a kernel finishes
-// How many output columns make one panel of a packed matrix.
-int panel_width(void);
+// How many output columns make one strip of a packed matrix.
+int strip_width(void);
 
 typedef struct { float *data; int64_t stride; } Rows;
 
-// A weight matrix as [panel][depth][column of the panel] in 32-bit words. In bf16 a word holds two consecutive depths,
-// the first in its low half. The last panel is padded with zeros. Panels are read in pairs, so one more must be
-// readable after an odd number: whatever it holds, its sums are dropped.
-// A gated matrix has a gate's columns in the first half of each panel and the columns it gates in the second.
+// A weight matrix as [strip][depth][column of the strip] in 32-bit words. In bf16 a word holds two consecutive depths,
+// the first in its low half. The last strip is padded with zeros, to half the width if that is enough.
+// In a gated matrix, a quarter of a strip of the gate's columns alternates with as many of those that it gates.
 typedef struct {
     const uint32_t *words;
-    const float *bias;  // in the panels' column order, or null
+    const float *bias;  // in the strips' column order, or null
     int width, depth, is_bf16, is_gated;
 } Matrix;
 

@@ -60,7 +60,7 @@ void write_head(const Attention &op, const float *key, const float *value, uint3
         static thread_local Scratch scratch;
         uint16_t *halves = (uint16_t *)scratch.floats(size + LANES), *row = (uint16_t *)(values + slot / 2 * size);
         store_bf16(halves, value, size);
-        for (long d = 0; d < size; d++) row[2 * d + slot % 2] = halves[d];
+        store_spaced(row + slot % 2, halves, size);
         store_bf16(halves, key, size);
         key = (const float *)halves;
     } else {
@@ -166,59 +166,59 @@ __attribute__((noinline)) void sum_values(const History &history, const History 
     for (int i = 0; i < Count; i++) add_alone(i, to, spans[i].end);
 }
 
-// Turn scores into weights, in place. Returns what they must be divided by.
-float soften(const Attention &op, float *scores, long count, int head) {
-    float scale = op.scale;
+// Turn a row of scores into weights, in place. Returns what their sum must be multiplied by.
+// For dot products they become bf16 pairs, with a zero beside an odd first or last one.
+template <class Format>
+float soften(const History &history, float *row, Span span, int head) {
+    const Attention &op = history.op;
+    const long count = span.end - span.first;
+    float *scores = row + span.first, scale = op.scale, total;
     if (op.soft_cap) {
         for (long i = 0; i < count; i += LANES) store(scores + i, soft_cap(load(scores + i) * scale, op.soft_cap));
         scale = 1;
     }
-    const float most = max_of(scores, count), total = exponentiate(scores, count, most, scale, scores);
-    return op.sinks ? total + std::exp(op.sinks[head] - most * scale) : total;
-}
-
-// A row of weights as the pairs that dot products take, with a zero beside an odd first or last one.
-void pair_up(const float *weights, Span span, long shift, float *pairs) {
-    uint16_t *halves = (uint16_t *)pairs + shift;
-    if ((span.first + shift) % 2) halves[span.first - 1] = 0;
-    store_bf16(halves + span.first, weights + span.first, span.end - span.first);
-    halves[span.end] = 0;
+    const float most = max_of(scores, count);
+    if constexpr (Format::PER_STEP == 2) {
+        const long first = span.first + first_half<Format>(history);
+        uint16_t *halves = (uint16_t *)row + first;
+        total = exponentiate(scores, count, most, scale, [=](long i, Vec weights) { store_bf16(halves + i, weights); });
+        if (first % 2) halves[-1] = 0;
+        halves[count] = 0;
+    } else {
+        total = exponentiate(scores, count, most, scale, scores);
+    }
+    return 1 / (op.sinks ? total + std::exp(op.sinks[head] - most * scale) : total);
 }
 
 template <class Format, int Count>
 void attend(const Attention &op, Task task, Task next_task) {
     constexpr int VECTORS = tile_vectors(Count);
-    constexpr bool IN_PAIRS = Format::PER_STEP == 2;
-    static thread_local Scratch query_scratch, score_scratch, pair_scratch;
+    static thread_local Scratch scratch;
     const int group = op.num_heads / op.num_kv_heads, size = op.head_size;
     const History history = history_of(op, task), next = history_of(op, next_task);
-    const Rows queries = {query_scratch.floats(Count * size + LANES), size};
+    const long stride = ((history.num_pages * op.page_size / 16 + 2) | 1) * 16;
+    const Rows scores = {scratch.floats(Count * (stride + size) + LANES), stride}, queries = {row_of(scores, Count), size};
     Span spans[Count];
     int heads[Count];
-    float *outs[Count], totals[Count];
-    for (int i = 0; i < Count; i++) {
-        const int row = (task.first_query + i) / group;
-        heads[i] = task.kv_head * group + (task.first_query + i) % group;
+    float *outs[Count], factors[Count];
+    for (int i = 0, row = task.first_query / group, member = task.first_query % group; i < Count; i++) {
+        heads[i] = task.kv_head * group + member;
         spans[i] = {first_seen(op, row) - history.origin, op.positions[row] + 1 - history.origin};
         outs[i] = row_of(op.out, row) + heads[i] * size;
+        for (int d = 0; d < size; d += 16) fetch(outs[i] + d);
         const float *query = row_of(op.qkv, row) + heads[i] * size;
-        if (IN_PAIRS) store_bf16((uint16_t *)row_of(queries, i), query, size);
+        if (Format::PER_STEP == 2) store_bf16((uint16_t *)row_of(queries, i), query, size);
         else memcpy(row_of(queries, i), query, size * 4l);
+        if (++member == group) row++, member = 0;
     }
-    const long num_keys = spans[Count - 1].end, stride = (ceil_div(num_keys + LANES, 16) | 1) * 16;
-    const Rows scores = {score_scratch.floats(Count * stride), stride};
-    const Rows weights = IN_PAIRS ? Rows{pair_scratch.floats(Count * stride), stride} : scores;
-    score_keys<Format, Count>(history, queries, num_keys, scores);
-    for (int i = 0; i < Count; i++) {
-        totals[i] = soften(op, row_of(scores, i) + spans[i].first, spans[i].end - spans[i].first, heads[i]);
-        if (IN_PAIRS) pair_up(row_of(scores, i), spans[i], first_half<Format>(history), row_of(weights, i));
-    }
+    score_keys<Format, Count>(history, queries, spans[Count - 1].end, scores);
+    for (int i = 0; i < Count; i++) factors[i] = soften<Format>(history, row_of(scores, i), spans[i], heads[i]);
     for (long first = 0; first < size; first += VECTORS * LANES) {
         Vec sums[Count][VECTORS];
-        sum_values<Format, Count>(history, next, weights, spans, first, sums);
+        sum_values<Format, Count>(history, next, scores, spans, first, sums);
         for (int i = 0; i < Count; i++)
             for (long v = 0, d = first; v < VECTORS && d < size; v++, d += LANES)
-                store_some(outs[i] + d, sums[i][v] / totals[i], size - d);
+                store_some(outs[i] + d, sums[i][v] * factors[i], size - d);
     }
 }
 

@@ -4,13 +4,12 @@
 #include <vector>
 
 #include "norm.h"
-#include "panels.h"
+#include "strips.h"
 #include "tile.h"
 
 namespace {
 
-// A task is a strip of two panels times a block of rows. The block stays in the L2 cache while the strips pass by.
-constexpr int STRIP_VECTORS = 2 * PANEL_VECTORS;
+// A task is a strip times a block of rows. The block stays in the L2 cache while the strips pass by.
 constexpr long BLOCK_BYTES = 160 << 10;
 constexpr long MIN_BLOCK_TILES = 8;
 // The first tiles of a task fetch the next strip, enough of them to hide its time. The rest are spared the instructions.
@@ -100,22 +99,23 @@ struct Lookahead {
     long pace;
 };
 
-// Rows x a whole strip, in as many passes as the registers require. Not inlined, so that it has them all to itself.
-template <class Format, int Rows>
-__attribute__((noinline)) void multiply_strip(const float *x, long x_stride, const uint32_t *strip, long panel_size,
-                                              long depth, Lookahead ahead, Vec *sums) {
-    constexpr int VECTORS = tile_vectors(Rows);
-    for (int first = 0; first < STRIP_VECTORS; first += VECTORS) {
-        const uint32_t *panel = strip + first / PANEL_VECTORS * panel_size, *columns[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++)
-            columns[v] = panel + v / PANEL_VECTORS * panel_size + v % PANEL_VECTORS * LANES;
+// Rows x a strip, in as many passes as the registers require. Not inlined, so that it has them all to itself.
+template <class Format, int Rows, int StripVectors>
+__attribute__((noinline)) void multiply_strip(const float *x, long x_stride, const uint32_t *words, long depth,
+                                              Lookahead ahead, Vec *sums) {
+    constexpr int VECTORS = std::min(tile_vectors(Rows), StripVectors), WIDTH = StripVectors * LANES;
+    for (int first = 0; first < StripVectors; first += VECTORS) {
+        const uint32_t *columns[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = words + (first + v) * LANES;
         Tile<Format, Rows, VECTORS> tile;
         const auto fetch_ahead = [&](const void *) { fetch(ahead.next += ahead.pace); };
-        if (Rows >= TILE_ROWS - 1 && !ahead.pace) tile.accumulate(x, x_stride, columns, PANEL_WIDTH, depth, [](auto) {});
-        else tile.accumulate(x, x_stride, columns, PANEL_WIDTH, depth, fetch_ahead);
+        if (!ahead.pace) tile.accumulate(x, x_stride, columns, WIDTH, depth, [](auto) {});
+        else tile.accumulate(x, x_stride, columns, WIDTH, depth, fetch_ahead);
         UNROLL for (int row = 0; row < Rows; row++)
             UNROLL for (int v = 0; v < VECTORS; v++) sums[row * STRIP_VECTORS + first + v] = tile.sums[row][v];
     }
+    for (int row = 0; row < Rows; row++)
+        for (int v = StripVectors; v < STRIP_VECTORS; v++) sums[row * STRIP_VECTORS + v] = Vec{};
 }
 
 struct Work {
@@ -150,7 +150,7 @@ template <class Format>
 void multiply(const Linear &op, Selection rows) {
     const Rows x = prepare_inputs(op, rows, Format::PER_STEP == 2);
     const long depth = op.matrix.depth, row_bytes = ceil_div(depth, Format::PER_STEP) * 4;
-    const long panel_size = panel_words(op.matrix), strip_width = (op.matrix.is_gated ? 1 : 2) * PANEL_WIDTH;
+    const long strip_lines = words_per_column(op.matrix) * STRIP_WIDTH / 16, strip_width = STRIP_WIDTH / (op.matrix.is_gated ? 2 : 1);
     const int num_strips = ceil_div(op.matrix.width, strip_width), num_tiles = ceil_div(rows.count, TILE_ROWS);
     const int num_blocks = ceil_div(num_tiles, std::max(MIN_BLOCK_TILES, BLOCK_BYTES / (TILE_ROWS * row_bytes)));
     // Rows are dealt out evenly, the first tiles taking one more: a last tile of one row would wait on its own sums.
@@ -158,13 +158,15 @@ void multiply(const Linear &op, Selection rows) {
     const Deal deal(num_strips, num_tiles, num_blocks);
     parallel_for(deal.num_tasks(), [&](int task) {
         const auto [strip, first_tile, end_tile] = deal[task];
-        const char *next_strip = (const char *)(op.matrix.words + 2 * panel_size * deal[task + 1].strip);
+        const char *next_strip = (const char *)Strip(op.matrix, deal[task + 1].strip).words;
         const long column = strip * strip_width, width = op.matrix.width - column;
-        const uint32_t *words = op.matrix.words + 2 * panel_size * strip;
-        const int num_fetching = std::min(end_tile - first_tile, FETCHING_TILES), pace = ceil_div(64, num_fetching);
+        const Strip own(op.matrix, strip);
+        const int num_fetching = std::min(end_tile - first_tile, FETCHING_TILES);
+        // A lone tile reads memory in a straight line, which the CPU fetches best when it is left to itself.
+        const int pace = num_tiles > 1 ? ceil_div(64, num_fetching) : 0;
         for (int tile = first_tile; tile < end_tile; tile++) {
             const int turn = tile - first_tile;
-            const Lookahead ahead = {next_strip + turn * pace * (2 * panel_size / 16), turn < num_fetching ? pace : 0};
+            const Lookahead ahead = {next_strip + turn * pace * strip_lines, turn < num_fetching ? pace : 0};
             const int first_row = tile * least_rows + std::min(tile, num_larger);
             const int count = least_rows + (tile < num_larger);
             float *outs[TILE_ROWS];
@@ -174,7 +176,9 @@ void multiply(const Linear &op, Selection rows) {
             }
             Vec sums[TILE_ROWS * STRIP_VECTORS];
             with_rows(count, [&](auto constant) {
-                multiply_strip<Format, constant>(row_of(x, first_row), x.stride, words, panel_size, depth, ahead, sums);
+                const auto run = own.width == STRIP_WIDTH ? multiply_strip<Format, constant, STRIP_VECTORS>
+                                                          : multiply_strip<Format, constant, STRIP_VECTORS / 2>;
+                run(row_of(x, first_row), x.stride, own.words, depth, ahead, sums);
             });
             if (op.matrix.is_gated) finish<true>(op, sums, count, strip, outs, width);
             else finish<false>(op, sums, count, strip, outs, width);
@@ -188,7 +192,7 @@ void apply(const Linear &op, Selection rows) {
 
 }  // namespace
 
-int panel_width() { return PANEL_WIDTH; }
+int strip_width() { return STRIP_WIDTH; }
 
 int linear(const void *args, int rows) {
     apply(*(const Linear *)args, {rows});

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "norm.h"
-#include "panels.h"
+#include "strips.h"
 
 // The table is a packed matrix, so that tied embeddings and the output layer are one copy.
 int lookup(const void *args, int rows) {
@@ -11,10 +11,11 @@ int lookup(const void *args, int rows) {
     parallel_rows(rows, [&](int row) {
         const long column = (long)op.ids[row] - op.first_id;
         if (column < 0 || column >= table.width) return;
-        const uint32_t *words = table.words + column / PANEL_WIDTH * panel_words(table) + column % PANEL_WIDTH;
+        const Strip strip(table, column / STRIP_WIDTH);
+        const uint32_t *words = strip.words + column % STRIP_WIDTH;
         float *out = row_of(op.out, row), value;
         for (long d = 0; d < table.depth; d++) {
-            uint32_t bits = words[(table.is_bf16 ? d / 2 : d) * PANEL_WIDTH];
+            uint32_t bits = words[(table.is_bf16 ? d / 2 : d) * strip.width];
             if (table.is_bf16) bits = d % 2 ? bits & 0xffff0000u : bits << 16;
             memcpy(&value, &bits, 4);
             out[d] = value * op.scale + (op.accumulate ? out[d] : 0);

@@ -18,7 +18,7 @@ typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
 
-constexpr float MINUS_INFINITY = -__builtin_inff();
+constexpr float MINUS_INFINITY = -__builtin_inff(), LOG2_E = 1.44269504f;
 
 constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
 constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
@@ -63,6 +63,14 @@ INLINE void store_some(float *to, Vec v, long count) {
 #endif
 }
 
+// Call body(index, vector) for each vector of `values`. The last is filled up with `fill`.
+template <class Body>
+INLINE void each_vector(const float *values, long count, float fill, const Body &body) {
+    long i = 0;
+    for (; i + LANES <= count; i += LANES) body(i, load(values + i));
+    if (i < count) body(i, load_some(values + i, count - i, fill));
+}
+
 INLINE Vec select(Mask mask, Vec yes, Vec no) { return mask ? yes : no; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
@@ -101,23 +109,33 @@ INLINE Vec dot_pairs(Vec a, Vec b, Vec sum) {
 #endif
 }
 
-// The nearest bf16, ties to even, in the low half of each lane.
-INLINE Words to_bf16(Vec v) {
-    const Words bits = (Words)v;
-    return v != v ? Words{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+// Each lane's nearest bf16, ties to even.
+INLINE void store_bf16(uint16_t *to, Vec v) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+#if LANES == 16 && defined(__AVX512BF16__)
+    const Halves halves = (Halves)_mm512_cvtneps_pbh(v);
+#else
+    const Words bits = (Words)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const Halves halves = __builtin_convertvector(v != v ? Words{} + 0x7fc0 : rounded, Halves);
+#endif
+    memcpy(to, &halves, sizeof halves);
 }
 
 // Writes whole vectors: `to` needs room for them, and what follows `count` is zeros.
 INLINE void store_bf16(uint16_t *to, const float *from, long count) {
-    typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-    for (long i = 0; i < count; i += LANES) {
-#if LANES == 16 && defined(__AVX512BF16__)
-        const Halves halves = (Halves)_mm512_cvtneps_pbh(load_some(from + i, count - i));
-#else
-        const Halves halves = __builtin_convertvector(to_bf16(load_some(from + i, count - i)), Halves);
-#endif
-        memcpy(to + i, &halves, sizeof halves);
+    each_vector(from, count, 0, [&](long i, Vec v) { store_bf16(to + i, v); });
+}
+
+// to[0], to[2], to[4] and so on, from `count` values. The ones between are left alone: another thread may own them.
+INLINE void store_spaced(uint16_t *to, const uint16_t *from, long count) {
+    long i = 0;
+#if LANES == 16 && defined(__AVX512BW__)
+    for (; i + LANES <= count; i += LANES) {
+        const __m512i spaced = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(from + i)));
+        _mm512_mask_storeu_epi16(to + 2 * i, 0x55555555, spaced);
     }
+#endif
+    for (; i < count; i++) to[2 * i] = from[i];
 }
 
 INLINE float sum_lanes(Vec v) {
@@ -144,22 +162,23 @@ INLINE float max_lanes(Vec v) {
 
 INLINE float max_of(const float *values, long count) {
     Vec most = splat(MINUS_INFINITY);
-    for (long i = 0; i < count; i += LANES) most = larger(load_some(values + i, count - i, MINUS_INFINITY), most);
+    long i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) most = larger(larger(load(values + i), load(values + i + LANES)), most);
+    each_vector(values + i, count - i, MINUS_INFINITY, [&](long, Vec v) { most = larger(v, most); });
     return max_lanes(most);
 }
 
-// e^x to about one ulp. Below 1e-30 it is zero, which keeps slow denormals out of later products.
-INLINE Vec exponential(Vec x) {
-    const Vec clamped = select(x > 88.0f, splat(88.0f), x);
-    // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-    const Vec shifted = multiply_add(clamped, splat(1.44269504f), splat(12582912.0f));
-    const Vec n = shifted - 12582912.0f;
-    const Vec r = multiply_add(n, splat(-3.19461849e-5f), multiply_add(n, splat(-0.693115234375f), clamped));
-    Vec series = splat(1.0f / 5040);
-    constexpr float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-    UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
-    return select(x < -69.0f, Vec{}, series * (Vec)(((Words)shifted + 127) << 23));
+// 2^x for x up to 127, to about two ulps. Below 1e-30 it is zero, which keeps slow denormals out of later products.
+INLINE Vec power_of_two(Vec x) {
+    // x = n + r. Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with an exponent's bias.
+    const Vec shifted = x + 12583039.0f, r = x - (shifted - 12583039.0f);
+    Vec series = splat(0.00132647271f);  // The polynomial with the least relative error for r within a half of zero.
+    constexpr float rest[] = {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
+    UNROLL for (int i = 0; i < 5; i++) series = multiply_add(series, r, splat(rest[i]));
+    return select(x < -100.0f, Vec{}, series * (Vec)((Words)shifted << 23));
 }
+
+INLINE Vec exponential(Vec x) { return power_of_two(select(x > 88.0f, splat(88.0f), x) * LOG2_E); }
 
 // limit * tanh(x / limit). Near zero, where 1 - e^-2u would cancel, it is tanh's series.
 INLINE Vec soft_cap(Vec x, float limit) {
@@ -171,13 +190,18 @@ INLINE Vec soft_cap(Vec x, float limit) {
     return select(square < 0.0625f, x * series, select(u < 0.0f, -far, far) * limit);
 }
 
-// out = e^((values - most) * scale), padded with zeros to whole vectors. Returns the sum.
-INLINE float exponentiate(const float *values, long count, float most, float scale, float *out) {
+// Call put(index, vector) with e^((values - most) * scale), padded with zeros to whole vectors. Returns the sum.
+template <class Put>
+INLINE float exponentiate(const float *values, long count, float most, float scale, const Put &put) {
     Vec total = {};
-    for (long i = 0; i < count; i += LANES) {
-        const Vec weights = exponential((load_some(values + i, count - i, MINUS_INFINITY) - most) * scale);
-        store(out + i, weights);
+    each_vector(values, count, MINUS_INFINITY, [&](long i, Vec v) {
+        const Vec weights = power_of_two((v - most) * (scale * LOG2_E));
+        put(i, weights);
         total += weights;
-    }
+    });
     return sum_lanes(total);
+}
+
+INLINE float exponentiate(const float *values, long count, float most, float scale, float *out) {
+    return exponentiate(values, count, most, scale, [=](long i, Vec weights) { store(out + i, weights); });
 }

@@ -1,0 +1,19 @@
+// Where things lie in a packed Matrix.
+#pragma once
+#include "runtime.h"
+#include "simd.h"
+
+constexpr int STRIP_VECTORS = 4;
+constexpr int STRIP_WIDTH = STRIP_VECTORS * LANES;
+
+inline long words_per_column(const Matrix &matrix) { return ceil_div(matrix.depth, matrix.is_bf16 ? 2 : 1); }
+
+struct Strip {
+    const uint32_t *words;
+    long width;
+
+    Strip(const Matrix &matrix, long index) : words(matrix.words + index * STRIP_WIDTH * words_per_column(matrix)) {
+        const long columns_left = matrix.width * (matrix.is_gated ? 2 : 1) - index * STRIP_WIDTH;
+        width = columns_left > STRIP_WIDTH / 2 ? STRIP_WIDTH : STRIP_WIDTH / 2;
+    }
+};
