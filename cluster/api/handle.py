@@ -4,12 +4,13 @@ import asyncio
 import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from shardstep.cluster.api.results import Choice, Chunk, FinishReason, Result, Summary
 from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.api.waking import from_any_thread
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -78,7 +79,7 @@ class Handle:
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         changed, cursors = asyncio.Event(), dict.fromkeys(range(self._num_choices), (0, 0))
-        with self._listening(self._on_change, _from_any_thread(changed.set)):
+        with self._listening(self._on_change, from_any_thread(changed.set)):
             while cursors:
                 changed.clear()
                 for chunk in self._read(cursors):
@@ -88,7 +89,7 @@ class Handle:
 
     def __await__(self) -> Generator[Any, None, Result]:
         finished = asyncio.Event()
-        with self._listening(self._on_done, _from_any_thread(finished.set)):
+        with self._listening(self._on_done, from_any_thread(finished.set)):
             if not self.done():
                 yield from finished.wait().__await__()
         return self.result()
@@ -179,13 +180,3 @@ class Feed:
 def waitable(timeout: float | None) -> float | None:
     """Locks refuse an infinite timeout."""
     return None if timeout is None else min(timeout, threading.TIMEOUT_MAX / 2)
-
-
-def _from_any_thread(function: Callable[[], object]) -> Callable[[], None]:
-    loop = asyncio.get_running_loop()
-
-    def call() -> None:
-        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            loop.call_soon_threadsafe(function)
-
-    return call

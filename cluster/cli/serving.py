@@ -1,12 +1,15 @@
 """A pool behind a server, until a signal or a failure."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
 import threading
 from contextlib import suppress
 from typing import Any
+
+import uvloop
 
 from shardstep.cluster.api.errors import ShardstepError, Unavailable
 from shardstep.cluster.pool import Pool
@@ -27,7 +30,8 @@ def serve_pool(options: dict[str, Any], doors: Doors, drain_timeout: float) -> N
         logger.info("Ready after %s.", pool._phases)
         with suppress(ValueError, OSError):  # Each HTTP stream takes a descriptor, and the usual limit is 1,024.
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        asyncio.run(_serve(pool, doors, drain_timeout))
+        gc.freeze()  # Else the collector walks all of transformers' objects now and then, and every stream waits.
+        uvloop.run(_serve(pool, doors, drain_timeout))
         if pool.status().state == "failed":
             raise ShardstepError("The pool has failed, so the server has stopped.")
 

@@ -73,12 +73,14 @@ def sampling_from_proto(message: pb.Sampling) -> Sampling:
 
 
 def chunk_to_proto(chunk: Chunk) -> pb.Chunk:
-    values = dict(vars(chunk))
-    for name in ("top_logprobs", "prompt_top_logprobs"):
-        values[name] = [{"logprobs": alternatives} for alternatives in values[name] or ()]
-    for name in ("usage", "timings", "error"):
-        values[name] = values[name] and vars(values[name])
-    values["prompt_logprobs"] = [math.nan if value is None else value for value in chunk.prompt_logprobs or ()]
+    # Most chunks have few fields, and protobuf takes as long over an empty one.
+    values = {name: value for name, value in vars(chunk).items() if value is not None}
+    for name in values.keys() & {"top_logprobs", "prompt_top_logprobs"}:
+        values[name] = [{"logprobs": alternatives} for alternatives in values[name]]
+    for name in values.keys() & {"usage", "timings", "error"}:
+        values[name] = vars(values[name])
+    if chunk.prompt_logprobs:
+        values["prompt_logprobs"] = [math.nan if value is None else value for value in chunk.prompt_logprobs]
     return pb.Chunk(**values)
 
 

@@ -1,6 +1,9 @@
 """The Generation service."""
 
 import asyncio
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -57,9 +60,9 @@ class GenerationService:
         make = partial(convert.request_from_proto, request)
         async with self._gateway.open(make, caller, request.ByteSize(), has_grammar) as handle:
             await context.send_initial_metadata(((convert.CHOICES_HEADER, str(handle._num_choices)),))
-            async for chunk in handle:
-                async with asyncio.timeout(STALLED_READER_SECONDS):
-                    await context.write(convert.chunk_to_proto(chunk))
+            async with _timed_writes(context) as write:
+                async for chunk in handle:
+                    await write(convert.chunk_to_proto(chunk))
             if chunk.error:
                 raise error_of(chunk.error.code, chunk.error.message)
 
@@ -80,3 +83,29 @@ class GenerationService:
 
     async def _get_status(self, *_: object) -> pb.Status:
         return convert.status_to_proto(self._pool.status())
+
+
+@asynccontextmanager
+async def _timed_writes(context: "Context") -> AsyncIterator[Callable[[pb.Chunk], Awaitable[None]]]:
+    """Raises TimeoutError if a write stalls. One timer watches them all, since a timer each would slow every token."""
+    loop, began = asyncio.get_running_loop(), math.inf
+
+    async def write(message: pb.Chunk) -> None:
+        nonlocal began
+        began = loop.time()
+        await context.write(message)
+        began = math.inf
+
+    def check() -> None:
+        nonlocal timer
+        if (due := min(began, loop.time()) + STALLED_READER_SECONDS) <= loop.time():
+            limit.reschedule(due)
+        else:
+            timer = loop.call_at(due, check)
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_later(STALLED_READER_SECONDS, check)
+        try:
+            yield write
+        finally:
+            timer.cancel()
