@@ -30,13 +30,12 @@ def adjust(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor, gramm
     `last_ids` has each row's last token, which the host may not know yet.
     """
     if biased := {row: segment.rule.logit_bias for row, segment in segments.items() if segment.rule.logit_bias}:
-        entries = _entries({row: [token_id for token_id, _ in pairs] for row, pairs in biased.items()}, scores)
-        scores[entries] += _floats([bias for pairs in biased.values() for _, bias in pairs], scores)
+        places = _places({row: [token_id for token_id, _ in pairs] for row, pairs in biased.items()}, scores)
+        scores.view(-1)[places] += _floats([bias for pairs in biased.values() for _, bias in pairs], scores)
     if penalised := {row: segment for row, segment in segments.items() if segment.rule.has_penalties}:
         _penalise(scores, penalised, last_ids)
     if short := {row: segment.rule.stop_token_ids for row, segment in segments.items() if _is_too_short(segment)}:
-        rows, ids = _entries(short, scores)
-        scores.view(-1).index_fill_(0, rows * scores.shape[1] + ids, -torch.inf)
+        scores.view(-1).index_fill_(0, _places(short, scores), -torch.inf)
     errors = {row: _process(scores[row], segment) for row, segment in segments.items() if segment.rule.processors}
     for row, segment in segments.items():
         if segment.rule.grammar and grammars and not errors.get(row):
@@ -51,26 +50,29 @@ def adjust(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor, gramm
 def _penalise(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> None:
     """The repetition penalty counts the prompt and the output; the other two, only the output."""
     tallies = {row: segment.history.tally() for row, segment in segments.items()}
-    rows, ids = _entries({row: ids for row, (ids, _) in tallies.items()}, scores)
+    flat, width = scores.view(-1), scores.shape[1]
+    places = _places({row: ids for row, (ids, _) in tallies.items()}, scores)
     counts = _floats(numpy.concatenate([counts for _, counts in tallies.values()]), scores)
-    table = numpy.zeros((len(last_ids), 3))
-    for row, segment in segments.items():
-        table[row] = segment.rule.repetition_penalty, segment.rule.presence_penalty, segment.rule.frequency_penalty
-    factors = _floats(table, scores)
 
-    def penalised(rows: Tensor, ids: Tensor, counts: Tensor) -> Tensor:
-        values, (repetition, presence, frequency) = scores[rows, ids], factors[rows].unbind(1)
-        values = torch.where(values < 0, values * repetition, values / repetition)
-        return values - presence * (counts > 0) - frequency * counts
+    def penalised(places: Tensor, counts: Tensor, lengths: dict[int, int]) -> Tensor:
+        """`lengths` says how many of the places belong to each row."""
+        rules = [segments[row].rule for row in lengths]
+        table = [(rule.repetition_penalty, rule.presence_penalty, rule.frequency_penalty) for rule in rules]
+        with numpy.errstate(over="ignore"):
+            factors = numpy.array(table, numpy.float32).T.repeat(list(lengths.values()), axis=1)
+        values, (repetition, presence, frequency) = flat.index_select(0, places), upload(factors, scores.device)
+        values = values.clamp(max=0) * repetition + values.clamp(min=0) / repetition
+        return values - presence * counts.sign() - frequency * counts
 
-    changes = [(rows, ids, penalised(rows, ids, counts))]
+    changes = [(places, penalised(places, counts, {row: len(ids) for row, (ids, _) in tallies.items()}))]
     if ahead := [row for row, segment in segments.items() if segment.token_ids[-1] < 0]:
         # Their tallies lack the last token. Its entry is written second, over any that the tally has for the same id.
-        own = upload(numpy.array(ahead), scores.device)
-        earlier = counts.new_zeros(len(last_ids)).index_add_(0, rows, counts * (ids == last_ids[rows]))
-        changes.append((own, last_ids[own], penalised(own, last_ids[own], earlier[own] + 1)))
-    for rows, ids, values in changes:
-        scores[rows, ids] = values
+        own, rows = upload(numpy.array(ahead), scores.device), places // width
+        earlier = counts.new_zeros(len(last_ids)).index_add_(0, rows, counts * (places % width == last_ids[rows]))
+        lasts = own * width + last_ids[own]
+        changes.append((lasts, penalised(lasts, earlier[own] + 1, dict.fromkeys(ahead, 1))))
+    for places, values in changes:
+        flat.scatter_(0, places, values)
 
 
 def _process(row: Tensor, segment: Segment) -> str | None:
@@ -92,10 +94,10 @@ def _is_too_short(segment: Segment) -> bool:
     return segment.start + len(segment.token_ids) < segment.rule.min_length
 
 
-def _entries(ids_of_row: Mapping[int, Sequence[int]], scores: Tensor) -> tuple[Tensor, Tensor]:
-    rows = numpy.repeat(list(ids_of_row), [len(ids) for ids in ids_of_row.values()])
-    ids = numpy.concatenate([numpy.asarray(ids, numpy.int64) for ids in ids_of_row.values()])
-    return upload(rows, scores.device), upload(ids, scores.device)
+def _places(ids_of_row: Mapping[int, Sequence[int]], scores: Tensor) -> Tensor:
+    """Indices into the flattened scores."""
+    parts = [numpy.asarray(ids, numpy.int64) + row * scores.shape[1] for row, ids in ids_of_row.items()]
+    return upload(numpy.concatenate(parts), scores.device)
 
 
 def _floats(values: ArrayLike, scores: Tensor) -> Tensor:

@@ -23,6 +23,20 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return tensor if device == CPU else tensor.pin_memory().to(device, non_blocking=True)
 
 
+class Copier:
+    """Copies the first rows of one tensor into another. On a CPU it is numpy's work, which starts much sooner."""
+
+    def __init__(self, source: Tensor, target: Tensor) -> None:
+        self._source, self._target = source, target
+        self._arrays = (source.numpy(), target.numpy()) if source.device == target.device == CPU else None
+
+    def __call__(self, count: int, offset: int = 0) -> None:
+        if self._arrays:
+            self._arrays[1][offset : offset + count] = self._arrays[0][:count]
+        else:
+            self._target[offset : offset + count].copy_(self._source[:count], non_blocking=True)
+
+
 class Milestone:
     """The end of all that the device has been given so far."""
 

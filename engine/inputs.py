@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Segment
-from shardstep.engine.device import host_buffer, upload
+from shardstep.engine.device import Copier, host_buffer, upload
 from shardstep.engine.kernels.interface import Batch, Draw, Sequences
 
 _ALIGNMENT = 16
@@ -56,7 +56,8 @@ class Inputs:
             self._offsets[name], size = size, size + _aligned(math.prod(dimensions))
         self._buffer = torch.empty(size, dtype=torch.int32, device=device)
         self._parts: dict[str, Tensor] = self._cut(self._buffer)
-        self._hosts = [(host, self._cut(host.numpy())) for host in (host_buffer(device, size) for _ in range(2))]
+        hosts = [host_buffer(device, size) for _ in range(2)]
+        self._hosts = [(Copier(host, self._buffer), self._cut(host.numpy())) for host in hosts]
         self.token_ids, self.indices, self.owners = (self._parts[name] for name in ("token_ids", "indices", "owners"))
         self.draws = self._parts["draws"].view(torch.float64)
 
@@ -69,32 +70,32 @@ class Inputs:
     def stage(self, segments: list[Segment], num_rows: int, turns: list[Turn]) -> None:
         """The segments and the first turn. Each further row is a token 0 that is alone on the spare page."""
         self._hosts.reverse()
-        host, parts = self._hosts[0]
-        token_ids, positions, tables, counts = array("i"), array("i"), array("i"), []
-        table_starts = []
+        copy, parts = self._hosts[0]
+        token_ids, positions, tables, starts = array("i"), array("i"), array("i"), array("i")
+        table_starts = [array("i") for _ in range(len(parts["table_starts"]))]
         for segment in segments:
-            counts.append(len(segment.token_ids))
+            starts.append(len(token_ids))
             token_ids += segment.token_ids
-            positions.extend(range(segment.start, segment.start + counts[-1]))
-            for table in segment.tables:
-                table_starts.append(len(tables))
+            positions.extend(range(segment.start, segment.start + len(segment.token_ids)))
+            for of_group, table in zip(table_starts, segment.tables, strict=True):
+                of_group.extend([len(tables)] * len(segment.token_ids))
                 tables += table
-        end, num_groups = len(token_ids), len(parts["table_starts"])
+        end = len(token_ids)
         parts["token_ids"][:end], parts["positions"][:end] = token_ids, positions
-        parts["token_ids"][end:num_rows] = parts["positions"][end:num_rows] = 0
-        parts["table_starts"][:, :end] = numpy.reshape(table_starts, (-1, num_groups)).repeat(counts, axis=0).T
-        parts["table_starts"][:, end:num_rows] = numpy.arange(len(tables), len(tables) + num_rows - end)
-        tables.extend([self._spare_page] * (num_rows - end))
+        for group, of_group in enumerate(table_starts):
+            parts["table_starts"][group, :end] = of_group
+        if num_rows > end:
+            parts["token_ids"][end:num_rows] = parts["positions"][end:num_rows] = 0
+            parts["table_starts"][:, end:num_rows] = numpy.arange(len(tables), len(tables) + num_rows - end)
+            tables.extend([self._spare_page] * (num_rows - end))
         parts["page_tables"][: len(tables)] = tables
-        parts["sequence_starts"][: len(counts) + 1] = numpy.cumsum([0, *counts])
-        parts["sequence_starts"][len(counts) + 1 :] = end
-        parts["num_sequences"][0] = len(counts)
+        parts["sequence_starts"][: len(starts)], parts["sequence_starts"][len(starts) :] = starts, end
+        parts["num_sequences"][0] = len(starts)
         parts["wants_logits"][:num_rows] = 0
         for turn in turns:
             parts["wants_logits"][turn.rows] = 1
         _write_turn(parts, turns[0] if turns else Turn([], [], []))
-        used = self._offsets["page_tables"] + len(tables)
-        self._buffer[:used].copy_(host[:used], non_blocking=True)
+        copy(self._offsets["page_tables"] + len(tables))
 
     def stage_turn(self, turn: Turn) -> None:
         """A turn after the first."""

@@ -13,7 +13,7 @@ from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import Limits
 from shardstep.engine.core.messages import Plan, Sample, SamplingRule, Segment
-from shardstep.engine.device import CPU, Milestone, host_buffer
+from shardstep.engine.device import CPU, Copier, Milestone, host_buffer
 from shardstep.engine.grammars import Grammars
 from shardstep.engine.graphs import Bucketed, Capture
 from shardstep.engine.inputs import Inputs
@@ -60,16 +60,17 @@ class Runner:
     ) -> None:
         self._cache, self._pace, self._device = cache, pace, kernels.device
         self._max_tokens = max_tokens = limits.max_batch_tokens
-        max_turn = min(max_tokens, _MAX_CPU_TURN if self._device == CPU else _MAX_GPU_TURN)
+        self._max_turn = max_turn = min(max_tokens, _MAX_CPU_TURN if self._device == CPU else _MAX_GPU_TURN)
         self._inputs = inputs = Inputs(limits, cache.shape, spec.max_positions, max_turn, self._device)
         self.logits = group.allocate(max_turn, spec.vocab_size)
         self._last_ids = torch.zeros(max_tokens, dtype=torch.int32, device=self._device)
-        self._picks = [host_buffer(self._device, max_tokens, PICK_SIZE) for _ in range(2)]
         feed = [self._feed_forward] if pace.overlaps else []
         self._mixed = Bucketed(Program([*feed, *model.body(inputs.batch(is_decode=False), cache)]), max_tokens)
         self._decode = Bucketed(Program([*feed, *model.body(inputs.batch(True), cache)]), inputs.max_sequences)
         self._head = Bucketed(Program(model.head(inputs.indices, self.logits)), max_turn)
         self._sampler = Sampler(self.logits, inputs, kernels, group, grammars)
+        hosts = [host_buffer(self._device, max_tokens, PICK_SIZE) for _ in range(2)]
+        self._picks = [(Copier(self._sampler.picks, host), host.numpy()) for host in hosts]
 
     def warm_up(self, capture: Capture | None) -> None:
         """Run steps of every size on padding alone. With `capture`, later steps are padded and replayed."""
@@ -93,7 +94,7 @@ class Runner:
     def launch(self, plan: Plan) -> Launched:
         self._cache.swap_out(plan.swaps_out)
         self._cache.swap_in(plan.swaps_in)
-        queries, size = _list_queries(plan.segments), len(self.logits)
+        queries, size = _list_queries(plan.segments), self._max_turn
         turns = [self._sampler.describe(queries[start : start + size]) for start in range(0, len(queries), size)]
         if plan.segments:
             num_tokens = sum(len(segment.token_ids) for segment in plan.segments)
@@ -101,24 +102,24 @@ class Runner:
             self._inputs.stage(plan.segments, body.padded(num_tokens), turns)
             body(num_tokens)
         self._picks.reverse()
-        picks = self._picks[0]
+        copy_picks, picks = self._picks[0]
         errors: dict[int, str] = {}
         for start, turn in zip(range(0, len(queries), size), turns, strict=True):
             own = slice(start, start + len(turn.rows))
             if start:
                 self._inputs.stage_turn(turn)
             self._head(len(turn.rows))
-            picked, failures = self._sampler.sample(queries[own], turn)
+            failures = self._sampler.sample(queries[own], turn)
             errors |= {start + row: error for row, error in failures.items()}
-            picks[own].copy_(picked, non_blocking=True)
+            copy_picks(len(turn.rows), start)
             if self._pace.overlaps:
-                self._last_ids[own] = picked[:, 0]
+                self._last_ids[own] = self._sampler.picks[: len(turn.rows), 0]
         self._cache.copy(plan.copies)
         done = Milestone(self._device)
 
         def collect() -> list[Sample]:
             done.wait(self._pace.timeout)
-            return read_samples(picks.numpy(), [draw for turn in turns for draw in turn.draws], errors)
+            return read_samples(picks, [draw for turn in turns for draw in turn.draws], errors)
 
         return collect
 

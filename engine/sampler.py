@@ -44,7 +44,7 @@ class Sampler:
     ) -> None:
         self._grammars = grammars
         self._rank, self._size, self._inputs = group.rank, group.size, inputs
-        picks = group.allocate(len(logits), PICK_SIZE, torch.int32)
+        self.picks = picks = group.allocate(len(logits), PICK_SIZE, torch.int32)
         self._buffers = SamplerBuffers(logits, torch.empty_like(logits), inputs.draws, inputs.owners, picks)
         gather = group.gather_rows(picks, inputs.owners, range(group.rank, group.rank + 1))
         self.program = Bucketed(Program([kernels.sample(self._buffers, group.rank), *gather]), len(logits))
@@ -54,8 +54,8 @@ class Sampler:
         owners = [0 if query.segment.rule.runs_on_host else row % self._size for row, query in enumerate(queries)]
         return Turn([query.row for query in queries], [_draw(query) for query in queries], owners)
 
-    def sample(self, queries: list[Query], turn: Turn) -> tuple[Tensor, dict[int, str]]:
-        """The picks for a turn that has been staged, on the device, and the errors of any processors."""
+    def sample(self, queries: list[Query], turn: Turn) -> dict[int, str]:
+        """Fill the first rows of `picks` for a turn that has been staged. Returns the errors of any processors."""
         buffers, count, errors = self._buffers, len(queries), {}
         if rows := [row for row, draw in enumerate(turn.draws) if draw.is_adjusted and turn.owners[row] == self._rank]:
             chosen = upload(numpy.array(rows), buffers.logits.device)
@@ -63,7 +63,7 @@ class Sampler:
             last_ids = self._inputs.token_ids[self._inputs.indices[:count]]
             errors = adjust(buffers.adjusted, {row: queries[row].segment for row in rows}, last_ids, self._grammars)
         self.program(count)
-        return buffers.picks[:count], errors
+        return errors
 
 
 def read_samples(picks: NDArray[numpy.int32], draws: list[Draw], errors: dict[int, str]) -> list[Sample]:

@@ -36,7 +36,7 @@ def sample(backend, logits, rules, given_id=None):
     queries = [Query(segment, 0, given_id) for segment in segments]
     turn = sampler.describe(queries)
     inputs.stage([], 1, [turn])
-    picks, errors = sampler.sample(queries, turn)
+    errors, picks = sampler.sample(queries, turn), sampler.picks
     return read_samples(picks.cpu().numpy(), turn.draws, errors)
 
 
