@@ -60,7 +60,10 @@ def _penalise(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) ->
         table = [(rule.repetition_penalty, rule.presence_penalty, rule.frequency_penalty) for rule in rules]
         with numpy.errstate(over="ignore"):
             factors = numpy.array(table, numpy.float32).T.repeat(list(lengths.values()), axis=1)
-        values, (repetition, presence, frequency) = flat.index_select(0, places), upload(factors, scores.device)
+        values, (repetition, presence, frequency) = (
+            flat.index_select(0, places),
+            upload(factors, scores.device).unbind(),
+        )
         values = values.clamp(max=0) * repetition + values.clamp(min=0) / repetition
         return values - presence * counts.sign() - frequency * counts
 

@@ -89,6 +89,7 @@ class GenerationService:
 async def _timed_writes(context: "Context") -> AsyncIterator[Callable[[pb.Chunk], Awaitable[None]]]:
     """Raises TimeoutError if a write stalls. One timer watches them all, since a timer each would slow every token."""
     loop, began = asyncio.get_running_loop(), math.inf
+    timer: asyncio.TimerHandle
 
     async def write(message: pb.Chunk) -> None:
         nonlocal began

@@ -32,7 +32,7 @@ def test_the_planned_cache_is_the_one_that_a_pool_then_has(plan, pool):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_the_planned_weights_add_up_to_the_checkpoints_matrices(plan, tiny, family):
-    """A pool pads them to whole panels, which adds much to a tiny model."""
+    """A pool pads them to half strips, which adds much to a tiny model."""
     tensors = load_file(f"{tiny(family)}/model.safetensors").values()
     ranks = plan("--tp", 2, "--json", family=family)[1]["ranks"]
     assert sum(rank["weight_bytes"] for rank in ranks) == sum(each.nbytes for each in tensors if each.dim() > 1)

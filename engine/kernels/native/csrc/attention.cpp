@@ -196,8 +196,10 @@ void attend(const Attention &op, Task task, Task next_task) {
     static thread_local Scratch scratch;
     const int group = op.num_heads / op.num_kv_heads, size = op.head_size;
     const History history = history_of(op, task), next = history_of(op, next_task);
-    const long stride = ((history.num_pages * op.page_size / 16 + 2) | 1) * 16;
-    const Rows scores = {scratch.floats(Count * (stride + size) + LANES), stride}, queries = {row_of(scores, Count), size};
+    const long num_keys = op.positions[(task.first_query + Count - 1) / group] + 1 - history.origin;
+    const long stride = (ceil_div(num_keys + LANES, 16) | 1) * 16;
+    const Rows scores = {scratch.floats(Count * (stride + size) + LANES), stride};
+    const Rows queries = {row_of(scores, Count), size};
     Span spans[Count];
     int heads[Count];
     float *outs[Count], factors[Count];
@@ -211,7 +213,7 @@ void attend(const Attention &op, Task task, Task next_task) {
         else memcpy(row_of(queries, i), query, size * 4l);
         if (++member == group) row++, member = 0;
     }
-    score_keys<Format, Count>(history, queries, spans[Count - 1].end, scores);
+    score_keys<Format, Count>(history, queries, num_keys, scores);
     for (int i = 0; i < Count; i++) factors[i] = soften<Format>(history, row_of(scores, i), spans[i], heads[i]);
     for (long first = 0; first < size; first += VECTORS * LANES) {
         Vec sums[Count][VECTORS];

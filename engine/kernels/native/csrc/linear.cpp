@@ -150,7 +150,8 @@ template <class Format>
 void multiply(const Linear &op, Selection rows) {
     const Rows x = prepare_inputs(op, rows, Format::PER_STEP == 2);
     const long depth = op.matrix.depth, row_bytes = ceil_div(depth, Format::PER_STEP) * 4;
-    const long strip_lines = words_per_column(op.matrix) * STRIP_WIDTH / 16, strip_width = STRIP_WIDTH / (op.matrix.is_gated ? 2 : 1);
+    const long strip_lines = words_per_column(op.matrix) * STRIP_WIDTH / 16;  // of the CPU's cache
+    const long strip_width = STRIP_WIDTH / (op.matrix.is_gated ? 2 : 1);
     const int num_strips = ceil_div(op.matrix.width, strip_width), num_tiles = ceil_div(rows.count, TILE_ROWS);
     const int num_blocks = ceil_div(num_tiles, std::max(MIN_BLOCK_TILES, BLOCK_BYTES / (TILE_ROWS * row_bytes)));
     // Rows are dealt out evenly, the first tiles taking one more: a last tile of one row would wait on its own sums.

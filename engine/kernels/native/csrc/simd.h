@@ -163,7 +163,8 @@ INLINE float max_lanes(Vec v) {
 INLINE float max_of(const float *values, long count) {
     Vec most = splat(MINUS_INFINITY);
     long i = 0;
-    for (; i + 2 * LANES <= count; i += 2 * LANES) most = larger(larger(load(values + i), load(values + i + LANES)), most);
+    for (; i + 2 * LANES <= count; i += 2 * LANES)
+        most = larger(larger(load(values + i), load(values + i + LANES)), most);
     each_vector(values + i, count - i, MINUS_INFINITY, [&](long, Vec v) { most = larger(v, most); });
     return max_lanes(most);
 }
