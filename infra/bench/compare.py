@@ -71,12 +71,17 @@ def run(entrant: Entrant, args: argparse.Namespace, workloads: dict[str, Request
 
 def take_turns(
     entrants: list[Entrant], args: argparse.Namespace, workloads: dict[str, Requests], into: Figures
-) -> None:
+) -> list[dict[str, float]]:
+    """Returns the machine's rates at the start of each round: on a shared host they change by the minute."""
+    machines = []
     for repeat in range(args.repeats):
+        machines.append(measure_machine())
+        print(f"run {repeat + 1}: {machines[-1]}", file=sys.stderr)
         for entrant in entrants:
             for name, value in run(entrant, args, workloads) if repeat < (entrant.repeats or args.repeats) else ():
                 print(f"run {repeat + 1}: {entrant.name}, {name}: {value:.1f}", file=sys.stderr)
                 into[entrant.name].setdefault(name, []).append(value)
+    return machines
 
 
 def medians_of(figures: Figures) -> dict[str, dict[str, float]]:
@@ -121,9 +126,9 @@ def main() -> None:
     args = parser.parse_args()
     built = build_workloads(args.model, args.questions, args.examples, args.first_row)
     peers = [Entrant(**peer) for peer in tomllib.loads(args.peers.read_text())["peer"]] if args.peers else []
-    ours, figures, before = Entrant(OURS, "shardstep"), defaultdict(dict), measure_machine()
+    ours, figures = Entrant(OURS, "shardstep"), defaultdict(dict)
     at_once = {name: built[name] for name in ("warmup", *args.only) if name != "poisson"}
-    take_turns([ours, *VARIANTS * args.variants, *peers], args, at_once, figures)
+    machines = take_turns([ours, *VARIANTS * args.variants, *peers], args, at_once, figures)
     medians, names = medians_of(figures), list(dict.fromkeys(peer.name for peer in peers))
     if "poisson" in args.only and (
         capacities := [(medians[n]["chat"], n) for n in names if "chat" in medians.get(n, ())]
@@ -131,7 +136,7 @@ def main() -> None:
         capacity, best = max(capacities)
         timed = {"warmup": built["warmup"], "poisson": with_arrivals(built["poisson"], _POISSON_LOAD * capacity)}
         take_turns([ours, *(peer for peer in peers if peer.name == best)], args, timed, figures)
-    machine = {name: max(value, before[name]) for name, value in measure_machine().items()}
+    machine = {name: statistics.median_high(each[name] for each in machines) for name in machines[0]}
     rated = [name for name in NAMES if name in medians[OURS]]
     print(f"{args.model} in {args.dtype}, on {machine}\n")
     print_table(figures, set(names), {name: find_limit(args.model, args.dtype, built[name], machine) for name in rated})

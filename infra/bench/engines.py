@@ -68,6 +68,18 @@ def follow_by_steps(
 
 
 @contextmanager
+def serving(**options: Any) -> Iterator[tuple[int, str]]:
+    """The process id and the address of a `shardstep serve` with those options."""
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    command = [Path(sys.executable).with_name("shardstep"), "serve", "--port=0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.pid, next(line.split()[-1] for line in server.stderr if "Serving on" in line)
+        finally:
+            server.terminate()
+
+
+@contextmanager
 def shardstep_engine(
     model: str, dtype: str, over_grpc: bool = False, sampling: dict[str, Any] | None = None, **options: Any
 ) -> Iterator[Engine]:
@@ -82,14 +94,7 @@ def shardstep_engine(
 
     with ExitStack() as stack:
         if over_grpc:
-            flags = [
-                f"--{name.replace('_', '-')}={value}"
-                for name, value in {"model": model, "dtype": dtype, **options}.items()
-            ]
-            command = [Path(sys.executable).with_name("shardstep"), "serve", "--port=0", *flags]
-            server = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
-            stack.callback(server.terminate)
-            address = next(line.split()[-1] for line in server.stderr if "Serving on" in line)
+            _, address = stack.enter_context(serving(model=model, dtype=dtype, **options))
         pool = stack.enter_context(
             shardstep.Client(address) if over_grpc else shardstep.Pool(model, dtype=dtype, **options)
         )

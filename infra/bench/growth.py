@@ -7,12 +7,15 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
 
-from shardstep import Pool, Sampling
+from engines import serving
+from shardstep import Client, Pool, Sampling
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FUSSY = {"stop": ["\n\nQuestion:", "the end of it"], "repetition_penalty": 1.1, "frequency_penalty": 0.1, "seed": 1}
@@ -26,11 +29,13 @@ class Job:
     running: int
     pages: int = 100_000
     sampling: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
+    over_grpc: bool = False
 
 
 JOBS = [
     *(Job(f"{count:,} waiting, 32 running", count, 16, 32) for count in (1000, 10_000)),
     *(Job(f"{count:,} running", count, 200, count) for count in (100, 1000)),
+    Job("100 running, over gRPC", 100, 200, 100, over_grpc=True),
     *(Job(f"A cache of {count:,} pages", 256, 400, 256, count) for count in (100_000, 1_000_000)),
     *(Job(f"{count:,} tokens, stop strings and penalties", 8, count, 8, sampling=_FUSSY) for count in (800, 8000)),
 ]
@@ -47,9 +52,21 @@ def save_model(folder: str) -> None:
     transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
 
 
-def run(pool: Pool, job: Job, repeat: int) -> list[float]:
-    """Microseconds a token on the clock, in the rank and in the driver."""
-    processes = [psutil.Process(pool.status().workers[0].pid), psutil.Process()]
+@contextmanager
+def started(folder: str, job: Job) -> Iterator[tuple[Pool | Client, int | None]]:
+    """Also yields the driver's process id, unless it is this process."""
+    options = {"max_batch_requests": job.running, "max_batch_tokens": 2048, "cache_tokens": 16 * job.pages}
+    options |= {"model": folder, "cpus_per_rank": 1, "page_size": 16}
+    if job.over_grpc:
+        with serving(**options) as (pid, address), Client(address) as client:
+            yield client, pid
+    else:
+        with Pool(**options) as pool:
+            yield pool, None
+
+
+def run(pool: Pool | Client, processes: list[psutil.Process], job: Job, repeat: int) -> list[float]:
+    """Microseconds a token on the clock, and in each process."""
 
     def clocks() -> list[float]:
         return [time.perf_counter(), *(sum(process.cpu_times()[:2]) for process in processes)]
@@ -73,13 +90,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder)
         for job in JOBS:
-            sizes = {"max_batch_requests": job.running, "max_batch_tokens": 2048, "cache_tokens": 16 * job.pages}
-            with Pool(folder, cpus_per_rank=1, page_size=16, **sizes) as pool:
-                processes = [psutil.Process(pool.status().workers[0].pid), psutil.Process()]
+            with started(folder, job) as (pool, driver):
+                processes = [psutil.Process(pool.status().workers[0].pid), psutil.Process(driver)]
                 idle = [process.memory_info().rss for process in processes]
-                times = map(
-                    statistics.median, zip(*(run(pool, job, turn) for turn in range(args.repeats)), strict=True)
-                )
+                runs = [run(pool, processes, job, turn) for turn in range(args.repeats)]
+                times = map(statistics.median, zip(*runs, strict=True))
                 growth = [process.memory_info().rss - size for process, size in zip(processes, idle, strict=True)]
                 cells = [*(f"{each:.1f}" for each in times), *(f"{size / 2**20:.0f}" for size in (idle[0], *growth))]
                 print(f"| {job.title} | {' | '.join(cells)} |", flush=True)
