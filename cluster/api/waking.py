@@ -4,7 +4,8 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from weakref import WeakKeyDictionary
+from functools import partial
+from weakref import WeakValueDictionary
 
 Call = Callable[[], object]
 
@@ -12,18 +13,19 @@ Call = Callable[[], object]
 class _Mailbox:
     """A step wakes all its streams at once. Each wake-up of the loop costs a system call and a turn of the GIL."""
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
         self._calls: deque[Call] = deque()
         self._is_announced = False
 
-    def post(self, loop: asyncio.AbstractEventLoop, call: Call) -> None:
-        if loop.is_closed():
+    def post(self, call: Call) -> None:
+        if self._loop.is_closed():
             return
         self._calls.append(call)
         if not self._is_announced:
             self._is_announced = True
             with suppress(RuntimeError):  # The loop has just closed, so nobody is waiting.
-                loop.call_soon_threadsafe(self._deliver)
+                self._loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
         self._is_announced = False
@@ -31,11 +33,10 @@ class _Mailbox:
             self._calls.popleft()()
 
 
-_mailboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox] = WeakKeyDictionary()
+_mailboxes: WeakValueDictionary[asyncio.AbstractEventLoop, _Mailbox] = WeakValueDictionary()
 
 
 def from_any_thread(call: Call) -> Call:
     """A function that any thread may call, to have the running loop make that call."""
     loop = asyncio.get_running_loop()
-    mailbox = _mailboxes.setdefault(loop, _Mailbox())
-    return lambda: mailbox.post(loop, call)
+    return partial(_mailboxes.setdefault(loop, _Mailbox(loop)).post, call)
