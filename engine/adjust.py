@@ -60,10 +60,8 @@ def _penalise(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) ->
         table = [(rule.repetition_penalty, rule.presence_penalty, rule.frequency_penalty) for rule in rules]
         with numpy.errstate(over="ignore"):
             factors = numpy.array(table, numpy.float32).T.repeat(list(lengths.values()), axis=1)
-        values, (repetition, presence, frequency) = (
-            flat.index_select(0, places),
-            upload(factors, scores.device).unbind(),
-        )
+        repetition, presence, frequency = upload(factors, scores.device).unbind()
+        values = flat.index_select(0, places)
         values = values.clamp(max=0) * repetition + values.clamp(min=0) / repetition
         return values - presence * counts.sign() - frequency * counts
 
@@ -74,8 +72,8 @@ def _penalise(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) ->
         earlier = counts.new_zeros(len(last_ids)).index_add_(0, rows, counts * (places % width == last_ids[rows]))
         lasts = own * width + last_ids[own]
         changes.append((lasts, penalised(lasts, earlier[own] + 1, dict.fromkeys(ahead, 1))))
-    for places, values in changes:
-        flat.scatter_(0, places, values)
+    for change in changes:
+        flat.scatter_(0, *change)
 
 
 def _process(row: Tensor, segment: Segment) -> str | None:

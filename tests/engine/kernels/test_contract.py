@@ -96,6 +96,13 @@ def test_linear_fuses_norm_bias_activation_and_gate(backend, dtype, rows):
         assert_close(out, FORMULAS[activation](gate) * (gated if is_gated else 1), rounds_inputs(backend, dtype))
 
 
+@pytest.mark.parametrize("backend", NATIVE)
+def test_an_activation_keeps_its_precision_far_from_zero(backend):
+    kernels, x, out = make_kernels(backend, "float32"), torch.linspace(-60, 60, 5000)[:, None], torch.empty(5000, 1)
+    kernels.linear(x, kernels.pack(torch.ones(1, 1)), out, activation=Activation("silu"))(5000)
+    torch.testing.assert_close(out.double(), functional.silu(x.double()), atol=0, rtol=5e-7)
+
+
 @exact_backends
 def test_linear_gives_the_same_bits_for_any_rows_columns_and_threads(backend, dtype):
     x, weight, norm, silu = torch.randn(50, 1411), torch.randn(150, 1411), random_norm(1411, True), Activation("silu")

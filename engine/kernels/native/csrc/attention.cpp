@@ -180,7 +180,7 @@ float soften(const History &history, float *row, Span span, int head) {
     const float most = max_of(scores, count);
     if constexpr (Format::PER_STEP == 2) {
         const long first = span.first + first_half<Format>(history);
-        uint16_t *halves = (uint16_t *)row + first;
+        uint16_t *halves = (uint16_t *)row + first;  // Half as wide as scores, so they overwrite only those read.
         total = exponentiate(scores, count, most, scale, [=](long i, Vec weights) { store_bf16(halves + i, weights); });
         if (first % 2) halves[-1] = 0;
         halves[count] = 0;
@@ -197,6 +197,7 @@ void attend(const Attention &op, Task task, Task next_task) {
     const int group = op.num_heads / op.num_kv_heads, size = op.head_size;
     const History history = history_of(op, task), next = history_of(op, next_task);
     const long num_keys = op.positions[(task.first_query + Count - 1) / group] + 1 - history.origin;
+    // Room for a last vector, and an odd number of cache lines, which spreads the rows over the L1 cache.
     const long stride = (ceil_div(num_keys + LANES, 16) | 1) * 16;
     const Rows scores = {scratch.floats(Count * (stride + size) + LANES), stride};
     const Rows queries = {row_of(scores, Count), size};

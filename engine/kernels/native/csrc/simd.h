@@ -169,17 +169,25 @@ INLINE float max_of(const float *values, long count) {
     return max_lanes(most);
 }
 
-// 2^x for x up to 127, to about two ulps. Below 1e-30 it is zero, which keeps slow denormals out of later products.
-INLINE Vec power_of_two(Vec x) {
-    // x = n + r. Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with an exponent's bias.
-    const Vec shifted = x + 12583039.0f, r = x - (shifted - 12583039.0f);
-    Vec series = splat(0.00132647271f);  // The polynomial with the least relative error for r within a half of zero.
+// Adding this (1.5 * 2^23, and an exponent's bias) rounds to an integer, and leaves that in the low bits.
+constexpr float ROUNDER = 12582912.0f + 127;
+
+// 2^(n + r) to about two ulps, from n + ROUNDER and an r within a half of zero.
+INLINE Vec power_of_two(Vec shifted, Vec r) {
+    Vec series = splat(0.00132647271f);  // The polynomial with the least relative error there.
     constexpr float rest[] = {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
     UNROLL for (int i = 0; i < 5; i++) series = multiply_add(series, r, splat(rest[i]));
-    return select(x < -100.0f, Vec{}, series * (Vec)((Words)shifted << 23));
+    return series * (Vec)((Words)shifted << 23);
 }
 
-INLINE Vec exponential(Vec x) { return power_of_two(select(x > 88.0f, splat(88.0f), x) * LOG2_E); }
+// Below 1e-30 it is zero, which keeps slow denormals out of later products.
+INLINE Vec exponential(Vec x) {
+    const Vec clamped = select(x > 88.0f, splat(88.0f), x);
+    const Vec shifted = multiply_add(clamped, splat(LOG2_E), splat(ROUNDER)), n = shifted - ROUNDER;
+    // x - n ln 2, with ln 2 in two parts so that a large x loses nothing.
+    const Vec rest = multiply_add(n, splat(-3.19461849e-5f), multiply_add(n, splat(-0.693115234375f), clamped));
+    return select(x < -69.0f, Vec{}, power_of_two(shifted, rest * LOG2_E));
+}
 
 // limit * tanh(x / limit). Near zero, where 1 - e^-2u would cancel, it is tanh's series.
 INLINE Vec soft_cap(Vec x, float limit) {
@@ -192,11 +200,13 @@ INLINE Vec soft_cap(Vec x, float limit) {
 }
 
 // Call put(index, vector) with e^((values - most) * scale), padded with zeros to whole vectors. Returns the sum.
+// It is quicker than `exponential`, and each weight is still within two ulps of the largest, which is 1.
 template <class Put>
 INLINE float exponentiate(const float *values, long count, float most, float scale, const Put &put) {
     Vec total = {};
     each_vector(values, count, MINUS_INFINITY, [&](long i, Vec v) {
-        const Vec weights = power_of_two((v - most) * (scale * LOG2_E));
+        const Vec power = (v - most) * (scale * LOG2_E), shifted = power + ROUNDER;
+        const Vec weights = select(power < -100.0f, Vec{}, power_of_two(shifted, power - (shifted - ROUNDER)));
         put(i, weights);
         total += weights;
     });

@@ -10,7 +10,7 @@ inline long words_per_column(const Matrix &matrix) { return ceil_div(matrix.dept
 
 struct Strip {
     const uint32_t *words;
-    long width;
+    long width;  // Half of STRIP_WIDTH for a last strip whose columns fit in that.
 
     Strip(const Matrix &matrix, long index) : words(matrix.words + index * STRIP_WIDTH * words_per_column(matrix)) {
         const long columns_left = matrix.width * (matrix.is_gated ? 2 : 1) - index * STRIP_WIDTH;
