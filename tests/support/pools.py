@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import uvloop
 
 from shardstep import Sampling
 from shardstep.cluster.serving.doors import Doors
@@ -78,7 +79,7 @@ def serving(pool, **doors):
         await server.start()
         return server
 
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     server = asyncio.run_coroutine_threadsafe(start(), loop).result()

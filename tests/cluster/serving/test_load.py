@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -86,6 +87,21 @@ def test_a_reader_that_stops_delays_nobody_and_later_gets_the_rest_in_few_chunks
         wait_until(lambda: is_empty(pool))
         chunks = [first, *call]
     assert sum(len(chunk.token_ids) for chunk in chunks) == 800 and len(chunks) < 100
+
+
+def test_only_a_write_counts_as_a_stall_and_not_the_wait_for_a_token(monkeypatch):
+    monkeypatch.setattr(rpc_service, "STALLED_READER_SECONDS", 0.02)
+    unread = asyncio.Queue(2)
+
+    async def stream():
+        async with rpc_service._timed_writes(SimpleNamespace(write=unread.put)) as write:
+            for number in range(3):
+                await asyncio.sleep(0.1)
+                await write(number)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(stream())
+    assert unread.full()
 
 
 def test_a_reader_that_never_returns_is_dropped(service, monkeypatch):
