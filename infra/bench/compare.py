@@ -1,11 +1,13 @@
 """Run the workloads through `Pool` and through its peers, in turns, print the medians and draw them.
 
-Each run starts a fresh engine, so that no prefix cache remembers a prompt. docs/performance.md has the set-up.
+Each run starts a fresh engine, so that no prefix cache remembers an earlier run.
+docs/performance.md has the set-up.
 """
 
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -64,7 +66,8 @@ def run(entrant: Entrant, args: argparse.Namespace, workloads: dict[str, Request
     command = [entrant.python, str(Path(__file__).with_name("engines.py"))]
     done = subprocess.run(command, input=job, capture_output=True, text=True, env=os.environ | _QUIET, check=False)
     if done.returncode:
-        print(f"{entrant.name} failed:\n{done.stderr[-2000:]}", file=sys.stderr)
+        # A table without it would overstate the lead.
+        raise SystemExit(f"{done.stderr[-2000:]}\n{entrant.name} failed, as above. Mend it, or leave it out.")
     lines = [line for line in done.stdout.splitlines() if line.startswith(RESULT_MARK)]
     return [tuple(json.loads(line.removeprefix(RESULT_MARK))) for line in lines]
 
@@ -111,6 +114,23 @@ def print_table(figures: Figures, peers: set[str], limits: dict[str, float]) -> 
     )
 
 
+def read_peers(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Entrant]:
+    """Also refuses what would otherwise fail only after minutes."""
+    for path in filter(None, (args.questions, args.examples, args.peers)):
+        if not path.is_file():
+            parser.error(f"there is no file {path}")
+    peers = [Entrant(**peer) for peer in tomllib.loads(args.peers.read_text())["peer"]] if args.peers else []
+    for peer in peers:
+        for program in (peer.python, peer.settings.get("server", peer.python)):
+            if not shutil.which(program):
+                parser.error(f"{peer.name} is not set up in this folder: there is no {program}")
+    if args.repeats < 1:
+        parser.error("--repeats must be 1 or more")
+    if "poisson" in args.only and "chat" not in args.only:
+        parser.error("poisson needs chat, which sets its pace")
+    return peers
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path, help="JSON Lines with question and answer: 169 rows or more")
@@ -124,8 +144,8 @@ def main() -> None:
     parser.add_argument("--first-row", type=int, default=0)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     args = parser.parse_args()
+    peers = read_peers(parser, args)
     built = build_workloads(args.model, args.questions, args.examples, args.first_row)
-    peers = [Entrant(**peer) for peer in tomllib.loads(args.peers.read_text())["peer"]] if args.peers else []
     ours, figures = Entrant(OURS, "shardstep"), defaultdict(dict)
     at_once = {name: built[name] for name in ("warmup", *args.only) if name != "poisson"}
     machines = take_turns([ours, *VARIANTS * args.variants, *peers], args, at_once, figures)
@@ -136,6 +156,8 @@ def main() -> None:
         capacity, best = max(capacities)
         timed = {"warmup": built["warmup"], "poisson": with_arrivals(built["poisson"], _POISSON_LOAD * capacity)}
         take_turns([ours, *(peer for peer in peers if peer.name == best)], args, timed, figures)
+    elif "poisson" in args.only:
+        print("poisson is left out: no peer ran chat, which sets its pace.", file=sys.stderr)
     machine = {name: statistics.median_high(each[name] for each in machines) for name in machines[0]}
     rated = [name for name in NAMES if name in medians[OURS]]
     print(f"{args.model} in {args.dtype}, on {machine}\n")

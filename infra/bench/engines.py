@@ -3,6 +3,7 @@
 Reads a JSON job from standard input and prints a JSON line a figure. Loading and warm-up are not timed.
 """
 
+import argparse
 import json
 import math
 import os
@@ -74,7 +75,13 @@ def serving(**options: Any) -> Iterator[tuple[int, str]]:
     command = [Path(sys.executable).with_name("shardstep"), "serve", "--port=0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield server.pid, next(line.split()[-1] for line in server.stderr if "Serving on" in line)
+            for line in server.stderr:
+                if "Serving on" in line:
+                    break
+                print(line, end="", file=sys.stderr)
+            else:
+                raise SystemExit("The server did not start.")
+            yield server.pid, line.split()[-1]
         finally:
             server.terminate()
 
@@ -192,7 +199,7 @@ def llama_cpp_engine(model: str, dtype: str, server: str, slots: int, flags: str
 
 
 @contextmanager
-def openvino_engine(model: str, dtype: str, compute: str | None = None) -> Iterator[Engine]:
+def openvino_engine(model: str, dtype: str, compute: str | None = None, step_tokens: int = 256) -> Iterator[Engine]:
     """`model` is an exported folder. The cache's precision is set because the default is 8-bit, which is other work."""
     import numpy
     import openvino
@@ -200,6 +207,7 @@ def openvino_engine(model: str, dtype: str, compute: str | None = None) -> Itera
 
     scheduler, short = genai.SchedulerConfig(), dtype.replace("float", "f")
     scheduler.cache_size, scheduler.enable_prefix_caching = 2, True
+    scheduler.max_num_batched_tokens = step_tokens
     properties = {"INFERENCE_PRECISION_HINT": compute or short, "KV_CACHE_PRECISION": short}
     pipeline, handles, ids = genai.ContinuousBatchingPipeline(model, scheduler, "CPU", properties), {}, count(1 << 20)
 
@@ -249,6 +257,7 @@ def measure(engine: Engine, name: str, requests: Requests) -> tuple[list[int], d
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     job = json.load(sys.stdin)
     workloads = job["workloads"]
     with ENGINES[job["engine"]](**job["settings"]) as engine:

@@ -30,23 +30,34 @@ class Job:
     pages: int = 100_000
     sampling: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
     over_grpc: bool = False
+    vocabulary: int = 1024
+    fills_cache: bool = False
+    """With other prompts first, so that the job evicts from a full prefix index. Small pages make that quick."""
+
+    @property
+    def page_size(self) -> int:
+        return 2 if self.fills_cache else 16
 
 
 JOBS = [
     *(Job(f"{count:,} waiting, 32 running", count, 16, 32) for count in (1000, 10_000)),
     *(Job(f"{count:,} running", count, 200, count) for count in (100, 1000)),
     Job("100 running, over gRPC", 100, 200, 100, over_grpc=True),
-    *(Job(f"A cache of {count:,} pages", 256, 400, 256, count) for count in (100_000, 1_000_000)),
-    *(Job(f"{count:,} tokens, stop strings and penalties", 8, count, 8, sampling=_FUSSY) for count in (800, 8000)),
+    *(Job(f"A full cache of {n:,} pages", 256, 200, 256, n, fills_cache=True) for n in (100_000, 1_000_000)),
+    # Penalties cost in proportion to the distinct tokens so far, which a small vocabulary would cap.
+    *(
+        Job(f"{n:,} tokens, stop strings and penalties", 8, n, 8, sampling=_FUSSY, vocabulary=49152)
+        for n in (800, 8000)
+    ),
 ]
 
 
-def save_model(folder: str) -> None:
+def save_model(folder: str, vocabulary: int) -> None:
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.MistralConfig(
-        vocab_size=1024, sliding_window=64, num_key_value_heads=1, max_position_embeddings=8192, **sizes
+        vocab_size=vocabulary, sliding_window=64, num_key_value_heads=1, max_position_embeddings=8192, **sizes
     )
     transformers.MistralForCausalLM(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
@@ -55,8 +66,8 @@ def save_model(folder: str) -> None:
 @contextmanager
 def started(folder: str, job: Job) -> Iterator[tuple[Pool | Client, int | None]]:
     """Also yields the driver's process id, unless it is this process."""
-    options = {"max_batch_requests": job.running, "max_batch_tokens": 2048, "cache_tokens": 16 * job.pages}
-    options |= {"model": folder, "cpus_per_rank": 1, "page_size": 16}
+    options = {"max_batch_requests": job.running, "max_batch_tokens": 2048, "cache_tokens": job.page_size * job.pages}
+    options |= {"model": folder, "cpus_per_rank": 1, "page_size": job.page_size}
     if job.over_grpc:
         with serving(**options) as (pid, address), Client(address) as client:
             yield client, pid
@@ -88,11 +99,14 @@ def main() -> None:
         + "|"
     )
     with tempfile.TemporaryDirectory() as folder:
-        save_model(folder)
         for job in JOBS:
+            save_model(folder, job.vocabulary)
             with started(folder, job) as (pool, driver):
                 processes = [psutil.Process(pool.status().workers[0].pid), psutil.Process(driver)]
                 idle = [process.memory_info().rss for process in processes]
+                if job.fills_cache:
+                    count = job.pages * job.page_size // 1000 + 1
+                    pool.generate([[n // 1000, n % 1000] * 500 for n in range(count)], Sampling(max_tokens=1))
                 runs = [run(pool, processes, job, turn) for turn in range(args.repeats)]
                 times = map(statistics.median, zip(*runs, strict=True))
                 growth = [process.memory_info().rss - size for process, size in zip(processes, idle, strict=True)]
