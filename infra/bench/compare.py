@@ -164,7 +164,8 @@ def main() -> None:
     print_table(figures, set(names), {name: find_limit(args.model, args.dtype, built[name], machine) for name in rated})
     if args.chart:
         title = f"Output tokens a second: {Path(args.model).name} in {args.dtype}, on {machine['threads']} cores"
-        args.chart.write_text(draw(title, {name: medians[name] for name in (OURS, *names) if name in medians}, rated))
+        drawn = {name: medians[name] for name in (OURS, *names) if medians.get(name, {}).keys() & rated}
+        args.chart.write_text(draw(title, drawn, rated))
 
 
 if __name__ == "__main__":
