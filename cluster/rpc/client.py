@@ -144,9 +144,8 @@ def _record(message: pb.Chunk, feed: Feed) -> None:
         log = logs[message.index]
         log.texts.append(message.text)
         log.token_ids += message.token_ids
-        if logprobs := message.logprobs:
-            log.logprobs += logprobs
-            log.top_logprobs += map(convert.alternatives_from_proto, message.top_logprobs)
+        log.logprobs += message.logprobs
+        log.top_logprobs += map(convert.alternatives_from_proto, message.top_logprobs)
         log.timestamps += message.timestamps
         log.finish_reason = reason or None
         if message.HasField("usage"):
