@@ -161,7 +161,7 @@ def paged_attention(kernels, layer, sequences, page_size, chunk, rotates=False, 
     """Feed `chunk` tokens of every sequence a step, through shuffled pages that start out as NaN."""
     counts = [-(-len(qkv) // page_size) for qkv in sequences]
     page_bytes = layer.num_kv_heads * kernels.page_bytes(layer.head_size, page_size)
-    pages = torch.full((sum(counts) * page_bytes + 64,), 0xFF, dtype=torch.uint8)[:-64].view(-1, page_bytes)
+    pages = torch.full((sum(counts) * page_bytes + 256,), 0xFF, dtype=torch.uint8)[:-256].view(-1, page_bytes)
     tables, outs = torch.randperm(sum(counts), dtype=torch.int32), [[] for _ in sequences]
     longest = max(map(len, sequences))
     for start, end in itertools.pairwise([0, *range(first_chunk or chunk, longest + chunk, chunk)]):

@@ -67,7 +67,7 @@ int rotary(const void *args, int rows);
 // Normalise and rotate the queries and keys of qkv in place, write keys and values to the cache, and attend.
 // The cache is [page][kv head][keys | values] in 32-bit words. Keys are [dimension][token] and values are
 // [token][dimension]; in bf16 a word holds two consecutive entries of the outer axis, as in a Matrix.
-// Vector loads may run up to 64 bytes past the last page.
+// Vector loads may run up to 256 bytes past the last page.
 typedef struct {
     Rows qkv, out, rotation;
     uint32_t *cache;

@@ -4,7 +4,7 @@
 // tokens. For each query it finds all scores, then their softmax, then the weighted values in order of position. No
 // step of that depends on the other queries, on the page size or on how the prompt was cut into chunks.
 //
-// Decode is bound by memory. So the scores fetch the values, and the values fetch the keys of the next task.
+// Decode is bound by memory, and a long prefill by the outer caches. So the tiles fetch what is read some pages later.
 #include <algorithm>
 #include <vector>
 
@@ -13,6 +13,8 @@
 #include "tile.h"
 
 namespace {
+
+constexpr long LEAD_BYTES = 8 << 10;  // how far ahead the tiles fetch
 
 // One sequence's keys and values for one KV head.
 struct History {
@@ -38,12 +40,33 @@ struct Task {
 
 int first_seen(const Attention &op, int row) { return op.window ? std::max(op.positions[row] - op.window + 1, 0) : 0; }
 
-// From the first page that the task's first query sees.
+// From the first page that the task's first query sees, to the last that its last one does.
 History history_of(const Attention &op, Task task) {
-    const int row = task.first_query / (op.num_heads / op.num_kv_heads), first_page = first_seen(op, row) / op.page_size;
-    const long num_pages = op.positions[row] / op.page_size + 1 - first_page;
+    const int group = op.num_heads / op.num_kv_heads, row = task.first_query / group;
+    const int last_row = (task.first_query + task.num_queries - 1) / group;
+    const long first_page = first_seen(op, row) / op.page_size;
+    const long num_pages = op.positions[last_row] / op.page_size + 1 - first_page;
     return {op, op.page_tables + op.table_starts[row] + first_page, task.kv_head, first_page * op.page_size, num_pages};
 }
+
+// What a task reads, in order and in one list: the keys of each page, the values of each, the next task's first keys.
+struct Itinerary {
+    const uint32_t *const *keys, *const *values;
+    long lead;  // Whoever reads an entry fetches the one that comes this much later.
+
+    Itinerary(const History &history, const History &next) {
+        static thread_local std::vector<const uint32_t *> list;
+        const long count = history.num_pages;
+        lead = std::min(count, ceil_div(LEAD_BYTES, history.op.key_words * 4l));
+        list.resize(2 * count + lead);
+        const uint32_t **entries = list.data();
+        for (long page = 0; page < count; page++)
+            entries[page] = history.keys(page), entries[count + page] = history.values(page);
+        for (long page = 0; page < lead; page++)
+            entries[2 * count + page] = next.keys(std::min(page, next.num_pages - 1));
+        keys = entries, values = entries + count;
+    }
+};
 
 void rotate(float *__restrict head, const float *__restrict rotation, int half) {
     for (int i = 0; i < half; i++) {
@@ -92,21 +115,25 @@ void write_token(const Attention &op, int row) {
 
 // Lanes past the end of a page hold rubbish: the next page's scores overwrite it, or it lies past the last key.
 template <class Format, int Count>
-__attribute__((noinline)) void score_keys(const History &history, Rows queries, long num_keys, Rows scores) {
+__attribute__((noinline)) void score_keys(const Attention &op, Itinerary pages, Rows queries, long num_keys,
+                                          Rows scores) {
     constexpr int VECTORS = tile_vectors(Count);
-    const Attention &op = history.op;
-    const long page_size = op.page_size, key_words = op.key_words;
+    const long page_size = op.page_size;
     for (long page = 0, slot = 0; page * page_size + slot < num_keys;) {
-        const uint32_t *columns[VECTORS];
+        const uint32_t *columns[VECTORS], *later[VECTORS];
         long starts[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) {
             starts[v] = page * page_size + slot;
-            columns[v] = starts[v] < num_keys ? history.keys(page) + slot : history.keys(0);
+            const long own = starts[v] < num_keys ? page : 0;
+            columns[v] = pages.keys[own] + slot, later[v] = pages.keys[own + pages.lead] + slot;
             if ((slot += LANES) >= page_size) page++, slot = 0;
         }
         Tile<Format, Count, VECTORS> tile;
-        const auto fetch_values = [&](const uint32_t *keys) { fetch(keys + key_words); };
-        tile.accumulate(queries.data, queries.stride, columns, page_size, op.head_size, fetch_values);
+        // Vectors narrower than a line are told of together, but each may lie in a page of its own.
+        const auto fetch_later = [&](int first, long offset) {
+            UNROLL for (int v = first; v < std::min(first + 16 / LANES, VECTORS); v++) fetch(later[v] + offset);
+        };
+        tile.accumulate(queries.data, queries.stride, columns, page_size, op.head_size, fetch_later);
         UNROLL for (int v = 0; v < VECTORS; v++)
             UNROLL for (int i = 0; i < Count; i++)
                 if (starts[v] < num_keys) store(row_of(scores, i) + starts[v], tile.sums[i][v]);
@@ -117,53 +144,83 @@ __attribute__((noinline)) void score_keys(const History &history, Rows queries, 
 template <class Format>
 long first_half(const History &history) { return history.origin % Format::PER_STEP; }
 
-// The weighted values of dimensions `first` onwards, as many as a tile holds.
-template <class Format, int Count>
-__attribute__((noinline)) void sum_values(const History &history, const History &next, Rows weights, const Span *spans,
-                                          long first, Vec (*sums)[tile_vectors(Count)]) {
-    constexpr int VECTORS = tile_vectors(Count), STEP = Format::PER_STEP;
-    const long page_size = history.op.page_size, size = history.op.head_size, shift = first_half<Format>(history);
-    long offsets[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) offsets[v] = first + v * LANES < size ? first + v * LANES : 0;
-    // Keys that only some queries see go step by step. A weight of zero would not hide them: zero times NaN is NaN.
-    const auto add_alone = [&](int i, long from, long to) {
-        for (long step = (from + shift) / STEP, key = from; key < to; step++) {
-            Words values[VECTORS] = {};
-            for (; key < to && (key + shift) / STEP == step; key++) {
-                const uint32_t slot = (uint32_t)key % (uint32_t)page_size, page = (uint32_t)key / (uint32_t)page_size;
-                UNROLL for (int v = 0; v < VECTORS; v++) {
-                    const Vec words = load(history.values(page) + slot / Format::PER_WORD * size + offsets[v]);
-                    const Vec value = Format::PER_WORD == 2 ? Bf16::unpack(words, slot % 2) : words;
-                    values[v] |= (Words)value >> (STEP == 2 && (key + shift) % 2 == 0 ? 16 : 0);
-                }
-            }
-            UNROLL for (int v = 0; v < VECTORS; v++)
-                sums[i][v] = Format::add_product(splat(row_of(weights, i)[step]), (Vec)values[v], sums[i][v]);
+// Add the weighted values of some keys to one query's sums, step by step.
+template <class Format>
+void add_alone(const History &history, const float *weights, Span keys, float *sums) {
+    constexpr int STEP = Format::PER_STEP;
+    const long size = history.op.head_size, shift = first_half<Format>(history);
+    const uint32_t page_size = history.op.page_size;
+    for (uint32_t key = keys.first; key < keys.end;) {
+        const long step = (key + shift) / STEP;
+        struct { const uint32_t *words; int half; } parts[STEP] = {};
+        for (; key < keys.end && (key + shift) / STEP == step; key++) {
+            const int slot = key % page_size;
+            parts[(key + shift) % STEP] = {history.values(key / page_size) + slot / Format::PER_WORD * size, slot % 2};
         }
-    };
-    // The keys that all see, from the start of a word and in whole steps. Odd pages would part a step's keys.
-    const long latest = page_size % STEP ? spans[Count - 1].end : spans[Count - 1].first;
-    const long from = latest + latest % page_size % Format::PER_WORD, to = std::max(from, spans[0].end / STEP * STEP);
-    for (int i = 0; i < Count; i++) {
-        for (int v = 0; v < VECTORS; v++) sums[i][v] = Vec{};
-        add_alone(i, spans[i].first, std::min(from, spans[i].end));
+        for (long d = 0; d < size; d += LANES) {
+            Words values = {};
+            UNROLL for (int i = 0; i < STEP; i++) {
+                if (!parts[i].words) continue;
+                const Vec words = load(parts[i].words + d);
+                const Vec value = Format::PER_WORD == 2 ? Bf16::unpack(words, parts[i].half) : words;
+                values |= (Words)value >> (i + 1 < STEP ? 16 : 0);
+            }
+            store(sums + d, Format::add_product(splat(weights[step]), (Vec)values, load(sums + d)));
+        }
     }
+}
+
+// Rows of words of values, each with what is fetched beside it. Listing them spares the tiles the edges of pages, and
+// so few stay in the L1 cache for all passes over their dimensions.
+struct Run {
+    static constexpr long MOST = 32;
+    long count = 0;
+    struct { const uint32_t *own, *later; } rows[MOST];
+};
+
+// Add a run's weighted values to the sums of all queries, in dimensions `first` onwards, as many as a tile holds.
+// Those past the head's size get rubbish.
+template <class Format, int Count>
+__attribute__((noinline)) void add_together(const Run &run, Rows weights, long first, Rows sums) {
+    constexpr int VECTORS = tile_vectors(Count);
     Tile<Format, Count, VECTORS> tile;
-    UNROLL for (int i = 0; i < Count; i++)
-        UNROLL for (int v = 0; v < VECTORS; v++) tile.sums[i][v] = sums[i][v];
-    for (long key = from, page = from / page_size, slot = from % page_size; key < to; page++, slot = 0) {
-        const long count = std::min(page_size - slot, to - key);
+    UNROLL for (int v = 0; v < VECTORS; v++)
+        UNROLL for (int i = 0; i < Count; i++) tile.sums[i][v] = load(row_of(sums, i) + first + v * LANES);
+    const auto *row = run.rows, *end = row + run.count;
+    do {
         const uint32_t *columns[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++)
-            columns[v] = history.values(page) + slot / Format::PER_WORD * size + offsets[v];
-        const long to_next = page < next.num_pages ? next.keys(page) - history.values(page) : 0;
-        const auto fetch_next_keys = [&](const uint32_t *values) { fetch(values + to_next); };
-        tile.accumulate(weights.data + key / STEP, weights.stride, columns, size, count, fetch_next_keys);
-        key += count;
+        UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = row->own + first + v * LANES;
+        UNROLL for (int v = 0; v < VECTORS; v += 16 / LANES) fetch(row->later + first + v * LANES);
+        tile.add_word(weights.data, weights.stride, columns, 0);
+        weights.data += tile.STEPS;
+    } while (++row < end);
+    UNROLL for (int v = 0; v < VECTORS; v++)
+        UNROLL for (int i = 0; i < Count; i++) store(row_of(sums, i) + first + v * LANES, tile.sums[i][v]);
+}
+
+// Keys that only some queries see are added alone. A weight of zero would not hide them: zero times NaN is NaN.
+template <class Format, int Count>
+void sum_values(const History &history, Itinerary pages, Rows weights, const Span *spans, Rows sums) {
+    constexpr int PER_WORD = Format::PER_WORD;
+    const long size = history.op.head_size, page_size = history.op.page_size, page_end = history.op.value_words;
+    // The keys that all see, in whole words. In odd pages, words are not whole.
+    const long from = round_up(page_size % PER_WORD ? spans[Count - 1].end : spans[Count - 1].first, PER_WORD);
+    const long to = std::max(from, spans[0].end / PER_WORD * PER_WORD);
+    memset(sums.data, 0, Count * sums.stride * 4);
+    for (int i = 0; i < Count; i++)
+        add_alone<Format>(history, row_of(weights, i), {spans[i].first, std::min(from, spans[i].end)}, row_of(sums, i));
+    for (long key = from, page = from / page_size, offset = from % page_size / PER_WORD * size; key < to;) {
+        Run run;
+        run.count = std::min(Run::MOST, (to - key) / PER_WORD);
+        for (long i = 0; i < run.count; i++) {
+            run.rows[i] = {pages.values[page] + offset, pages.values[page + pages.lead] + offset};
+            if ((offset += size) == page_end) page++, offset = 0;
+        }
+        for (long first = 0; first < size; first += tile_vectors(Count) * LANES)
+            add_together<Format, Count>(run, {weights.data + key / Format::PER_STEP, weights.stride}, first, sums);
+        key += run.count * PER_WORD;
     }
-    UNROLL for (int i = 0; i < Count; i++)
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = tile.sums[i][v];
-    for (int i = 0; i < Count; i++) add_alone(i, to, spans[i].end);
+    for (int i = 0; i < Count; i++) add_alone<Format>(history, row_of(weights, i), {to, spans[i].end}, row_of(sums, i));
 }
 
 // Turn a row of scores into weights, in place. Returns what their sum must be multiplied by.
@@ -192,15 +249,15 @@ float soften(const History &history, float *row, Span span, int head) {
 
 template <class Format, int Count>
 void attend(const Attention &op, Task task, Task next_task) {
-    constexpr int VECTORS = tile_vectors(Count);
     static thread_local Scratch scratch;
     const int group = op.num_heads / op.num_kv_heads, size = op.head_size;
-    const History history = history_of(op, task), next = history_of(op, next_task);
+    const History history = history_of(op, task);
     const long num_keys = op.positions[(task.first_query + Count - 1) / group] + 1 - history.origin;
     // Room for a last vector, and an odd number of cache lines, which spreads the rows over the L1 cache.
     const long stride = (ceil_div(num_keys + LANES, 16) | 1) * 16;
-    const Rows scores = {scratch.floats(Count * (stride + size) + LANES), stride};
-    const Rows queries = {row_of(scores, Count), size};
+    const long padded_size = round_up(size, tile_vectors(Count) * LANES);
+    const Rows scores = {scratch.floats(Count * (stride + 2 * padded_size)), stride};
+    const Rows queries = {row_of(scores, Count), padded_size}, sums = {row_of(queries, Count), padded_size};
     Span spans[Count];
     int heads[Count];
     float *outs[Count], factors[Count];
@@ -214,15 +271,12 @@ void attend(const Attention &op, Task task, Task next_task) {
         else memcpy(row_of(queries, i), query, size * 4l);
         if (++member == group) row++, member = 0;
     }
-    score_keys<Format, Count>(history, queries, num_keys, scores);
+    const Itinerary pages(history, history_of(op, next_task));
+    score_keys<Format, Count>(op, pages, queries, num_keys, scores);
     for (int i = 0; i < Count; i++) factors[i] = soften<Format>(history, row_of(scores, i), spans[i], heads[i]);
-    for (long first = 0; first < size; first += VECTORS * LANES) {
-        Vec sums[Count][VECTORS];
-        sum_values<Format, Count>(history, next, scores, spans, first, sums);
-        for (int i = 0; i < Count; i++)
-            for (long v = 0, d = first; v < VECTORS && d < size; v++, d += LANES)
-                store_some(outs[i] + d, sums[i][v] * factors[i], size - d);
-    }
+    sum_values<Format, Count>(history, pages, scores, spans, sums);
+    for (int i = 0; i < Count; i++)
+        for (long d = 0; d < size; d += LANES) store_some(outs[i] + d, load(row_of(sums, i) + d) * factors[i], size - d);
 }
 
 // Head by head, so that a thread's next task reads the same pages: its own sequence's, or a shared prefix.

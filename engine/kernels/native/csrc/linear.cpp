@@ -97,7 +97,22 @@ INLINE void finish(const Linear &op, Vec *sums, int rows, long strip, float *con
 struct Lookahead {
     const char *next;
     long pace;
+    bool is_spread = false;
 };
+
+// Memory delivers several pages at once sooner than one after another. So this turns a walk through a block of them
+// into one that takes a line from each in turn.
+constexpr uintptr_t SPREAD_PAGES = 8, PAGE_BYTES = 4096, SPREAD_BYTES = SPREAD_PAGES * PAGE_BYTES;
+
+INLINE const void *spread(const char *address) {
+    const uintptr_t offset = (uintptr_t)address % SPREAD_BYTES, line = offset / 64;
+    return address - offset + line % SPREAD_PAGES * PAGE_BYTES + line / SPREAD_PAGES * 64;
+}
+
+// A lone tile waits for memory. On Zen 4, fetching in a straight line slowed it, and spreading has not been timed.
+Lookahead look_ahead_alone(const Strip &own) {
+    return {(const char *)own.words + SPREAD_BYTES, BF16_DOT ? 0 : 64, true};
+}
 
 // Rows x a strip, in as many passes as the registers require. Not inlined, so that it has them all to itself.
 template <class Format, int Rows, int StripVectors>
@@ -108,9 +123,10 @@ __attribute__((noinline)) void multiply_strip(const float *x, long x_stride, con
         const uint32_t *columns[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = words + (first + v) * LANES;
         Tile<Format, Rows, VECTORS> tile;
-        const auto fetch_ahead = [&](const void *) { fetch(ahead.next += ahead.pace); };
-        if (!ahead.pace) tile.accumulate(x, x_stride, columns, WIDTH, depth, [](auto) {});
-        else tile.accumulate(x, x_stride, columns, WIDTH, depth, fetch_ahead);
+        const auto run = [&](auto look_ahead) { tile.accumulate(x, x_stride, columns, WIDTH, depth, look_ahead); };
+        if (!ahead.pace) run([](int, long) {});
+        else if (ahead.is_spread) run([&](int, long) { fetch(spread(ahead.next += ahead.pace)); });
+        else run([&](int, long) { fetch(ahead.next += ahead.pace); });
         UNROLL for (int row = 0; row < Rows; row++)
             UNROLL for (int v = 0; v < VECTORS; v++) sums[row * STRIP_VECTORS + first + v] = tile.sums[row][v];
     }
@@ -163,11 +179,11 @@ void multiply(const Linear &op, Selection rows) {
         const long column = strip * strip_width, width = op.matrix.width - column;
         const Strip own(op.matrix, strip);
         const int num_fetching = std::min(end_tile - first_tile, FETCHING_TILES);
-        // A lone tile reads memory in a straight line, which the CPU fetches best when it is left to itself.
-        const int pace = num_tiles > 1 ? ceil_div(64, num_fetching) : 0;
+        const int pace = ceil_div(64, num_fetching);
         for (int tile = first_tile; tile < end_tile; tile++) {
             const int turn = tile - first_tile;
-            const Lookahead ahead = {next_strip + turn * pace * strip_lines, turn < num_fetching ? pace : 0};
+            const Lookahead shared = {next_strip + turn * pace * strip_lines, turn < num_fetching ? pace : 0};
+            const Lookahead ahead = num_tiles > 1 ? shared : look_ahead_alone(own);
             const int first_row = tile * least_rows + std::min(tile, num_larger);
             const int count = least_rows + (tile < num_larger);
             float *outs[TILE_ROWS];

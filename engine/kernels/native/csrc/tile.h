@@ -39,21 +39,26 @@ typedef std::conditional_t<BF16_DOT, Bf16Dot, Bf16> BestBf16;
 
 template <class Format, int Rows, int Vectors>
 struct Tile {
+    static constexpr int STEPS = Format::PER_WORD / Format::PER_STEP;  // for each stored word
     Vec sums[Rows][Vectors] = {};
 
     // sums[row][v] += x[row * x_stride + d] * columns[v][d], for d below depth. Words of a column lie `stride` apart.
-    // `look_ahead` is told of each cache line that is read, so that it can fetch what comes later at the same pace.
+    // `look_ahead` is told the column and offset of each line's worth that is read, to fetch at the same pace.
     template <class LookAhead>
     INLINE void accumulate(const float *x, long x_stride, const uint32_t *const (&columns)[Vectors], long stride,
                            long depth, LookAhead look_ahead) {
-        constexpr int STEPS = Format::PER_WORD / Format::PER_STEP;  // for each stored word
         const long num_steps = ceil_div(depth, Format::PER_STEP);
         long offset = 0;
-        for (const float *last = x + num_steps - STEPS; x <= last; offset += stride) {
-            UNROLL for (int v = 0; v < Vectors; v += 16 / LANES) look_ahead(columns[v] + offset);
-            UNROLL for (int half = 0; half < STEPS; half++) add(x++, x_stride, columns, offset, half);
+        for (const float *last = x + num_steps - STEPS; x <= last; x += STEPS, offset += stride) {
+            UNROLL for (int v = 0; v < Vectors; v += 16 / LANES) look_ahead(v, offset);
+            add_word(x, x_stride, columns, offset);
         }
         if (num_steps % STEPS) add(x, x_stride, columns, offset, 0);
+    }
+
+    // The same for the depths of one word.
+    INLINE void add_word(const float *x, long x_stride, const uint32_t *const (&columns)[Vectors], long offset) {
+        UNROLL for (int half = 0; half < STEPS; half++) add(x + half, x_stride, columns, offset, half);
     }
 
   private:
