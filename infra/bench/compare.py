@@ -42,26 +42,33 @@ class Entrant:
     workloads: tuple[str, ...] = WORKLOADS
     repeats: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    without_bf16: dict[str, Any] = field(default_factory=dict)
+    """Further settings for a bf16 model on a CPU that has no instructions for it."""
 
 
-VARIANTS = (
-    Entrant("Shardstep, tp=2", "shardstep", workloads=("single", "chat"), settings={"tp": 2}),
-    Entrant("Shardstep over gRPC", "shardstep", workloads=("chat",), settings={"over_grpc": True}),
-    Entrant(
+VARIANTS = {
+    "tp": Entrant("Shardstep, tp=2", "shardstep", workloads=("single", "chat"), settings={"tp": 2}),
+    "grpc": Entrant("Shardstep over gRPC", "shardstep", workloads=("chat",), settings={"over_grpc": True}),
+    "sampling": Entrant(
         "Shardstep, sampling",
         "shardstep",
         workloads=("single", "chat"),
         settings={"sampling": {"temperature": 0.8, "top_p": 0.95}},
     ),
-)
+}
 
 
-def run(entrant: Entrant, args: argparse.Namespace, workloads: dict[str, Requests]) -> list[tuple[str, float]]:
+def choose_settings(entrant: Entrant, model: str, dtype: str, has_bf16: bool) -> dict[str, Any]:
+    settings = {"model": model, "dtype": dtype, **entrant.settings}
+    if dtype == "bfloat16" and not has_bf16:
+        settings |= entrant.without_bf16
+    return settings | {"model": settings["model"].replace("NAME", Path(model).name)}
+
+
+def run(entrant: Entrant, settings: dict[str, Any], workloads: dict[str, Requests]) -> list[tuple[str, float]]:
     chosen = {name: requests for name, requests in workloads.items() if name in ("warmup", *entrant.workloads)}
     if len(chosen) == 1:
         return []
-    settings = {"model": args.model, "dtype": args.dtype, **entrant.settings}
-    settings["model"] = settings["model"].replace("NAME", Path(args.model).name)
     job = json.dumps({"engine": entrant.engine, "settings": settings, "workloads": chosen})
     command = [entrant.python, str(Path(__file__).with_name("engines.py"))]
     done = subprocess.run(command, input=job, capture_output=True, text=True, env=os.environ | _QUIET, check=False)
@@ -81,7 +88,8 @@ def take_turns(
         machines.append(measure_machine())
         print(f"run {repeat + 1}: {machines[-1]}", file=sys.stderr)
         for entrant in entrants:
-            for name, value in run(entrant, args, workloads) if repeat < (entrant.repeats or args.repeats) else ():
+            settings = choose_settings(entrant, args.model, args.dtype, machines[-1]["bf16_gflops"] > 0)
+            for name, value in run(entrant, settings, workloads) if repeat < (entrant.repeats or args.repeats) else ():
                 print(f"run {repeat + 1}: {entrant.name}, {name}: {value:.1f}", file=sys.stderr)
                 into[entrant.name].setdefault(name, []).append(value)
     return machines
@@ -136,7 +144,7 @@ def main() -> None:
     parser.add_argument("questions", type=Path, help="JSON Lines with question and answer: 169 rows or more")
     parser.add_argument("examples", type=Path, help="the same, for the five worked examples")
     parser.add_argument("--peers", type=Path, help="a TOML file like peers.toml; without it, only Shardstep runs")
-    parser.add_argument("--variants", action="store_true", help="also Shardstep at tp=2, over gRPC, and sampling")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[], help="further ways to run Shardstep")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -148,7 +156,7 @@ def main() -> None:
     built = build_workloads(args.model, args.questions, args.examples, args.first_row)
     ours, figures = Entrant(OURS, "shardstep"), defaultdict(dict)
     at_once = {name: built[name] for name in ("warmup", *args.only) if name != "poisson"}
-    machines = take_turns([ours, *VARIANTS * args.variants, *peers], args, at_once, figures)
+    machines = take_turns([ours, *map(VARIANTS.get, args.variants), *peers], args, at_once, figures)
     medians, names = medians_of(figures), list(dict.fromkeys(peer.name for peer in peers))
     if "poisson" in args.only and (
         capacities := [(medians[n]["chat"], n) for n in names if "chat" in medians.get(n, ())]

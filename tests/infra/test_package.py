@@ -31,6 +31,15 @@ def test_every_public_name_exists():
     assert [getattr(shardstep, name).__name__ for name in shardstep.__all__] == shardstep.__all__
 
 
+@pytest.mark.parametrize(
+    ("dtype", "has_bf16", "wanted"),
+    [("bfloat16", True, "bfloat16"), ("bfloat16", False, "float16"), ("float32", False, "float32")],
+)
+def test_a_peer_changes_its_dtype_only_where_the_cpu_lacks_bf16(dtype, has_bf16, wanted):
+    peer = compare.Entrant("Other", "openvino", settings={"model": "NAME-ir"}, without_bf16={"dtype": "float16"})
+    assert compare.choose_settings(peer, "owner/tiny", dtype, has_bf16) == {"model": "tiny-ir", "dtype": wanted}
+
+
 @pytest.mark.slow
 def test_the_benchmark_runs_beside_a_peer(tiny, tmp_path):
     rows = tmp_path / "rows.jsonl"
