@@ -87,7 +87,8 @@ def take_turns(
     for repeat in range(args.repeats):
         machines.append(measure_machine())
         print(f"run {repeat + 1}: {machines[-1]}", file=sys.stderr)
-        for entrant in entrants:
+        first = repeat * len(entrants) // args.repeats  # Nobody always runs first, or last.
+        for entrant in entrants[first:] + entrants[:first]:
             settings = choose_settings(entrant, args.model, args.dtype, machines[-1]["bf16_gflops"] > 0)
             for name, value in run(entrant, settings, workloads) if repeat < (entrant.repeats or args.repeats) else ():
                 print(f"run {repeat + 1}: {entrant.name}, {name}: {value:.1f}", file=sys.stderr)
@@ -170,8 +171,11 @@ def main() -> None:
     rated = [name for name in NAMES if name in medians[OURS]]
     print(f"{args.model} in {args.dtype}, on {machine}\n")
     print_table(figures, set(names), {name: find_limit(args.model, args.dtype, built[name], machine) for name in rated})
+    print()
+    for peer in peers:
+        print(f"{peer.name}: {choose_settings(peer, args.model, args.dtype, machine['bf16_gflops'] > 0)}")
     if args.chart:
-        title = f"Output tokens a second: {Path(args.model).name} in {args.dtype}, on {machine['threads']} cores"
+        title = f"Output tokens a second: {Path(args.model).name} on {machine['threads']} cores"
         drawn = {name: medians[name] for name in (OURS, *names) if medians.get(name, {}).keys() & rated}
         args.chart.write_text(draw(title, drawn, rated))
 
