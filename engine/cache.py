@@ -15,7 +15,7 @@ from shardstep.engine.kernels.interface import AttentionLayer, Batch, CacheView,
 from shardstep.engine.model.groups import LayerGroups, group_layers
 from shardstep.engine.swap import Moves, SwapSpace
 
-_OVERREAD = 256  # Kernels may read this far past the last page.
+OVERREAD = 256  # Kernels may read this far past the last page.
 _ALIASING_BYTES = 32 << 10
 
 
@@ -73,6 +73,6 @@ def _allocate(layout: PageLayout, num_pages: int, device: torch.device) -> list[
     """On a CPU, memory is taken only as pages are first written."""
     if device != CPU:
         return [torch.zeros(num_pages, size, dtype=torch.uint8, device=device) for size in layout.slot_bytes]
-    memory = torch.frombuffer(reserve(num_pages * sum(layout.slot_bytes) + _OVERREAD), dtype=torch.uint8)
-    slots = memory[:-_OVERREAD].split([num_pages * size for size in layout.slot_bytes])
+    memory = torch.frombuffer(reserve(num_pages * sum(layout.slot_bytes) + OVERREAD), dtype=torch.uint8)
+    slots = memory[:-OVERREAD].split([num_pages * size for size in layout.slot_bytes])
     return [slot.view(num_pages, size) for slot, size in zip(slots, layout.slot_bytes, strict=True)]

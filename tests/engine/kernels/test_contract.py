@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from shardstep.engine.cache import OVERREAD
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.flash.versions import Needs
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes, Sequences
@@ -161,7 +162,8 @@ def paged_attention(kernels, layer, sequences, page_size, chunk, rotates=False, 
     """Feed `chunk` tokens of every sequence a step, through shuffled pages that start out as NaN."""
     counts = [-(-len(qkv) // page_size) for qkv in sequences]
     page_bytes = layer.num_kv_heads * kernels.page_bytes(layer.head_size, page_size)
-    pages = torch.full((sum(counts) * page_bytes + 256,), 0xFF, dtype=torch.uint8)[:-256].view(-1, page_bytes)
+    pages = torch.full((sum(counts) * page_bytes + OVERREAD,), 0xFF, dtype=torch.uint8)
+    pages = pages[:-OVERREAD].view(-1, page_bytes)
     tables, outs = torch.randperm(sum(counts), dtype=torch.int32), [[] for _ in sequences]
     longest = max(map(len, sequences))
     for start, end in itertools.pairwise([0, *range(first_chunk or chunk, longest + chunk, chunk)]):

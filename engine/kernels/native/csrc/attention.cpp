@@ -129,7 +129,7 @@ __attribute__((noinline)) void score_keys(const Attention &op, Itinerary pages, 
             if ((slot += LANES) >= page_size) page++, slot = 0;
         }
         Tile<Format, Count, VECTORS> tile;
-        // Vectors narrower than a line are told of together, but each may lie in a page of its own.
+        // One call stands for a line's worth of vectors, each of which may lie in a page of its own.
         const auto fetch_later = [&](int first, long offset) {
             UNROLL for (int v = first; v < std::min(first + 16 / LANES, VECTORS); v++) fetch(later[v] + offset);
         };
@@ -170,8 +170,8 @@ void add_alone(const History &history, const float *weights, Span keys, float *s
     }
 }
 
-// Rows of words of values, each with what is fetched beside it. Listing them spares the tiles the edges of pages, and
-// so few stay in the L1 cache for all passes over their dimensions.
+// Rows of words of values, each with what is fetched beside it. Listing them spares the tiles the edges of pages.
+// A run is short enough to stay in the L1 cache for all passes over its dimensions.
 struct Run {
     static constexpr long MOST = 32;
     long count = 0;
@@ -183,6 +183,7 @@ struct Run {
 template <class Format, int Count>
 __attribute__((noinline)) void add_together(const Run &run, Rows weights, long first, Rows sums) {
     constexpr int VECTORS = tile_vectors(Count);
+    static_assert(VECTORS * sizeof(Vec) <= 256, "abi.h allows no more past the last page");
     Tile<Format, Count, VECTORS> tile;
     UNROLL for (int v = 0; v < VECTORS; v++)
         UNROLL for (int i = 0; i < Count; i++) tile.sums[i][v] = load(row_of(sums, i) + first + v * LANES);

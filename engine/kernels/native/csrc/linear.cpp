@@ -100,8 +100,8 @@ struct Lookahead {
     bool is_spread = false;
 };
 
-// Memory delivers several pages at once sooner than one after another. So this turns a walk through a block of them
-// into one that takes a line from each in turn.
+// Memory delivers several of the system's pages at once sooner than one after another. So this turns a walk through a
+// block of them into one that takes a line from each in turn.
 constexpr uintptr_t SPREAD_PAGES = 8, PAGE_BYTES = 4096, SPREAD_BYTES = SPREAD_PAGES * PAGE_BYTES;
 
 INLINE const void *spread(const char *address) {
@@ -109,9 +109,10 @@ INLINE const void *spread(const char *address) {
     return address - offset + line % SPREAD_PAGES * PAGE_BYTES + line / SPREAD_PAGES * 64;
 }
 
-// A lone tile waits for memory. On Zen 4, fetching in a straight line slowed it, and spreading has not been timed.
+// A lone tile waits for memory. With bf16 dot products it is left to the CPU's own fetching, which on Zen 4 beats a
+// straight walk; the spread one is untimed there.
 Lookahead look_ahead_alone(const Strip &own) {
-    return {(const char *)own.words + SPREAD_BYTES, BF16_DOT ? 0 : 64, true};
+    return BF16_DOT ? Lookahead{} : Lookahead{(const char *)own.words + SPREAD_BYTES, 64, true};
 }
 
 // Rows x a strip, in as many passes as the registers require. Not inlined, so that it has them all to itself.
