@@ -199,9 +199,7 @@ def llama_cpp_engine(model: str, dtype: str, server: str, slots: int, flags: str
 
 
 @contextmanager
-def openvino_engine(
-    model: str, dtype: str, compute: str | None = None, step_tokens: int = 256, step_requests: int = 256
-) -> Iterator[Engine]:
+def openvino_engine(model: str, dtype: str, compute: str | None = None, step_tokens: int = 256) -> Iterator[Engine]:
     """`model` is an exported folder. The cache's precision is set because the default is 8-bit, which is other work."""
     import numpy
     import openvino
@@ -209,7 +207,7 @@ def openvino_engine(
 
     scheduler, short = genai.SchedulerConfig(), dtype.replace("float", "f")
     scheduler.cache_size, scheduler.enable_prefix_caching = 2, True
-    scheduler.max_num_batched_tokens, scheduler.max_num_seqs = step_tokens, step_requests
+    scheduler.max_num_batched_tokens = step_tokens
     properties = {"INFERENCE_PRECISION_HINT": compute or short, "KV_CACHE_PRECISION": short}
     pipeline, handles, ids = genai.ContinuousBatchingPipeline(model, scheduler, "CPU", properties), {}, count(1 << 20)
 
