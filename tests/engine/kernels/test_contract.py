@@ -84,7 +84,7 @@ def test_linear_takes_any_shape_and_writes_only_its_own_columns(backend, dtype):
 
 
 @every_backend
-@pytest.mark.parametrize("rows", [9, 130])
+@pytest.mark.parametrize("rows", [1, 9, 130])
 def test_linear_fuses_norm_bias_activation_and_gate(backend, dtype, rows):
     kernels = make_kernels(backend, dtype)
     kinds = list(itertools.product(FORMULAS, [False, True], [False, True]))

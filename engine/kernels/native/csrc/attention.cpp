@@ -185,8 +185,7 @@ __attribute__((noinline)) void add_together(const Run &run, Rows weights, long f
     constexpr int VECTORS = tile_vectors(Count);
     static_assert(VECTORS * sizeof(Vec) <= 256, "abi.h allows no more past the last page");
     Tile<Format, Count, VECTORS> tile;
-    UNROLL for (int v = 0; v < VECTORS; v++)
-        UNROLL for (int i = 0; i < Count; i++) tile.sums[i][v] = load(row_of(sums, i) + first + v * LANES);
+    tile.load_sums(sums.data + first, sums.stride);
     const auto *row = run.rows, *end = row + run.count;
     do {
         const uint32_t *columns[VECTORS];
@@ -195,8 +194,7 @@ __attribute__((noinline)) void add_together(const Run &run, Rows weights, long f
         tile.add_word(weights.data, weights.stride, columns, 0);
         weights.data += tile.STEPS;
     } while (++row < end);
-    UNROLL for (int v = 0; v < VECTORS; v++)
-        UNROLL for (int i = 0; i < Count; i++) store(row_of(sums, i) + first + v * LANES, tile.sums[i][v]);
+    tile.store_sums(sums.data + first, sums.stride);
 }
 
 // Keys that only some queries see are added alone. A weight of zero would not hide them: zero times NaN is NaN.

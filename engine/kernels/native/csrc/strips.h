@@ -8,6 +8,11 @@ constexpr int STRIP_WIDTH = STRIP_VECTORS * LANES;
 
 inline long words_per_column(const Matrix &matrix) { return ceil_div(matrix.depth, matrix.is_bf16 ? 2 : 1); }
 
+// The columns of output that a strip makes.
+inline long output_width(const Matrix &matrix) { return STRIP_WIDTH / (matrix.is_gated ? 2 : 1); }
+
+inline long count_strips(const Matrix &matrix) { return ceil_div(matrix.width, output_width(matrix)); }
+
 struct Strip {
     const uint32_t *words;
     long width;  // Half of STRIP_WIDTH for a last strip whose columns fit in that.

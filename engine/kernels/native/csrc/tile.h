@@ -42,6 +42,16 @@ struct Tile {
     static constexpr int STEPS = Format::PER_WORD / Format::PER_STEP;  // for each stored word
     Vec sums[Rows][Vectors] = {};
 
+    INLINE void load_sums(const float *from, long stride) {
+        UNROLL for (int row = 0; row < Rows; row++)
+            UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] = load(from + row * stride + v * LANES);
+    }
+
+    INLINE void store_sums(float *to, long stride) const {
+        UNROLL for (int row = 0; row < Rows; row++)
+            UNROLL for (int v = 0; v < Vectors; v++) store(to + row * stride + v * LANES, sums[row][v]);
+    }
+
     // sums[row][v] += x[row * x_stride + d] * columns[v][d], for d below depth. Words of a column lie `stride` apart.
     // `look_ahead` is told the column and offset of each line's worth that is read, to fetch at the same pace.
     template <class LookAhead>
