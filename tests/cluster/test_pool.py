@@ -36,6 +36,16 @@ def test_a_cache_that_holds_two_gives_what_a_roomy_one_gives(pool, tiny, swap_gi
     assert [(r.choices, r.usage) for r in cramped] == [(r.choices, r.usage) for r in pool.generate(prompts, samplings)]
 
 
+def test_steps_do_not_set_off_the_garbage_collector_which_would_walk_the_prefix_index(pool):
+    def count():
+        result = pool.submit("a", greedy(1, processor_args={"report_collections": {}})).result()
+        return int(result.error.message.split()[-1])
+
+    before = count()
+    pool.generate([[1, 2, token_id] for token_id in range(250)] * 4, greedy(4))
+    assert count() - before <= 1  # Earlier tests may have brought it to the brink.
+
+
 @pytest.fixture(scope="module")
 def narrow(ray_runtime, tiny):
     options = {"max_batch_requests": 1, "max_queue": 4, "cache_tokens": 256, "page_size": 4}

@@ -18,6 +18,7 @@ PROCESSORS = [
     "support.processors:force",
     "support.processors:slow",
     "support.processors:fail",
+    "support.processors:report_collections",
     "transformers:NoRepeatNGramLogitsProcessor",
 ]
 SLOW = Sampling(ignore_eos=True, processor_args={"slow": {"seconds": 0.05}})

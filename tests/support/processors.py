@@ -1,5 +1,6 @@
 """Logits processors as a user would write them."""
 
+import gc
 import time
 
 
@@ -22,3 +23,8 @@ def fail(message):
         raise ValueError(message)
 
     return process
+
+
+def report_collections():
+    """Fails, so that the error can say how often the rank's garbage collector has run."""
+    return lambda *arguments: fail(str(sum(each["collections"] for each in gc.get_stats())))(*arguments)
