@@ -4,14 +4,14 @@ The model costs next to nothing, and its window keeps that so at any length. Its
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import psutil
 
 from engines import serving
@@ -39,16 +39,14 @@ class Job:
         return 2 if self.fills_cache else 16
 
 
+# The jobs of a list take turns, so that a change in the machine's pace touches them alike.
 JOBS = [
-    *(Job(f"{count:,} waiting, 32 running", count, 16, 32) for count in (1000, 10_000)),
-    *(Job(f"{count:,} running", count, 200, count) for count in (100, 1000)),
-    Job("100 running, over gRPC", 100, 200, 100, over_grpc=True),
-    *(Job(f"A full cache of {n:,} pages", 256, 200, 256, n, fills_cache=True) for n in (100_000, 1_000_000)),
+    [Job(f"{count:,} waiting, 32 running", count, 16, 32) for count in (1000, 10_000)],
+    [Job(f"{count:,} running", count, 200, count) for count in (100, 1000)],
+    [Job("100 running, over gRPC", 100, 200, 100, over_grpc=True)],
+    [Job(f"A full cache of {n:,} pages", 256, 200, 256, n, fills_cache=True) for n in (100_000, 1_000_000)],
     # Penalties cost in proportion to the distinct tokens so far, which a small vocabulary would cap.
-    *(
-        Job(f"{n:,} tokens, stop strings and penalties", 8, n, 8, sampling=_FUSSY, vocabulary=49152)
-        for n in (800, 8000)
-    ),
+    [Job(f"{n:,} tokens, stop strings and penalties", 8, n, 8, sampling=_FUSSY, vocabulary=49152) for n in (800, 8000)],
 ]
 
 
@@ -76,42 +74,59 @@ def started(folder: str, job: Job) -> Iterator[tuple[Pool | Client, int | None]]
             yield pool, None
 
 
-def run(pool: Pool | Client, processes: list[psutil.Process], job: Job, repeat: int) -> list[float]:
-    """Microseconds a token on the clock, and in each process."""
+class Trial:
+    """One job on its own pool."""
 
-    def clocks() -> list[float]:
-        return [time.perf_counter(), *(sum(process.cpu_times()[:2]) for process in processes)]
+    def __init__(self, job: Job, pool: Pool | Client, driver: int | None) -> None:
+        self.job, self.pool = job, pool
+        self.processes = [psutil.Process(pool.status().workers[0].pid), psutil.Process(driver)]
+        self.idle_bytes, self.growth, self.runs = self.sizes()[0], numpy.zeros(2), []
+        if job.fills_cache:
+            count = job.pages * job.page_size // 1000 + 1
+            self.generate([[n // 1000, n % 1000] * 500 for n in range(count)], Sampling(max_tokens=1))
 
-    prompts = [[300 + repeat, index // 1000, index % 1000, *range(400, 429)] for index in range(job.requests)]
-    before = clocks()
-    results = pool.generate(prompts, Sampling(max_tokens=job.tokens, ignore_eos=True, **job.sampling))
-    after, num_tokens = clocks(), sum(result.usage.completion_tokens for result in results)
-    return [(end - start) / num_tokens * 1e6 for start, end in zip(before, after, strict=True)]
+    def sizes(self) -> numpy.ndarray:
+        return numpy.array([process.memory_info().rss for process in self.processes])
+
+    def clocks(self) -> numpy.ndarray:
+        return numpy.array([time.perf_counter(), *(sum(process.cpu_times()[:2]) for process in self.processes)])
+
+    def generate(self, prompts: list[list[int]], sampling: Sampling) -> numpy.ndarray:
+        """Microseconds a token on the clock, and in each process."""
+        sizes, began = self.sizes(), self.clocks()
+        num_tokens = sum(result.usage.completion_tokens for result in self.pool.generate(prompts, sampling))
+        seconds = self.clocks() - began
+        self.growth += self.sizes() - sizes
+        return seconds / num_tokens * 1e6
+
+    def run(self) -> None:
+        job, turn = self.job, len(self.runs)
+        prompts = [[300 + turn, index // 1000, index % 1000, *range(400, 429)] for index in range(job.requests)]
+        self.runs.append(self.generate(prompts, Sampling(max_tokens=job.tokens, ignore_eos=True, **job.sampling)))
+
+    def print_row(self) -> None:
+        times = [f"{each:.1f}" for each in numpy.median(self.runs, axis=0)]
+        sizes = [f"{size / 2**20:.0f}" for size in (self.idle_bytes, *self.growth)]
+        print(f"| {self.job.title} | {' | '.join(times + sizes)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     print(
         "| Job | A token, µs | Rank's CPU | Driver's CPU | Rank, MiB | Its growth | Driver's growth |\n"
         + "|---" * 7
         + "|"
     )
-    with tempfile.TemporaryDirectory() as folder:
-        for job in JOBS:
-            save_model(folder, job.vocabulary)
-            with started(folder, job) as (pool, driver):
-                processes = [psutil.Process(pool.status().workers[0].pid), psutil.Process(driver)]
-                idle = [process.memory_info().rss for process in processes]
-                if job.fills_cache:
-                    count = job.pages * job.page_size // 1000 + 1
-                    pool.generate([[n // 1000, n % 1000] * 500 for n in range(count)], Sampling(max_tokens=1))
-                runs = [run(pool, processes, job, turn) for turn in range(args.repeats)]
-                times = map(statistics.median, zip(*runs, strict=True))
-                growth = [process.memory_info().rss - size for process, size in zip(processes, idle, strict=True)]
-                cells = [*(f"{each:.1f}" for each in times), *(f"{size / 2**20:.0f}" for size in (idle[0], *growth))]
-                print(f"| {job.title} | {' | '.join(cells)} |", flush=True)
+    for jobs in JOBS:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            save_model(folder, jobs[0].vocabulary)
+            trials = [Trial(job, *stack.enter_context(started(folder, job))) for job in jobs]
+            for trial in trials * args.repeats:
+                trial.run()
+            for trial in trials:
+                trial.print_row()
 
 
 if __name__ == "__main__":
