@@ -51,8 +51,8 @@ class RankActor:
 
     def run(self) -> int:
         gc.freeze()  # Else the collector walks all of torch's objects now and then, in the middle of a step.
-        # Far more objects than a step makes and frees, so that steps do not set it off. At the usual 700, it walks the
-        # whole prefix index every few dozen steps: 0.1 s for a million pages.
-        gc.set_threshold(50_000)
+        # A full collection walks the prefix index, 0.1 s for a million pages, and would come every few dozen steps.
+        # Young ones keep their pace: a cycle that a user's processor leaves behind may hold a row of logits.
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
         gc.enable()
         return self._rank.run()

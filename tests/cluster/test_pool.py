@@ -36,14 +36,18 @@ def test_a_cache_that_holds_two_gives_what_a_roomy_one_gives(pool, tiny, swap_gi
     assert [(r.choices, r.usage) for r in cramped] == [(r.choices, r.usage) for r in pool.generate(prompts, samplings)]
 
 
-def test_steps_do_not_set_off_the_garbage_collector_which_would_walk_the_prefix_index(pool):
+def test_a_rank_collects_young_garbage_but_seldom_walks_its_prefix_index(pool):
     def count():
         result = pool.submit("a", greedy(1, processor_args={"report_collections": {}})).result()
-        return int(result.error.message.split()[-1])
+        return [int(word) for word in result.error.message.split()[-3:]]
 
-    before = count()
-    pool.generate([[1, 2, token_id] for token_id in range(250)] * 4, greedy(4))
-    assert count() - before <= 1  # Earlier tests may have brought it to the brink.
+    before = after = count()
+    for _ in range(30):
+        pool.generate([[1, 2, token_id] for token_id in range(250)] * 4, greedy(4))
+        if (after := count())[1] - before[1] >= 25:
+            break
+    assert after[1] - before[1] >= 25
+    assert after[2] - before[2] <= 1  # Earlier tests may have brought it to the brink.
 
 
 @pytest.fixture(scope="module")

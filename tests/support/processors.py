@@ -26,5 +26,5 @@ def fail(message):
 
 
 def report_collections():
-    """Fails, so that the error can say how often the rank's garbage collector has run."""
-    return lambda *arguments: fail(str(sum(each["collections"] for each in gc.get_stats())))(*arguments)
+    """Fails, so that the error can say how often the rank has collected each generation of its garbage."""
+    return lambda *arguments: fail(" ".join(str(each["collections"]) for each in gc.get_stats()))(*arguments)
