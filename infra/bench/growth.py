@@ -4,6 +4,7 @@ The model costs next to nothing, and its window keeps that so at any length. Its
 """
 
 import argparse
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -112,7 +113,7 @@ class Trial:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     print(
         "| Job | A token, µs | Rank's CPU | Driver's CPU | Rank, MiB | Its growth | Driver's growth |\n"
@@ -123,6 +124,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             save_model(folder, jobs[0].vocabulary)
             trials = [Trial(job, *stack.enter_context(started(folder, job))) for job in jobs]
+            for thread in trials[-1].processes[0].threads():  # Cores differ too, so the ranks take turns on one.
+                os.sched_setaffinity(thread.id, trials[0].processes[0].cpu_affinity())
             for trial in trials * args.repeats:
                 trial.run()
             for trial in trials:
