@@ -33,6 +33,10 @@ _INT32, _INT64 = 2**31 - 1, 2**63 - 1
 class Chat:
     messages: list[dict[str, str]]
 
+    @property
+    def num_characters(self) -> int:
+        return sum(len(text) for message in self.messages for text in message.values())
+
 
 @dataclass(frozen=True)
 class Request:

@@ -12,6 +12,15 @@ class InvalidRequest(ShardstepError):
 
     code = "invalid_request"
 
+    def __init__(self, message: str = "", param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        """The field at fault, if there is one: `prompt`, or the name of a sampling field."""
+
+
+class ContextExceeded(InvalidRequest):
+    """The prompt leaves no room for an answer. OpenAI's clients shorten a conversation when they are told so."""
+
 
 class Overloaded(ShardstepError):
     """The queue is full. Try again later."""

@@ -4,7 +4,14 @@ from typing import Any
 
 from starlette.responses import Response
 
-from shardstep.cluster.api.errors import InvalidRequest, KeyRefused, Overloaded, ShardstepError, Unavailable
+from shardstep.cluster.api.errors import (
+    ContextExceeded,
+    InvalidRequest,
+    KeyRefused,
+    Overloaded,
+    ShardstepError,
+    Unavailable,
+)
 from shardstep.cluster.openai.replies import to_json
 
 
@@ -18,6 +25,7 @@ class TooLarge(InvalidRequest):
 
 _KINDS: dict[type[ShardstepError], tuple[int, str, str]] = {
     InvalidRequest: (400, "invalid_request_error", InvalidRequest.code),
+    ContextExceeded: (400, "invalid_request_error", "context_length_exceeded"),
     KeyRefused: (401, "invalid_request_error", "invalid_api_key"),
     UnknownModel: (404, "invalid_request_error", "model_not_found"),
     TooLarge: (413, "invalid_request_error", InvalidRequest.code),
@@ -34,7 +42,7 @@ def json_response(value: object, status: int = 200) -> Response:
 
 def error_body(error: ShardstepError) -> dict[str, Any]:
     _, kind, code = _KINDS[type(error)]
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+    return {"error": {"message": str(error), "type": kind, "param": getattr(error, "param", None), "code": code}}
 
 
 def error_response(error: ShardstepError, status: int | None = None) -> Response:

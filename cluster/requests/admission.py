@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardstep.cluster.api.checks import Chat, Request
-from shardstep.cluster.api.errors import InvalidRequest, describe
+from shardstep.cluster.api.errors import ContextExceeded, InvalidRequest, describe
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.requests.structure import Structure
 from shardstep.cluster.text.tokenizer import Tokenizer
@@ -56,25 +56,24 @@ class Admission:
 
     def tokenize(self, prompt: str | list[int] | Chat) -> list[int]:
         if isinstance(prompt, Chat) and len(prompt.messages) > self.max_context:
-            raise InvalidRequest(
-                f"The prompt has {len(prompt.messages):,} messages; the context holds {self.max_context:,} tokens."
-            )
-        texts = (
-            [text for message in prompt.messages for text in message.values()] if isinstance(prompt, Chat) else [prompt]
-        )
-        if not isinstance(prompt, list) and (size := sum(map(len, texts))) > self.max_context * _MAX_CHARACTERS_A_TOKEN:
-            raise InvalidRequest(f"The prompt has {size:,} characters; the context holds {self.max_context:,} tokens.")
+            raise self._too_long(f"{len(prompt.messages):,} messages")
+        size = prompt.num_characters if isinstance(prompt, Chat) else len(prompt)
+        if not isinstance(prompt, list) and size > self.max_context * _MAX_CHARACTERS_A_TOKEN:
+            raise self._too_long(f"{size:,} characters")
         token_ids = self.tokenizer.encode(prompt)
         if not token_ids:
-            raise InvalidRequest("The prompt is empty: it gives no tokens.")
+            raise InvalidRequest("The prompt is empty: it gives no tokens.", "prompt")
         self._check_ids("The prompt", token_ids)
         return token_ids
+
+    def _too_long(self, size: str) -> ContextExceeded:
+        return ContextExceeded(f"The prompt has {size}; the context holds {self.max_context:,} tokens.", "prompt")
 
     def _max_length(self, num_prompt: int, sampling: Sampling, is_asked_for: bool) -> int:
         for limit, name in ((self.max_context, "context"), (self.max_cached, "cache")):
             if num_prompt >= limit:
-                raise InvalidRequest(
-                    f"The prompt has {num_prompt:,} tokens; the {name} holds {limit:,}, output included."
+                raise ContextExceeded(
+                    f"The prompt has {num_prompt:,} tokens; the {name} holds {limit:,}, output included.", "prompt"
                 )
         stated = self.defaults.max_length or 0
         wanted = (
@@ -84,7 +83,8 @@ class Admission:
         if is_asked_for and max_length > self.max_cached:
             raise InvalidRequest(
                 f"The prompt's {num_prompt:,} tokens and max_tokens={sampling.max_tokens:,} need room for "
-                f"{max_length:,}; the cache holds {self.max_cached:,}. Lower max_tokens, or raise cache_tokens."
+                f"{max_length:,}; the cache holds {self.max_cached:,}. Lower max_tokens, or raise cache_tokens.",
+                "max_tokens",
             )
         return min(max_length, self.max_cached)
 
@@ -136,4 +136,5 @@ class Admission:
 
     def _check_ids(self, name: str, token_ids: Iterable[int]) -> None:
         if (largest := max(token_ids, default=0)) >= self.vocab_size:
-            raise InvalidRequest(f"{name} has the token id {largest}; the model's ids end at {self.vocab_size - 1}.")
+            message = f"{name} has the token id {largest}; the model's ids end at {self.vocab_size - 1}."
+            raise InvalidRequest(message, name.removeprefix("The "))

@@ -8,13 +8,21 @@ from typing import Any
 import grpc
 
 from shardstep.cluster.api.checks import Chat, Prompt, Request, check_prompt_size, check_request
-from shardstep.cluster.api.errors import InvalidRequest, KeyRefused, Overloaded, ShardstepError, Unavailable
+from shardstep.cluster.api.errors import (
+    ContextExceeded,
+    InvalidRequest,
+    KeyRefused,
+    Overloaded,
+    ShardstepError,
+    Unavailable,
+)
 from shardstep.cluster.api.results import Chunk, Error, Status, Summary, Timings, Usage, Worker
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.proto.v1 import generation_pb2 as pb
 
 STATUS_CODES: dict[type[ShardstepError], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    ContextExceeded: grpc.StatusCode.INVALID_ARGUMENT,
     Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Unavailable: grpc.StatusCode.UNAVAILABLE,
     KeyRefused: grpc.StatusCode.UNAUTHENTICATED,

@@ -64,6 +64,12 @@ class Tokenizer:
         return None if self._backend is None else str(self._backend.to_str())
 
     @cached_property
+    def special_names(self) -> dict[int, str]:
+        """The name of each token that `decode` leaves out."""
+        added = {} if self._tokenizer is None else self._tokenizer.added_tokens_decoder
+        return {token_id: token.content for token_id, token in added.items() if not self.decode([token_id])}
+
+    @cached_property
     def _added_ids(self) -> frozenset[int]:
         return frozenset(self._tokenizer.added_tokens_decoder)
 
