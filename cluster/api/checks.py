@@ -2,11 +2,11 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from shardstep.cluster.api.errors import InvalidRequest, brief, describe
@@ -14,10 +14,10 @@ from shardstep.cluster.api.generation_config import convert_generation_config
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.engine.core.messages import MAX_ALTERNATIVES
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 MAX_PROMPT_BYTES = 8 << 20
-"""Of text in UTF-8. A token id counts as four, and a message as 64 beside its text."""
+"""Of text in UTF-8. A token id counts as four, and a message or a content part as 64 beside its text."""
 MAX_REQUEST_BYTES = 16 << 20
 """Of a gRPC message or an HTTP body."""
 MAX_CHOICES = 256
@@ -26,16 +26,25 @@ MAX_NAME_LENGTH = 256
 """Of a stop string or a request id."""
 MAX_GRAMMAR_CHARACTERS = 1 << 16
 MAX_NESTING = 64
+_LEAST_TOP_P = 1e-9  # Below the probability of the likeliest token in any vocabulary.
 _INT32, _INT64 = 2**31 - 1, 2**63 - 1
+_Checked = TypeVar("_Checked")
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
+    """Each has a `role`, a `content` that is text or a list of `{"type": "text", "text": ...}`, and maybe a `name`."""
+
+    def texts(self) -> Iterator[str]:
+        """Every role, name, content and part."""
+        for message in self.messages:
+            for value in message.values():
+                yield from [value] if isinstance(value, str) else (part["text"] for part in value)
 
     @property
     def num_characters(self) -> int:
-        return sum(len(text) for message in self.messages for text in message.values())
+        return sum(map(len, self.texts()))
 
 
 @dataclass(frozen=True)
@@ -56,10 +65,10 @@ def check_request(
     return Request(
         prompt=check_prompt(prompt),
         sampling=check_sampling(sampling),
-        request_id=uuid4().hex if request_id is None else _name("request_id", request_id),
-        priority=_integer("priority", priority, -_INT32, _INT32),
-        timeout=None if timeout is None else _number("timeout", timeout, 0, math.inf),
-        hold=None if hold is None else _number("hold", hold, 0, _INT32),
+        request_id=uuid4().hex if request_id is None else _field("request_id", request_id, _name),
+        priority=_field("priority", priority, _integer, -_INT32, _INT32),
+        timeout=None if timeout is None else _field("timeout", timeout, _number, 0, math.inf),
+        hold=None if hold is None else _field("hold", hold, _number, 0, _INT32),
     )
 
 
@@ -70,40 +79,29 @@ def check_sampling(sampling: object) -> Sampling:
     if any(kind.__name__ == "GenerationConfig" for kind in type(sampling).__mro__):
         sampling = convert_generation_config(sampling)
     if not isinstance(sampling, Sampling):
-        raise InvalidRequest(f"sampling must be a Sampling or a GenerationConfig, not {brief(sampling)}.")
-    given = {name: _FIELDS[name](name, value) for name, value in vars(sampling).items() if value is not None}
+        raise InvalidRequest(f"sampling must be a Sampling or a GenerationConfig, not {brief(sampling)}.", "sampling")
+    given = {name: _field(name, value, _FIELDS[name]) for name, value in vars(sampling).items() if value is not None}
     sampling = Sampling(**{name: value for name, value in given.items() if value not in ([], {})})
     if sampling.max_tokens and (sampling.min_tokens or 0) > sampling.max_tokens:
-        raise InvalidRequest(f"min_tokens ({sampling.min_tokens}) is more than max_tokens ({sampling.max_tokens}).")
+        raise InvalidRequest(
+            f"min_tokens ({sampling.min_tokens}) is more than max_tokens ({sampling.max_tokens}).", "min_tokens"
+        )
     if sampling.json_schema is not None and sampling.regex is not None:
-        raise InvalidRequest("Give json_schema or regex, not both.")
+        raise InvalidRequest("Give json_schema or regex, not both.", "regex")
     if sampling.min_tokens and (sampling.json_schema is not None or sampling.regex is not None):
-        raise InvalidRequest("min_tokens cannot go with json_schema or regex, which decide where the output ends.")
+        raise InvalidRequest(
+            "min_tokens cannot go with json_schema or regex, which decide where the output ends.", "min_tokens"
+        )
     return sampling
 
 
 def check_prompt(prompt: object) -> str | list[int] | Chat:
-    if isinstance(prompt, str):
-        checked: Any = _text("The prompt", prompt)
-    else:
-        checked = _list("The prompt", prompt, "text, a list of token ids or a list of messages")
-    if not checked:
-        raise InvalidRequest("The prompt is empty.")
-    if isinstance(checked, str):
-        check_prompt_size(len(checked.encode()))
-        return checked
-    if not isinstance(checked[0], Mapping):
-        check_prompt_size(num_ids=len(checked))
-        return _ids("prompt", checked)
-    check_prompt_size(num_messages=len(checked))
-    messages = [_message(item) for item in checked]
-    check_prompt_size(sum(len(message["content"].encode()) for message in messages), num_messages=len(messages))
-    return Chat(messages)
+    return _field("prompt", prompt, _prompt)
 
 
 def check_prompt_size(text_bytes: int = 0, num_ids: int = 0, num_messages: int = 0) -> None:
     if (size := text_bytes + 4 * num_ids + 64 * num_messages) > MAX_PROMPT_BYTES:
-        raise InvalidRequest(f"The prompt has {size:,} bytes; the limit is {MAX_PROMPT_BYTES:,}.")
+        raise InvalidRequest(f"The prompt has {size:,} bytes; the limit is {MAX_PROMPT_BYTES:,}.", "prompt")
 
 
 def is_too_deep(value: Any) -> bool:
@@ -114,13 +112,62 @@ def is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def _message(message: object) -> dict[str, str]:
-    if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
-        raise InvalidRequest(f"A message must have the keys role and content, and no others: got {brief(message)}.")
-    return {
-        "role": _name("A message's role", message["role"]),
-        "content": _text("A message's content", message["content"]),
-    }
+def _field(name: str, value: object, check: Callable[..., _Checked], *limits: float) -> _Checked:
+    """Run one field's check, so that a refusal names the field as its `param`."""
+    try:
+        return check(name, value, *limits)
+    except InvalidRequest as error:
+        error.param = name
+        raise
+
+
+def _prompt(name: str, value: object) -> str | list[int] | Chat:
+    if isinstance(value, str):
+        checked: Any = _text("The prompt", value)
+    else:
+        checked = _list("The prompt", value, "text, a list of token ids or a list of messages")
+    if not checked:
+        raise InvalidRequest("The prompt is empty.")
+    if isinstance(checked, str):
+        check_prompt_size(len(checked.encode()))
+        return checked
+    if not isinstance(checked[0], Mapping):
+        check_prompt_size(num_ids=len(checked))
+        return _ids(name, checked)
+    contents = [_plain(item.get("content")) for item in checked if isinstance(item, Mapping)]
+    num_items = len(checked) + sum(len(content) for content in contents if isinstance(content, list | tuple))
+    check_prompt_size(num_messages=num_items)
+    chat = Chat([_message(item) for item in checked])
+    # The 64 bytes of a message stand for its role.
+    text_bytes = sum(len(text.encode()) for text in chat.texts()) - sum(len(item["role"]) for item in chat.messages)
+    check_prompt_size(text_bytes, num_messages=num_items)
+    return chat
+
+
+def _message(message: object) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise InvalidRequest(f"A message must have the keys role and content: got {brief(message)}.")
+    for key, value in message.items():
+        # Clients send an earlier reply back as they got it, with its nulls, its empty lists and what they parsed.
+        if key not in ("role", "content", "name", "parsed") and _plain(value) not in (None, [], ()):
+            raise InvalidRequest(f"{brief(key)} in a message is not supported: it may have role, content and name.")
+    if not {"role", "content"} <= message.keys():
+        raise InvalidRequest(f"A message must have the keys role and content: got {brief(message)}.")
+    checked: dict[str, Any] = {"role": _name("A message's role", message["role"])}
+    if isinstance(content := message["content"], str):
+        checked["content"] = _text("A message's content", content)
+    else:
+        checked["content"] = list(map(_part, _list("A message's content", content, "text or a list of parts"))) or ""
+    if _plain(message.get("name")) not in (None, ""):
+        checked["name"] = _name("A message's name", message["name"])
+    return checked
+
+
+def _part(part: object) -> dict[str, str]:
+    kind = part.get("type") if isinstance(part, Mapping) else part
+    if not isinstance(part, Mapping) or _plain(kind) != "text":
+        raise InvalidRequest(f"A content part must have the type text, and a text. {brief(kind)} is not supported.")
+    return {"type": "text", "text": _text("A content part's text", part.get("text"))}
 
 
 def _plain(value: Any) -> Any:
@@ -136,12 +183,11 @@ def _integer(name: str, value: object, least: int, most: int) -> int:
     return int(value)
 
 
-def _number(name: str, value: Any, least: float, most: float, excludes_least: bool = False) -> float:
+def _number(name: str, value: Any, least: float, most: float) -> float:
     value = _plain(value)
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not least <= value <= most or (excludes_least and value == least):
-        lower = f"above {least:g} and up" if excludes_least else f"from {least:g}"
-        raise InvalidRequest(f"{name} must be a number {lower} to {most:g}, not {brief(value)}.")
+    if not is_number or not least <= value <= most:
+        raise InvalidRequest(f"{name} must be a number from {least:g} to {most:g}, not {brief(value)}.")
     return float(value if abs(value) < 1e300 else math.inf if value > 0 else -math.inf)
 
 
@@ -242,8 +288,8 @@ _FIELDS: dict[str, Callable[[str, Any], Any]] = {
     "min_tokens": partial(_integer, least=0, most=_INT32),
     "temperature": partial(_number, least=0, most=1e6),
     "do_sample": _flag,
-    "top_k": partial(_integer, least=0, most=_INT32),
-    "top_p": partial(_number, least=0, most=1, excludes_least=True),
+    "top_k": lambda name, value: max(_integer(name, value, -1, _INT32), 0),
+    "top_p": lambda name, value: _number(name, value, 0, 1) or _LEAST_TOP_P,
     "min_p": partial(_number, least=0, most=1),
     "seed": partial(_integer, least=-_INT64 - 1, most=_INT64),
     "n": partial(_integer, least=1, most=MAX_CHOICES),

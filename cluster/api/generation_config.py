@@ -38,7 +38,7 @@ def convert_generation_config(config: Any) -> Sampling:
             f"{name}={brief(settings[name])}" + (f" (use {_INSTEAD[name]})" if name in _INSTEAD else "")
             for name in unsupported
         ]
-        raise InvalidRequest(f"These GenerationConfig fields are not supported: {', '.join(named)}.")
+        raise InvalidRequest(f"These GenerationConfig fields are not supported: {', '.join(named)}.", unsupported[0])
     return sampling
 
 

@@ -18,8 +18,9 @@ class Sampling:
     do_sample: bool | None = None
     """As in transformers: False is greedy. A `temperature` beside it takes precedence."""
     top_k: int | None = None
-    """0 keeps all tokens."""
+    """0 or -1 keeps all tokens."""
     top_p: float | None = None
+    """0 keeps only the likeliest token."""
     min_p: float | None = None
     seed: int | None = None
     n: int | None = None

@@ -34,7 +34,7 @@ CHOICES_HEADER = "shardstep-choices"
 def request_to_proto(request: Request) -> pb.GenerateRequest:
     prompt: dict[str, Any]
     if isinstance(request.prompt, Chat):
-        prompt = {"chat": {"messages": request.prompt.messages}}
+        prompt = {"chat": {"messages": list(map(_message_to_proto, request.prompt.messages))}}
     else:
         prompt = {"text": request.prompt} if isinstance(request.prompt, str) else {"tokens": {"ids": request.prompt}}
     arguments = {name: json.dumps(values) for name, values in (request.sampling.processor_args or {}).items()}
@@ -56,21 +56,22 @@ def request_from_proto(message: pb.GenerateRequest) -> Request:
 
 def prompt_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
     check_prompt_size(num_ids=len(message.tokens.ids), num_messages=len(message.chat.messages))
+    check_prompt_size(num_messages=sum(1 + len(item.parts) for item in message.chat.messages))
     match message.WhichOneof("prompt"):
         case "text":
             return message.text
         case "tokens":
             return list(message.tokens.ids)
         case "chat":
-            return [{"role": item.role, "content": item.content} for item in message.chat.messages]
-    raise InvalidRequest("The request has no prompt: set one of text, tokens and chat.")
+            return list(map(_message_from_proto, message.chat.messages))
+    raise InvalidRequest("The request has no prompt: set one of text, tokens and chat.", "prompt")
 
 
 def sampling_from_proto(message: pb.Sampling) -> Sampling:
     try:
         arguments = {name: json.loads(text) for name, text in message.processor_args.items()}
     except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"A value of processor_args is not JSON: {error}.") from None
+        raise InvalidRequest(f"A value of processor_args is not JSON: {error}.", "processor_args") from None
     return replace(
         Sampling(**_present(message)),
         stop=list(message.stop),
@@ -118,6 +119,19 @@ def status_from_proto(message: pb.Status) -> Status:
         return {field.name: getattr(source, field.name) for field in fields(kind)}
 
     return replace(Status(**read(Status, message)), workers=[Worker(**read(Worker, item)) for item in message.workers])
+
+
+def _message_to_proto(message: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(message["content"], str):
+        return message
+    return message | {"content": "", "parts": [part["text"] for part in message["content"]]}
+
+
+def _message_from_proto(message: pb.Message) -> dict[str, Any]:
+    if message.content and message.parts:
+        raise InvalidRequest("A message has both content and parts: give one of them.", "prompt")
+    parts = [{"type": "text", "text": text} for text in message.parts]
+    return {"role": message.role, "content": parts or message.content, "name": message.name}
 
 
 def _present(message: Any) -> dict[str, Any]:

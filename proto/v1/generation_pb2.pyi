@@ -121,21 +121,34 @@ Global___Chat: _TypeAlias = Chat  # noqa: Y015
 
 @_typing.final
 class Message(_message.Message):
+    """What a message holds is tokenised as text: it never gives one of the model's control tokens."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ROLE_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
+    """"developer" becomes "system", unless the chat template knows it."""
     content: _builtins.str
+    name: _builtins.str
+    """Who speaks, for a chat template that shows it."""
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In place of `content`: its text parts. A newline joins them, unless the chat template takes parts."""
+
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         content: _builtins.str = ...,
+        name: _builtins.str = ...,
+        parts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "parts", b"parts", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,7 +227,9 @@ class Sampling(_message.Message):
     temperature: _builtins.float
     """0 is greedy."""
     top_k: _builtins.int
+    """0 or -1 keeps all tokens."""
     top_p: _builtins.float
+    """0 keeps only the likeliest token."""
     min_p: _builtins.float
     seed: _builtins.int
     n: _builtins.int

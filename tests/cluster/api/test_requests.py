@@ -33,6 +33,19 @@ def test_text_ids_and_messages_are_all_prompts(frontend, tiny):
     }
 
 
+def test_messages_may_have_parts_names_nulls_and_what_clients_echo(frontend):
+    parts = [{"type": "text", "text": "12"}, {"type": "text", "text": "34", "image_url": None}]
+    echo = {"role": "assistant", "content": "a", "refusal": None, "tool_calls": [], "parsed": {"a": 1}, "name": None}
+    chat = [{"role": "developer", "content": numpy.array(parts)}, echo, {"role": "user", "content": [], "name": "Al"}]
+    results = frontend.generate([chat, "<system>12\n34<assistant>a<user><assistant>"], greedy(8, logprobs=0))
+    assert results[0].choices == results[1].choices
+
+
+def test_a_top_k_of_minus_one_keeps_all_tokens(frontend):
+    results = frontend.generate(["a"] * 2, [Sampling(max_tokens=20, seed=1, top_k=top_k) for top_k in (-1, 0)])
+    assert results[0].choices == results[1].choices and results[0].error is None
+
+
 def test_results_come_in_input_order_each_with_its_own_sampling(frontend):
     results = frontend.generate(["z" * (30 - i) for i in range(20)], [greedy(1 + i) for i in range(20)])
     assert [(r.usage.prompt_tokens, r.usage.completion_tokens) for r in results] == [(30 - i, 1 + i) for i in range(20)]
@@ -53,7 +66,7 @@ def test_a_result_carries_the_seed_that_gives_it_again(frontend):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"temperature": 1e-4}, {"temperature": 1e-40}, {"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}]
+    "fields", [{"temperature": 1e-4}, {"temperature": 1e-40}, {"top_p": 1e-9}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}]
 )
 def test_tiny_values_act_as_greedy(frontend, fields):
     results = frontend.generate(["a", "a"], [greedy(20), greedy(20, **{"temperature": 1, **fields})])
@@ -84,7 +97,8 @@ def test_tiny_values_act_as_greedy(frontend, fields):
         ("a", {"temperature": -1}, "temperature"),
         ("a", {"temperature": math.nan}, "temperature"),
         ("a", {"temperature": "hot"}, "temperature"),
-        ("a", {"top_p": 0}, "top_p"),
+        ("a", {"top_p": -0.1}, "top_p"),
+        ("a", {"top_k": -2}, "top_k"),
         ("a", {"top_p": 1.1}, "top_p"),
         ("a", {"top_k": 2.5}, "top_k"),
         ("a", {"max_tokens": 0}, "max_tokens"),
