@@ -11,7 +11,17 @@ from shardstep.cluster.api.errors import InvalidOption, KeyRefused
 from shardstep.cluster.options import read_text
 
 KEY_VARIABLE, KEYS_VARIABLE = "SHARDSTEP_API_KEY", "SHARDSTEP_API_KEYS"
-_KEY = re.compile(r"""(?!SHARDSTEP_)((?![,"'])[!-~]){1,1024}""")  # Else a line of CSV or of .env would pass for one.
+_MIN_KEY_LENGTH = 16
+_KEY = re.compile(r"""((?![,"'])[!-~]){1,1024}""")
+_NOT_KEYS = {
+    # An = at the end is base64's padding.
+    r"[a-z_][\w.-]*=+[^=].*|[a-z_.-]+[:|].+|.*;.*": "looks like a name with a value, or like a row of a table",
+    r"[\W_]+|\[.*]|<.*>|\$\{.*}|\$[a-z_]+|\D*:|\D*(api.?(key|token)|_key|_token|_secret|keys|tokens)(.here)?\W*": (
+        "looks like a heading or a placeholder"
+    ),
+    f".{{,{_MIN_KEY_LENGTH - 1}}}": f"has fewer than {_MIN_KEY_LENGTH} characters, so it could be guessed",
+}
+"""What lies beside keys in people's files, and must never open a server."""
 
 
 class Keys:
@@ -20,8 +30,8 @@ class Keys:
     def __init__(self, keys: Iterable[str] = ()) -> None:
         self._digests = sorted({_digest(key) for key in keys})
 
-    def __bool__(self) -> bool:
-        return bool(self._digests)
+    def __len__(self) -> int:
+        return len(self._digests)
 
     @classmethod
     def load(cls, path: Path | None) -> "Keys":
@@ -39,7 +49,8 @@ class Keys:
             numbered = [(number, entry.strip()) for number, entry in enumerate(entries, 1) if entry.strip()]
             if not numbered:
                 raise InvalidOption(f"{source} has no API key.")
-            keys += [check_key(entry, f"Entry {number} of {source}") for number, entry in numbered]
+            unit = "Entry" if source in (KEY_VARIABLE, KEYS_VARIABLE) else "Line"
+            keys += [_check_server_key(entry, f"{unit} {number} of {source}") for number, entry in numbered]
         return cls(keys)
 
     def owner_of(self, authorization: str | None) -> str:
@@ -55,10 +66,22 @@ class Keys:
 
 
 def check_key(key: str, name: str) -> str:
+    """What a client may send. No message quotes a key."""
     if not _KEY.fullmatch(key):
         raise InvalidOption(
-            f"{name} must be 1 to 1,024 printable ASCII characters: a bare key, with no space, comma or quote."
+            f"{name} must be a bare key of at most 1,024 printable ASCII characters, with no space, comma or quote."
         )
+    return key
+
+
+def _check_server_key(key: str, name: str) -> str:
+    check_key(key, name)
+    for pattern, fault in _NOT_KEYS.items():
+        if re.fullmatch(pattern, key, re.IGNORECASE):
+            raise InvalidOption(
+                f"{name} {fault}. Give only bare keys, such as `openssl rand -hex 24` makes. "
+                "In a file, a line that begins with # is a comment."
+            )
     return key
 
 

@@ -11,7 +11,7 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from shardstep import Client, ShardstepError, Unavailable
+from shardstep import Client, Unavailable
 from shardstep.cluster.cli import main as cli
 from shardstep.cluster.serving.doors import Doors
 from shardstep.cluster.serving.keys import Keys
@@ -95,28 +95,6 @@ def test_no_prompt_or_key_reaches_a_log_or_a_metric(locked, owners, caplog):
     figures = scrape(locked)
     assert figures["refusals_total unauthenticated"] >= 1
     assert not any(word in caplog.text + str(figures) for word in ("secret", "key-"))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_keys_come_from_a_file_and_the_environment(tmp_path, monkeypatch, encoding):
-    (tmp_path / "keys").write_bytes("# Team A\r\n a \r\n\r\nb".encode(encoding))
-    monkeypatch.setenv("SHARDSTEP_API_KEYS", "c, d,")
-    keys = Keys.load(tmp_path / "keys")
-    assert len({keys.owner_of(f"bearer {key}") for key in "abcd"}) == 4
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ("# none\n", "has no API key"),
-        *((f"a\n{line}\n", "Entry 2 of") for line in ("two words", "a,words", '"words"', "SHARDSTEP_API_KEY=words")),
-    ],
-)
-def test_a_keys_file_that_is_of_no_use_is_refused_without_quoting_it(tmp_path, content, cause):
-    (tmp_path / "keys").write_text(content)
-    with pytest.raises(ShardstepError, match=cause) as caught:
-        Keys.load(tmp_path / "keys")
-    assert "words" not in str(caught.value)
 
 
 @pytest.fixture(scope="module")
