@@ -15,6 +15,7 @@ from shardstep.cluster.api.handle import Feed, Handle, waitable
 from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, Usage
 from shardstep.cluster.rpc import convert
 from shardstep.cluster.serving.keys import KEY_VARIABLE, check_key
+from shardstep.cluster.serving.proxies import grpc_proxy_options
 from shardstep.cluster.serving.tls import File, Tls, read_pem
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
@@ -52,12 +53,13 @@ class Client(Frontend):
         self._address = address
         key = (os.environ.get(KEY_VARIABLE, "") if api_key is None else api_key).strip()
         self._metadata = (("authorization", f"Bearer {check_key(key, 'The API key')}"),) if key else ()
+        options = (*_OPTIONS, *grpc_proxy_options(address))
         if tls or tls_ca or tls_cert or tls_key:
             files = Tls.checked(tls_cert, tls_key, tls_ca)
             credentials = grpc.ssl_channel_credentials(*map(read_pem, (files.ca, files.key, files.cert)))
-            self._channel = grpc.secure_channel(address, credentials, options=_OPTIONS)
+            self._channel = grpc.secure_channel(address, credentials, options=options)
         else:
-            self._channel = grpc.insecure_channel(address, options=_OPTIONS)
+            self._channel = grpc.insecure_channel(address, options=options)
         self._stub = GenerationStub(self._channel)
         self._lock = threading.RLock()
         self._readers: dict[Handle, threading.Thread] = {}
