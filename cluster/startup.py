@@ -35,10 +35,12 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Mode
     runtime = Runtime.acquire(options.ray_address)
     cleanup.callback(runtime.release)
     # These take seconds to import, during which an embedded Ray starts.
+    from shardstep.cluster.models.pinned import PinnedModel
     from shardstep.cluster.models.resolve import resolve_model
 
     model = resolve_model(options.model, options)
     _check_before_joining(model, options)
+    model.files.check_weights()
     phases.end("config")
     runtime.connect()
     phases.end("ray")
@@ -50,7 +52,8 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Mode
         model.files.fetch_weights()
     phases.end("fetch")
     config = group_config(model, options, demand.on_gpus)
-    return model, Blueprint(runtime, config, hub, demand, model.max_context, options.placement_timeout)
+    pinned = PinnedModel(model.files, ranks_read_config=not isinstance(model.spec, ModelSpec))
+    return model, Blueprint(runtime, config, hub, pinned, demand, model.max_context, options.placement_timeout)
 
 
 def make_admission(model: "Model", blueprint: Blueprint, options: Options) -> Admission:
@@ -104,6 +107,7 @@ def group_config(model: "Model", options: Options, on_gpus: bool) -> GroupConfig
         stall_timeout=options.stall_timeout,
         collective_timeout=max(GroupConfig.collective_timeout, 2 * options.stall_timeout),
         vocabulary=model.vocabulary,
+        tensor_files=model.files.layout.tensor_files,
     )
 
 

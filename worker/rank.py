@@ -23,6 +23,7 @@ from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.model.sharding import Sharding
 from shardstep.engine.model.spec import ForeignSpec, ModelSpec
+from shardstep.engine.model.stamps import unchanged
 from shardstep.engine.model.weights import WeightLoader
 from shardstep.engine.processors import import_processor
 from shardstep.engine.runner import Model, Pace, Runner
@@ -67,7 +68,8 @@ class Rank:
             self._make_capture = self._choose_capture(backend)
             for path in config.logits_processors if seat.rank == 0 else ():
                 import_processor(path)
-            model, kernels = self._load_model(backend.kernels), backend.kernels
+            with unchanged(config.stamps):
+                model, kernels = self._load_model(backend.kernels), backend.kernels
             page_size = config.shape.page_size if config.shape else config.page_size
             page_size = page_size or max(self._group.all_reduce_words([kernels.page_size]))[0]
             layout = lay_out_page(model.layers, kernels, page_size)

@@ -4,12 +4,16 @@ import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from shardstep.cluster.placement.demand import Demand
 from shardstep.cluster.placement.faults import GroupFailed
 from shardstep.cluster.placement.runtime import Runtime
 from shardstep.cluster.placement.weights import HubModel
 from shardstep.worker.config import GroupConfig, Ready
+
+if TYPE_CHECKING:
+    from shardstep.cluster.models.pinned import PinnedModel
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +23,7 @@ class Blueprint:
     runtime: Runtime
     config: GroupConfig
     hub: HubModel | None
+    model: "PinnedModel"
     demand: Demand
     max_context: int
     placement_timeout: float

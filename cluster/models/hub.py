@@ -1,0 +1,110 @@
+"""A model's repository on the Hugging Face hub, and why it cannot be had."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
+
+from shardstep.cluster.api.errors import ShardstepError, describe
+
+
+def fetch_snapshot(
+    name: str,
+    revision: str | None,
+    patterns: Sequence[str],
+    token: str | None = None,
+    essential: Sequence[str] | None = None,
+) -> Path:
+    """Without the hub, a cached snapshot will do if it has the `essential` files. By default they all are."""
+    options: dict[str, Any] = {"revision": revision, "token": token, "tqdm_class": _NoBar}
+    with _explaining(f"Cannot find the model {name}"):
+        try:
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), **options))
+        except errors.LocalEntryNotFoundError:
+            if essential:
+                options |= {"allow_patterns": list(essential), "local_files_only": True}
+                with suppress(errors.LocalEntryNotFoundError):
+                    return Path(huggingface_hub.snapshot_download(name, **options))
+            raise
+
+
+def list_files(name: str, commit: str) -> list[str] | None:
+    """All the files of a commit, whether fetched or not. None if neither the cache nor the hub tells."""
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=commit)]
+    with suppress(Exception):  # Whatever keeps the hub away is explained if a file is then needed.
+        return huggingface_hub.list_repo_files(name, revision=commit)
+    return None
+
+
+def fetch_file(name: str, commit: str, file: str) -> None:
+    with _explaining(f"Cannot fetch {file} of {name}"):
+        huggingface_hub.hf_hub_download(name, file, revision=commit, tqdm_class=_Bar)
+
+
+def fetch_digest(name: str, commit: str, file: str) -> str:
+    """The SHA-256 of a weights file, without its bytes. The cache would name its blob so."""
+    with _explaining(f"Cannot fetch {file} of {name}"):
+        return str(huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, file, revision=commit)).etag)
+
+
+class _Bar(tqdm):
+    """Also in a log, less often: the hub's own bar would leave a long download there without a sign of life."""
+
+    is_wanted = True
+
+    def __init__(self, *args: Any, **named: Any) -> None:
+        named["disable"] = not self.is_wanted or are_progress_bars_disabled()
+        named["mininterval"] = 0.1 if sys.stderr.isatty() else 10
+        super().__init__(*args, **named)  # type: ignore[no-untyped-call]
+
+
+class _NoBar(_Bar):
+    is_wanted = False
+
+
+@contextmanager
+def _explaining(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ShardstepError(f"{what}: {_explain(error)}") from error
+
+
+def _explain(error: BaseException) -> str:
+    # The hub's client reports most failures as a miss in its cache, with the real one as the cause.
+    cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+    for kind, reason in (
+        (errors.HFValidationError, "it is neither a folder nor a valid name on the hub."),
+        (errors.GatedRepoError, "it is gated. Accept its terms on the hub and set HF_TOKEN."),
+        (errors.DisabledRepoError, "the hub has disabled its repository."),
+        (errors.RevisionNotFoundError, "the hub has no such revision of it."),
+        (errors.RepositoryNotFoundError, "it is neither a folder nor on the hub. For a private one, set HF_TOKEN."),
+        (errors.RemoteEntryNotFoundError, "its repository has no such file."),
+    ):
+        if isinstance(cause, kind):
+            return reason
+    endpoint = huggingface_hub.constants.ENDPOINT
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return "it is not in the cache, or only in part, and HF_HUB_OFFLINE has switched the hub off."
+    if isinstance(cause, errors.HfHubHTTPError):
+        return _explain_status(endpoint, cause.response.status_code)
+    if cause is not error:
+        return (
+            f"it is not in the cache, or only in part, and the hub at {endpoint} cannot be reached: {describe(cause)}"
+        )
+    return describe(error)
+
+
+def _explain_status(endpoint: str, status: int) -> str:
+    advice = {
+        401: "It does not accept the token. Set HF_TOKEN to a valid one.",
+        403: "Access is forbidden. Check that HF_TOKEN may read this repository, and that no proxy blocks it.",
+        429: "That is its rate limit. Try again later, or set HF_TOKEN for a higher limit.",
+    }.get(status, "It is unavailable. Try again later." if status >= 500 else "Check the name and HF_ENDPOINT.")
+    return f"the hub at {endpoint} answered {status}. {advice}"

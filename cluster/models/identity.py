@@ -1,0 +1,117 @@
+"""What identifies a model: a digest of each file that is loaded, and of no other."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from shardstep.cluster.api.errors import ShardstepError
+from shardstep.cluster.models import hub
+from shardstep.cluster.models.digests import FileDigest, digest_files
+from shardstep.cluster.models.files import ModelFiles
+from shardstep.cluster.options import Options
+
+_MAX_NAMED_FILES = 3
+
+
+@dataclass(frozen=True)
+class Identity:
+    commit: str | None
+    """None for a folder. Two commits are the same model if their files are the same."""
+    files: dict[str, FileDigest]
+
+    @classmethod
+    def from_json(cls, stored: Any) -> "Identity":
+        try:
+            return cls(stored["commit"], {name: FileDigest(**file) for name, file in stored["files"].items()})
+        except (KeyError, TypeError, AttributeError):
+            raise ShardstepError("The job's record of its model is damaged. Add --overwrite to start again.") from None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"commit": self.commit, "files": {name: file._asdict() for name, file in sorted(self.files.items())}}
+
+    def changes_since(self, old: "Identity") -> str:
+        """In words. Empty if this is the same model."""
+        changes = []
+        for name in sorted({*old.files, *self.files}):
+            if name not in old.files or name not in self.files:
+                changes.append(f"{name} is new" if name in self.files else f"{name} is no longer used")
+            elif old.files[name].digest != self.files[name].digest:
+                changes.append(f"{name} has changed")
+        rest = len(changes) - _MAX_NAMED_FILES
+        return ", ".join([*changes[:_MAX_NAMED_FILES], *([f"and {rest} more"] if rest > 0 else [])])
+
+
+def identify(files: ModelFiles, known: Identity | None = None) -> Identity:
+    """No weights are fetched, and none are read that have the stamp which they had for `known`."""
+    files.check_weights()
+    hints = known.files if known and bool(known.commit) == bool(files.commit) else {}
+    present = [name for name in files.layout.weights if not files.commit or (files.folder / name).exists()]
+    digests = files.descriptions | digest_files(files.folder, present, bool(files.commit), hints)
+    for name in files.layout.weights:
+        if files.commit and name not in digests:
+            is_known = known and known.commit == files.commit and name in hints
+            digests[name] = (
+                hints[name]
+                if is_known
+                else FileDigest(f"sha256:{hub.fetch_digest(files.name, files.commit, name)}", None)
+            )
+    return Identity(files.commit, digests)
+
+
+class JobModel:
+    """The model of a batch job: whether it is the one that the job began with, and what the job stores of it."""
+
+    def __init__(self, options: Options) -> None:
+        assert options.model
+        self._files = ModelFiles(options.model, options.revision, options.trust_remote_code)
+        self._compared: Identity | None = None
+
+    def changes_since(self, stored: object) -> list[str]:
+        """Empty if the job may resume. `stored` is an earlier `record`, or the string that format 1 has instead."""
+        files = self._files
+        if isinstance(stored, str):
+            self._compared, is_commit = identify(files), len(stored) == 40
+            commit, changes = stored if is_commit else None, self._changes_since_format_1(stored, is_commit)
+        else:
+            old = Identity.from_json(stored)
+            self._compared = identify(files, old)
+            commit, changes = old.commit, self._compared.changes_since(old)
+        if commit and not files.commit:
+            return [f"the model was the hub's commit {commit} and is now a folder"]
+        if files.commit and not commit:
+            return ["the model was a folder and is now one on the hub"]
+        if changes and commit and commit != files.commit:
+            return [f"the model has changed since its commit {commit} ({changes}), so resume with --revision {commit}"]
+        return [f"the model has changed ({changes})"] if changes else []
+
+    def record(self, loaded: Identity | None) -> dict[str, Any]:
+        """JSON data. `loaded` is that of the job's pool, if it has one, and must be what `changes_since` saw."""
+        if loaded and self._compared and (changes := loaded.changes_since(self._compared)):
+            raise ShardstepError(f"The model changed while it was loading ({changes}), so the job did not resume.")
+        return (loaded or self._compared or identify(self._files)).to_json()
+
+    def _changes_since_format_1(self, stored: str, is_commit: bool) -> str:
+        files = self._files
+        if not is_commit:
+            return "" if files.commit or stored == _hash_as_format_1(files) else "its folder's files are not the same"
+        if files.commit in (stored, None):
+            return ""
+        try:
+            return identify(files, self._compared).changes_since(
+                identify(ModelFiles(files.name, stored, files.with_code))
+            )
+        except ShardstepError:
+            return "that commit cannot be fetched to compare them"
+
+
+def _hash_as_format_1(files: ModelFiles) -> str:
+    """Of each file that matched, whether loaded or not, format 1 hashed the size and the first and last MiB."""
+    patterns = ["*config.json", "*token*.json", "*.safetensors.index.json", "vocab.*", "merges.txt", "*.model"]
+    patterns += ["*.jinja", "*.safetensors", *(["*.py"] if files.with_code else [])]
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in patterns for path in files.folder.glob(pattern)}):
+        with path.open("rb") as file:
+            digest.update(f"{path.name} {path.stat().st_size}".encode() + file.read(1 << 20))
+            file.seek(max(path.stat().st_size - (1 << 20), 0))
+            digest.update(file.read())
+    return digest.hexdigest()
