@@ -8,7 +8,7 @@ import ray
 
 from shardstep.cluster.placement.devices import reveal_gpus
 from shardstep.cluster.placement.processes import Process
-from shardstep.cluster.placement.weights import HubModel, find_on_node
+from shardstep.cluster.placement.weights import NodeCopy, WantedFiles, find_copy
 from shardstep.engine import progress
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
 from shardstep.worker.cores import claim_cores
@@ -28,8 +28,8 @@ class RankActor:
         gpu = next(map(str, ray.get_gpu_ids()), None)
         return Place(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpu, Process.own())
 
-    def find_weights(self, paths: tuple[str, ...], hub: HubModel | None) -> str | None:
-        return find_on_node(paths, hub)
+    def find_weights(self, wanted: WantedFiles) -> NodeCopy:
+        return find_copy(wanted)
 
     def seat(self, config: GroupConfig, seat: Seat, gpus: list[str], has_own_cores: bool) -> Rendezvous | None:
         """`gpus` are Ray's ids for those of the group on this node."""

@@ -21,7 +21,7 @@ from shardstep.cluster.placement.hosts import Host
 from shardstep.cluster.placement.processes import end_processes
 from shardstep.cluster.placement.reservation import Reservation
 from shardstep.cluster.placement.watch import Patience, Watch
-from shardstep.cluster.placement.weights import HubModel, moved
+from shardstep.cluster.placement.weights import NodeCopy, WantedFiles, reading_from
 from shardstep.engine.errors import EngineError, GroupBroken
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
 
@@ -55,11 +55,11 @@ class Group:
         finally:  # Those that did answer must be ended too.
             self.places = [answer.result() for answer in answers if answer.done() and not answer.exception()]
 
-    def find_weights(self, hub: HubModel | None) -> list[str | None]:
-        finding = [actor.find_weights.remote(self._config.weight_paths, hub).future() for actor in self._actors]
+    def find_weights(self, wanted: WantedFiles) -> list[NodeCopy]:
+        finding = [actor.find_weights.remote(wanted).future() for actor in self._actors]
         return self._await(finding, "fetching the model")
 
-    def seat(self, folders: Sequence[str | None]) -> Rendezvous:
+    def seat(self, copies: Sequence[NodeCopy]) -> Rendezvous:
         """Tell each rank its place in the group, and where its node has the weights. Returns where rank 0 waits."""
         places, demand = self.places, self._reservation.demand
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
@@ -73,7 +73,7 @@ class Group:
             node, gpu = nodes[place.node]["Resources"], neighbours.index(rank) if gpus else None
             share = demand.share_of_memory(node, len(neighbours))
             seat = Seat(rank, place.host, neighbours, demand.count_cores(node), gpu, share)
-            config = moved(replace(self._config, vocabulary=None) if rank else self._config, folders[rank])
+            config = reading_from(replace(self._config, vocabulary=None) if rank else self._config, copies[rank])
             seating.append(actor.seat.remote(config, seat, gpus, demand.has_own_cores(node)).future())
         rendezvous: Rendezvous = self._await(seating, "starting")[0]
         return rendezvous

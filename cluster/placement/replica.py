@@ -88,11 +88,12 @@ class Replica:
         group.locate(blueprint.runtime.actor_environment)
         self.phases.end("actors")
         group.allow(_FETCHING)
-        folders = group.find_weights(blueprint.hub)
+        copies = group.find_weights(blueprint.model.wanted)
+        blueprint.model.accept(copies, [place.host for place in group.places])
         self.phases.end("fetch")
         began, nodes = time.monotonic(), {place.node for place in group.places}
         group.allow(self._patience(is_warm=nodes <= self._warm_nodes))
-        rendezvous = group.seat(folders)
+        rendezvous = group.seat(copies)
         group.load(rendezvous)
         self.phases.end("load")
         self._warm_nodes |= nodes
