@@ -6,7 +6,8 @@ from typing import Any
 
 Message = dict[str, Any]
 
-_FIRST, _SECOND, _UNREAD = "FirstProbe", "SecondProbe", "UnreadProbe"
+_COMMON_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "observation")
+_FIRST, _SECOND, _UNREAD = "firstprobe", "secondprobe", "unreadprobe"
 
 
 class ChatTemplate:
@@ -14,48 +15,48 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._forms = lru_cache(maxsize=32)(self._try_forms)
+        self.source = str(tokenizer.get_chat_template())
+        self._quoted_words = frozenset(re.findall(r"""["'](\w+)(?=["'])""", self.source))
+        self._forms = lru_cache(maxsize=None)(self._try_forms)
 
     def render(self, messages: list[Message]) -> str:
         return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
 
-    def adapt(self, messages: list[Message]) -> list[Message]:
-        """The messages with roles that the template knows, and with their content in a form that it shows."""
-        return list(map(self._adapt, messages))
-
-    @cached_property
-    def source(self) -> str:
-        return str(self._tokenizer.get_chat_template())
-
-    @cached_property
-    def _knows_developer(self) -> bool:
-        return bool(re.search("""["']developer["']""", self.source))
-
-    def _adapt(self, message: Message) -> Message:
+    def adapt(self, message: Message) -> Message:
+        """The message with a role that the template knows, and with its content in a form that the template shows."""
         role, content = message["role"], message["content"]
-        role = "system" if role == "developer" and not self._knows_developer else role
-        takes_text, takes_parts = self._forms(role if role in ("system", "developer", "assistant", "tool") else "user")
+        role = "system" if role == "developer" and role not in self._quoted_words else role
+        takes_text, takes_parts = self._forms(role if self.knows(role) else "user")
         if isinstance(content, list) and not takes_parts:
             content = "\n".join(part["text"] for part in content)
         if isinstance(content, str) and not takes_text:
             content = [{"type": "text", "text": content}]
         return message | {"role": role, "content": content}
 
+    def knows(self, role: str) -> bool:
+        return role in _COMMON_ROLES or role in self._quoted_words
+
+    @cached_property
+    def sample(self) -> str:
+        """What the template writes around a message of each common role."""
+        contents = ("a", [{"type": "text", "text": "a"}])
+        return "\n".join(self._try(role, content=each, name="a") for role in _COMMON_ROLES for each in contents)
+
     def _try_forms(self, role: str) -> tuple[bool, bool]:
         """Whether this role's content may be text, and whether it may be several parts."""
         # A template that prints the list itself shows the unread key. Some show only a first part.
-        shown = self._try(role, [{"type": "text", "text": text, "unread": _UNREAD} for text in (_FIRST, _SECOND)])
+        parts = [{"type": "text", "text": text, "unread": _UNREAD} for text in (_FIRST, _SECOND)]
+        shown = self._try(role, content=parts)
         reads_parts = _FIRST in shown and _UNREAD not in shown
-        return not reads_parts or _FIRST in self._try(role, _FIRST), reads_parts and _SECOND in shown
+        return not reads_parts or _FIRST in self._try(role, content=_FIRST), reads_parts and _SECOND in shown
 
-    def _try(self, role: str, content: Any) -> str:
+    def _try(self, role: str, **fields: Any) -> str:
         """A short chat around one message, rendered. It is empty if the template refuses it."""
-        roles = {"user": ["user"], "assistant": ["user", role, "user"], "tool": ["user", "assistant", role]}
-        for other in ("a", [{"type": "text", "text": "a"}]):
-            chat = [
-                {"role": each, "content": content if each == role else other}
-                for each in roles.get(role, [role, "user"])
-            ]
+        before = {"system": [], "developer": [], "user": [], "assistant": ["user"]}.get(role, ["user", "assistant"])
+        after = ["user"] if role in ("system", "developer", "assistant") else []
+        for content in ("a", [{"type": "text", "text": "a"}]):
+            chat = [{"role": other, "content": content} for other in before + after]
+            chat.insert(len(before), {"role": role, **fields})
             try:
                 return self.render(chat)
             except Exception:  # Templates raise what they like.

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardstep.cluster.api.checks import Chat
 from shardstep.cluster.api.errors import InvalidRequest, describe
-from shardstep.cluster.text.template import ChatTemplate
+from shardstep.cluster.text.chat import ChatEncoder
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -21,7 +21,6 @@ class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._template = ChatTemplate(tokenizer)
         self._size = 0 if tokenizer is None else len(tokenizer)
         if self._backend is not None:
             # A tokeniser file can ask for both. Nothing may be cut or added silently.
@@ -36,7 +35,7 @@ class Tokenizer:
         if isinstance(prompt, Chat) and not self._tokenizer.chat_template:
             raise InvalidRequest("This model has no chat template, so a prompt must be text or token ids.", "prompt")
         try:
-            return self._encode_chat(prompt) if isinstance(prompt, Chat) else self._encode_text(prompt)
+            return self._chats.encode(prompt.messages) if isinstance(prompt, Chat) else self._encode_text(prompt)
         except Exception as error:  # Templates raise what they like, at a role that they do not know for one.
             raise InvalidRequest(
                 f"The model's tokeniser or chat template refused the prompt: {describe(error)}", "prompt"
@@ -79,9 +78,9 @@ class Tokenizer:
     def _is_byte_level(self) -> bool:
         return self._backend is not None and "ByteLevel" in str(self._backend.decoder)
 
-    def _encode_chat(self, chat: Chat) -> list[int]:
-        text = self._template.render(self._template.adapt(chat.messages))
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self._tokenizer)
 
     def _encode_text(self, text: str) -> list[int]:
         # Text that has been through a template starts with a BOS of its own.
