@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.cli import logs
-from shardstep.cluster.options import DEFAULT_MODEL, OPTIONS, Options, resolve_options
+from shardstep.cluster.options import DEFAULT_MODEL, OPTIONS, Options, read_text, resolve_options
 
 logger = logging.getLogger(__name__)
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -39,7 +40,7 @@ _SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "logprobs": (int, "Give logprobs, with this many alternatives."),
     "prompt_logprobs": (int, "The same for the prompt."),
     "timestamps": (bool, "Give each token's time."),
-    "json_schema": (str, "The output is compact JSON that fits this schema."),
+    "json_schema": (str, "The output is compact JSON that fits this schema, given as JSON or as the path of a file."),
     "regex": (str, "The whole output matches this."),
     "processor_args": (json.loads, "JSON from a logits processor's name to its arguments."),
 }
@@ -54,6 +55,11 @@ def pool_flags(command: Command) -> Command:
         command = _flag(name, kind, text)(command)
     text = "A TOML or YAML file of options. A flag beats a SHARDSTEP_* variable, which beats the file."
     return click.option("--config", type=FILE, help=text)(command)
+
+
+def model_argument(command: Command) -> Command:
+    """The model as the first argument, which means the same as --model."""
+    return click.argument("model_argument", metavar="[MODEL]", required=False)(command)
 
 
 def sampling_flags(command: Command) -> Command:
@@ -103,20 +109,31 @@ def read_rates(values: Iterable[str]) -> list[float]:
 
 
 def read_sampling(flags: dict[str, Any]) -> Sampling:
+    given = {name: flags[name] for name in _SAMPLING_FLAGS}
+    schema = given["json_schema"]
+    if schema and (os.path.exists(schema) or not schema.lstrip().startswith(("{", "[", "'"))):
+        given["json_schema"] = read_text(Path(os.path.expanduser(schema)), "--json-schema file").strip()
     try:
-        return check_sampling(Sampling(**{name: flags[name] for name in _SAMPLING_FLAGS}))
+        return check_sampling(Sampling(**given))
     except InvalidRequest as error:
         raise InvalidOption(str(error)) from None
 
 
 def read_options(flags: dict[str, Any]) -> Options:
-    options = resolve_options({name: flags[name] for name in OPTIONS}, flags["config"])
+    given = {name: flags[name] for name in OPTIONS}
+    if (model := flags.get("model_argument")) is not None:
+        if given["model"] not in (None, model):
+            raise InvalidOption(f"The model is given twice: as {model}, and as --model {given['model']}.")
+        given["model"] = model
+    options = resolve_options(given, flags["config"])
     if options.model is None:
         logger.info("No --model is given, so using %s.", DEFAULT_MODEL)
     return replace(options, model=options.model or DEFAULT_MODEL)
 
 
 def refuse_pool_flags(flags: dict[str, Any]) -> None:
+    if (model := flags.get("model_argument")) is not None:
+        raise InvalidOption(f"The model {model} is for a pool of the command's own, so it cannot go with --server.")
     for name in (*OPTIONS, "config"):
         if flags[name] is not None:
             raise InvalidOption(f"{_dashed(name)} sets up a pool, so it cannot go with --server.")

@@ -17,6 +17,7 @@ from shardstep.cluster.cli.flags import (
     FILE,
     client_flags,
     log_flags,
+    model_argument,
     pool_flags,
     read_client_options,
     read_options,
@@ -44,7 +45,7 @@ def commands() -> None:
 
     \b
     shardstep generate "What is the capital of France?" --chat --tp 2
-    shardstep serve --model openai-community/gpt2 --http-port 8000
+    shardstep serve openai-community/gpt2 --http-port 8000
     shardstep batch prompts.jsonl results.jsonl --max-tokens 64
     """
 
@@ -86,6 +87,7 @@ def generate(prompt: str, chat: bool, server: str | None, **flags: Any) -> None:
 
 
 @commands.command()
+@model_argument
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=50051, show_default=True, help="0 takes a free one.")
 @click.option("--http-port", type=click.IntRange(0, 65535), help="Serve OpenAI's HTTP, /health and /metrics there too.")
@@ -152,6 +154,7 @@ def batch(source: str, target: str, prompt_field: str | None, chat: bool, overwr
 
 
 @commands.command()
+@model_argument
 @click.option(
     "--memory-gib",
     type=click.FloatRange(0, 1e9, min_open=True),
@@ -167,7 +170,7 @@ def plan(memory_gib: float | None, as_json: bool, **flags: Any) -> int:
 
     \b
     shardstep plan --tp 3
-    shardstep plan --model Qwen/Qwen3-32B --device cuda --memory-gib 80 --tp 2
+    shardstep plan Qwen/Qwen3-32B --device cuda --memory-gib 80 --tp 2
     """
     if memory_gib is not None and math.isnan(memory_gib):
         raise InvalidOption("--memory-gib must be a number.")
@@ -181,7 +184,7 @@ def plan(memory_gib: float | None, as_json: bool, **flags: Any) -> int:
 
 
 @commands.command()
-@click.option("--server", metavar="HOST:PORT", required=True)
+@click.option("--server", metavar="HOST:PORT", default="127.0.0.1:50051", show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--watch", is_flag=True, help="Show it anew every second, until Ctrl-C.")
 @client_flags
@@ -190,7 +193,8 @@ def status(server: str, as_json: bool, watch: bool, **flags: Any) -> None:
     """Show a server's replicas, ranks, queue and cache.
 
     \b
-    shardstep status --server 127.0.0.1:50051 --watch
+    shardstep status --watch
+    shardstep status --server 127.0.0.1:50052 --json
     """
     from shardstep.cluster.cli.status import print_status, watch_status
     from shardstep.cluster.rpc.client import Client
@@ -200,6 +204,7 @@ def status(server: str, as_json: bool, watch: bool, **flags: Any) -> None:
 
 
 @commands.command()
+@model_argument
 @click.option("--server", metavar="HOST:PORT", help="Drive a running server instead of starting a pool.")
 @click.option(
     "--rate",

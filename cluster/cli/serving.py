@@ -31,26 +31,30 @@ def serve_pool(options: dict[str, Any], doors: Doors, drain_timeout: float) -> N
         with suppress(ValueError, OSError):  # Each HTTP stream takes a descriptor, and the usual limit is 1,024.
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         gc.freeze()  # Else the collector walks all of transformers' objects now and then, and every stream waits.
-        uvloop.run(_serve(pool, doors, drain_timeout))
+        signals = uvloop.run(_serve(pool, doors, drain_timeout))
         if pool.status().state == "failed":
             raise ShardstepError("The pool has failed, so the server has stopped.")
+    if signal.SIGINT in signals:
+        raise KeyboardInterrupt
 
 
-async def _serve(pool: Pool, doors: Doors, drain_timeout: float) -> None:
-    server, was_signalled = Server(pool, doors), False
+async def _serve(pool: Pool, doors: Doors, drain_timeout: float) -> list[signal.Signals]:
+    """Returns the signals that stopped the server."""
+    server, signals = Server(pool, doors), list[signal.Signals]()
 
-    def stop(may_drain: bool) -> None:
-        nonlocal was_signalled
-        grace, was_signalled = drain_timeout if may_drain and not was_signalled else 0, True
+    def stop(received: signal.Signals) -> None:
+        signals.append(received)
+        grace = drain_timeout if signals == [signal.SIGTERM] else 0
         logger.info(f"Letting open requests finish, for up to {grace:g} s." if grace else "Stopping.")
         server.deliver_within(grace)
         retry = Unavailable("The server is shutting down. Retry the request on another, or later.")
         threading.Thread(target=pool._close, args=(grace, retry)).start()
 
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop, True)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop, False)
+    for each in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(each, stop, each)
     await server.start()
     if server.http_url:
         logger.info("OpenAI's HTTP is at %s", server.http_url)
     logger.info("Serving on %s", server.address)
     await server.serve_until_pool_ends()
+    return signals

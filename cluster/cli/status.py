@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import asdict
 
 from rich.live import Live
@@ -28,7 +28,7 @@ def watch_status(server: Frontend, as_json: bool) -> None:
     server.status()
     screen = console()
     is_live = screen.is_terminal and not as_json
-    with Live(console=screen, auto_refresh=False) if is_live else nullcontext() as live, suppress(KeyboardInterrupt):
+    with Live(console=screen, auto_refresh=False) if is_live else nullcontext() as live:
         while True:
             try:
                 status = server.status()

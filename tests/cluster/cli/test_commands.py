@@ -40,7 +40,7 @@ def command(*arguments, environment=None):
 
 @contextmanager
 def served(model, *extra, environment=None):
-    flags = ["--model", model, "--tp", 2, "--port", 0, "--logits-processors", "support.processors:slow"]
+    flags = [model, "--tp", 2, "--port", 0, "--logits-processors", "support.processors:slow"]
     with command("serve", *flags, *extra, environment=environment) as process:
         address = next(line.split()[-1] for line in process.stderr if "Serving on" in line)
         with Client(address) as client:
@@ -109,6 +109,14 @@ def test_what_a_drain_leaves_ends_with_a_status_that_says_to_retry(tiny, grace, 
         result = handle.result()
         assert result.error.code == "unavailable" and "Retry" in result.error.message
         assert process.wait(30) == 0
+
+
+def test_ctrl_c_ends_what_a_server_has_open_and_exits_with_130(tiny):
+    with served(tiny("llama"), "--tp", 1) as (process, client, _):
+        handle = client.submit("a", SLOW)
+        os.killpg(process.pid, signal.SIGINT)
+        assert handle.result().error.code == "unavailable"
+        assert process.wait(30) == 130
 
 
 def test_serve_exits_with_an_error_when_its_pool_fails(tiny):

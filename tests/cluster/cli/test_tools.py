@@ -9,6 +9,7 @@ import pytest
 from shardstep.cluster.cli import main as cli
 from shardstep.cluster.cli import status
 from shardstep.cluster.cli.bench import _percentiles
+from shardstep.cluster.rpc import client
 from support.clients import scrape
 
 SMALL = ["--requests", "6", "--prompt-tokens", "9", "--max-tokens", "4"]
@@ -46,7 +47,7 @@ def test_status_can_be_watched_until_ctrl_c(server, pool, capsys, monkeypatch):
 
     monkeypatch.setattr(status, "print_status", counting)
     monkeypatch.setattr(status, "_REFRESH_SECONDS", 0)
-    assert cli.run(["status", "--server", server, "--watch"]) == 0
+    assert cli.run(["status", "--server", server, "--watch"]) == 130
     assert capsys.readouterr().out.count(f" {pool.status().workers[1].pid} ") == 2
 
 
@@ -66,3 +67,35 @@ def test_a_wrong_key_in_a_config_file_gets_the_nearest_right_one(tmp_path, caplo
     (tmp_path / "pool.yaml").write_text("max-que: 4")
     assert cli.run(["serve", "--config", str(tmp_path / "pool.yaml")]) == 2
     assert "Did you mean max_queue?" in caplog.text
+
+
+def test_status_alone_asks_the_address_that_serve_has_by_default(server, monkeypatch, capsys):
+    asked, connect = [], client.Client
+    monkeypatch.setattr(client, "Client", lambda address: asked.append(address) or connect(server))
+    assert cli.run(["status"]) == 0
+    assert asked == ["127.0.0.1:50051"] and "serving" in capsys.readouterr().out
+
+
+def test_the_model_may_be_the_first_argument_and_then_beats_the_variable(tiny, monkeypatch, capsys):
+    monkeypatch.setenv("SHARDSTEP_MODEL", "elsewhere")
+    assert cli.run(["plan", tiny("llama"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["model"] == tiny("llama")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        *[([name, "one", "--model", "other"], "given twice") for name in ("serve", "plan", "bench")],
+        (["bench", "one", "--server", "127.0.0.1:1"], "cannot go with --server"),
+        (["generate", "a", "--json-schema", "missing.json"], "Cannot read the --json-schema file missing.json"),
+    ],
+)
+def test_arguments_that_cannot_hold_are_refused_with_the_cause(arguments, cause, caplog):
+    assert cli.run(arguments) == 2 and cause in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_schema_may_be_a_file(server, tmp_path, capsys, encoding):
+    (tmp_path / "schema.json").write_text(json.dumps({"const": "yes"}, indent=1), encoding)
+    assert cli.run(["generate", "a", "--server", server, "--json-schema", str(tmp_path / "schema.json")]) == 0
+    assert capsys.readouterr().out == '"yes"\n'
