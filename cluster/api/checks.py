@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -13,8 +13,6 @@ from shardstep.cluster.api.errors import InvalidRequest, brief, describe
 from shardstep.cluster.api.generation_config import convert_generation_config
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.engine.core.messages import MAX_ALTERNATIVES
-
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 MAX_PROMPT_BYTES = 8 << 20
 """Of text in UTF-8. A token id counts as four, and a message or a content part as 64 beside its text."""
@@ -35,6 +33,8 @@ _Checked = TypeVar("_Checked")
 class Chat:
     messages: list[dict[str, Any]]
     """Each has a `role`, a `content` that is text or a list of `{"type": "text", "text": ...}`, and maybe a `name`."""
+    continue_last: bool = field(default=False, kw_only=True)
+    """Whether the output goes on with the last message, in place of starting a new turn."""
 
     def texts(self) -> Iterator[str]:
         """Every role, name, content and part."""
@@ -45,6 +45,9 @@ class Chat:
     @property
     def num_characters(self) -> int:
         return sum(map(len, self.texts()))
+
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,8 @@ def _field(name: str, value: object, check: Callable[..., _Checked], *limits: fl
 
 
 def _prompt(name: str, value: object) -> str | list[int] | Chat:
+    if isinstance(value, Chat):
+        return _chat(_list("A chat's messages", value.messages, "a list"), _flag("continue_last", value.continue_last))
     if isinstance(value, str):
         checked: Any = _text("The prompt", value)
     else:
@@ -134,10 +139,16 @@ def _prompt(name: str, value: object) -> str | list[int] | Chat:
     if not isinstance(checked[0], Mapping):
         check_prompt_size(num_ids=len(checked))
         return _ids(name, checked)
-    contents = [_plain(item.get("content")) for item in checked if isinstance(item, Mapping)]
-    num_items = len(checked) + sum(len(content) for content in contents if isinstance(content, list | tuple))
+    return _chat(checked)
+
+
+def _chat(messages: list[Any], continue_last: bool = False) -> Chat:
+    if not messages:
+        raise InvalidRequest("The prompt is empty.")
+    contents = [_plain(item.get("content")) for item in messages if isinstance(item, Mapping)]
+    num_items = len(messages) + sum(len(content) for content in contents if isinstance(content, list | tuple))
     check_prompt_size(num_messages=num_items)
-    chat = Chat([_message(item) for item in checked])
+    chat = Chat(list(map(_message, messages)), continue_last=continue_last)
     # The 64 bytes of a message stand for its role.
     text_bytes = sum(len(text.encode()) for text in chat.texts()) - sum(len(item["role"]) for item in chat.messages)
     check_prompt_size(text_bytes, num_messages=num_items)

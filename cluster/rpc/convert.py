@@ -34,7 +34,8 @@ CHOICES_HEADER = "shardstep-choices"
 def request_to_proto(request: Request) -> pb.GenerateRequest:
     prompt: dict[str, Any]
     if isinstance(request.prompt, Chat):
-        prompt = {"chat": {"messages": list(map(_message_to_proto, request.prompt.messages))}}
+        messages = list(map(_message_to_proto, request.prompt.messages))
+        prompt = {"chat": {"messages": messages, "continue_last": request.prompt.continue_last}}
     else:
         prompt = {"text": request.prompt} if isinstance(request.prompt, str) else {"tokens": {"ids": request.prompt}}
     arguments = {name: json.dumps(values) for name, values in (request.sampling.processor_args or {}).items()}
@@ -63,7 +64,7 @@ def prompt_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Promp
         case "tokens":
             return list(message.tokens.ids)
         case "chat":
-            return list(map(_message_from_proto, message.chat.messages))
+            return Chat(list(map(_message_from_proto, message.chat.messages)), continue_last=message.chat.continue_last)
     raise InvalidRequest("The request has no prompt: set one of text, tokens and chat.", "prompt")
 
 

@@ -13,6 +13,7 @@ The `sanitize_control_tokens` of recent transformers sees only whole tokens with
 import re
 from typing import Any
 
+from shardstep.cluster.api.checks import Chat
 from shardstep.cluster.text.controls import ControlTokens
 from shardstep.cluster.text.template import ChatTemplate, Message
 
@@ -37,11 +38,12 @@ class ChatEncoder:
         tags = {tag for tag in tags if tag.lower() not in self._names and len(self._controls.split(tag)) == 1}
         self._tags = re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
 
-    def encode(self, messages: list[Message]) -> list[int]:
-        messages = list(map(self._template.adapt, messages))
+    def encode(self, chat: Chat) -> list[int]:
+        messages = list(map(self._template.adapt, chat.messages))
         disguised = list(map(self._disguise_message, messages))
-        text = self._template.render(messages)
-        pieces = self._controls.split(text if disguised == messages else self._render_disguised(disguised, text))
+        text = self._template.render(messages, chat.continue_last)
+        disguised_text = text if disguised == messages else self._template.render(disguised, chat.continue_last)
+        pieces = self._controls.split(self._unescape(disguised_text, text))
         if pieces[1::2] == self._controls.split(text)[1::2]:
             token_ids = list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
             # A normaliser or the vocabulary can make a control token of text that does not spell one. They can also
@@ -51,9 +53,9 @@ class ChatEncoder:
                 return token_ids
         return self._controls.encode([piece.translate(self._restore) for piece in pieces])
 
-    def _render_disguised(self, disguised: list[Message], plain_text: str) -> str:
-        text = self._template.render(disguised)
-        for stand_in in self._restore if "\\ud" in text else ():  # The template wrote JSON in ASCII, or a repr.
+    def _unescape(self, text: str, plain_text: str) -> str:
+        """A template that writes JSON in ASCII, or a repr, turns the stand-ins into escapes."""
+        for stand_in in self._restore if "\\ud" in text else ():
             if (escape := f"\\u{stand_in:x}") not in plain_text:
                 text = text.replace(escape, chr(stand_in))
         return text

@@ -19,8 +19,9 @@ class ChatTemplate:
         self._quoted_words = frozenset(re.findall(r"""["'](\w+)(?=["'])""", self.source))
         self._forms = lru_cache(maxsize=None)(self._try_forms)
 
-    def render(self, messages: list[Message]) -> str:
-        return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+    def render(self, messages: list[Message], continue_last: bool = False) -> str:
+        ending = {"add_generation_prompt": not continue_last, "continue_final_message": continue_last}
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **ending))
 
     def adapt(self, message: Message) -> Message:
         """The message with a role that the template knows, and with its content in a form that the template shows."""

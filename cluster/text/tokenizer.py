@@ -35,11 +35,15 @@ class Tokenizer:
         if isinstance(prompt, Chat) and not self._tokenizer.chat_template:
             raise InvalidRequest("This model has no chat template, so a prompt must be text or token ids.", "prompt")
         try:
-            return self._chats.encode(prompt.messages) if isinstance(prompt, Chat) else self._encode_text(prompt)
+            return self._chats.encode(prompt) if isinstance(prompt, Chat) else self._encode_text(prompt)
         except Exception as error:  # Templates raise what they like, at a role that they do not know for one.
             raise InvalidRequest(
                 f"The model's tokeniser or chat template refused the prompt: {describe(error)}", "prompt"
             ) from error
+
+    def spans(self, text: str) -> list[tuple[int, int]] | None:
+        """Where each token of a text prompt begins and ends in it. None if the tokeniser does not keep track."""
+        return None if self._backend is None else list(self._backend.encode(text).offsets)
 
     def decode(self, token_ids: list[int]) -> str:
         """Special tokens, and ids that only the model has, give no text."""

@@ -3,7 +3,7 @@
 import pytest
 
 from shardstep import InvalidRequest, Sampling
-from shardstep.cluster.api.checks import check_prompt, check_request
+from shardstep.cluster.api.checks import Chat, check_prompt, check_request
 from shardstep.cluster.rpc.convert import request_from_proto, request_to_proto
 
 PARTS = [{"type": "text", "text": "12"}, {"type": "text", "text": "345"}]
@@ -22,6 +22,8 @@ def checked(prompt="a", priority=0, timeout=None, **fields):
         ({"prompt": [{"role": "user", "content": "a", "name": 3}]}, "prompt", "name must be text"),
         ({"prompt": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "prompt", "'tool_calls' in a"),
         ({"prompt": [{"role": "user", "content": PARTS * 70_000}]}, "prompt", "the limit is 8,388,608"),
+        ({"prompt": Chat([])}, "prompt", "empty"),
+        ({"prompt": Chat([1])}, "prompt", "role and content"),
         ({"stop": [""]}, "stop", "stop string"),
         ({"logit_bias": {1: "a"}}, "logit_bias", "must be a number"),
         ({"max_tokens": 1, "min_tokens": 2}, "min_tokens", "more than"),
@@ -40,10 +42,11 @@ def test_the_characters_of_a_chat_include_its_parts_and_names():
     assert check_prompt([{"role": "user", "content": PARTS, "name": "Al"}]).num_characters == 11
 
 
-def test_parts_and_names_cross_grpc_unchanged():
-    chat = [{"role": "developer", "content": PARTS, "name": "Al"}, {"role": "user", "content": ""}]
+def test_a_chat_crosses_grpc_unchanged():
+    messages = [{"role": "developer", "content": PARTS, "name": "Al"}, {"role": "user", "content": ""}]
+    chat = Chat(messages, continue_last=True)
     message = request_to_proto(checked(chat))
-    assert request_from_proto(message).prompt.messages == chat
+    assert request_from_proto(message).prompt == chat
     message.chat.messages[0].content = "a"
     with pytest.raises(InvalidRequest, match="both content and parts"):
         request_from_proto(message)

@@ -9,7 +9,7 @@ import tokenizers
 import transformers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
-from shardstep.cluster.api.checks import check_prompt
+from shardstep.cluster.api.checks import Chat, check_prompt
 from shardstep.cluster.text.tokenizer import Tokenizer
 from support.models import byte_tokenizer
 
@@ -230,6 +230,14 @@ def test_a_chat_has_one_bos(kind):
     theirs = make(kind, "<s>{{ messages[0].content }}")
     for content in ("the", "<s>the"):
         assert controls_in(theirs, ours(theirs, user(content))) == ["<s>"]
+
+
+@pytest.mark.parametrize("begun", ["It is ", "a < b", "a<|end|>"])
+def test_the_last_message_can_be_continued(begun):
+    theirs = make()
+    token_ids = ours(theirs, Chat([*user("hi"), {"role": "assistant", "content": begun}], continue_last=True))
+    assert theirs.decode(token_ids) == f"<s><|go|>user \nhi<|end|> <|go|>assistant \n{begun}"
+    assert controls_in(theirs, token_ids) == ["<s>", "<|go|>", "<|end|>", "<|go|>"]
 
 
 def test_threads_that_tokenise_at_once_do_not_affect_each_other():
