@@ -1,19 +1,21 @@
-"""What each rank would hold, worked out from a model's config alone."""
+"""What each rank would hold, worked out without fetching or loading a model's weights."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from shardstep.cluster.api.errors import InvalidOption
-from shardstep.cluster.models.resolve import choose_dtype, outline_model
+from shardstep.cluster.api.errors import InvalidOption, ShardstepError
+from shardstep.cluster.models.resolve import Model, resolve_model
 from shardstep.cluster.options import Options
-from shardstep.cluster.startup import cache_budget
+from shardstep.cluster.startup import cache_budget, check_options
 from shardstep.engine.budget import RANK_OVERHEAD_BYTES, check_weights_fit, count_pages, count_swap_pages
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import EngineError
 from shardstep.engine.host import free_memory
 from shardstep.engine.model.groups import LayerGroups, group_layers
+from shardstep.engine.model.rehearsal import rehearse_load
 from shardstep.engine.model.sharding import Sharding
 from shardstep.engine.model.spec import DType, ModelSpec, dtype_bytes
 
@@ -66,17 +68,16 @@ class _Shares:
 
 def make_plan(options: Options, memory_bytes: int | None) -> Plan:
     assert options.model
-    _, spec, config, max_context = outline_model(options.model, options)
+    model = resolve_model(options.model, options)
+    _refuse_as_a_start_would(model, options)
+    spec, config, max_context = model.spec, model.config, model.max_context
     on_gpus = options.device == "cuda" or (options.device == "auto" and torch.cuda.is_available())
-    dtype, memory = choose_dtype(options.dtype, config.dtype, on_gpus), memory_bytes or _find_memory(on_gpus)
-    try:
-        shares = (
-            _own_shares(spec, options.tp, dtype)
-            if isinstance(spec, ModelSpec)
-            else _foreign_shares(config.get_text_config(), spec.num_parameters * dtype_bytes(dtype))
-        )
-    except EngineError as error:
-        raise InvalidOption(str(error)) from None
+    dtype, memory = model.choose_dtype(options.dtype, on_gpus), memory_bytes or _find_memory(on_gpus)
+    shares = (
+        _own_shares(spec, options.tp, dtype)
+        if isinstance(spec, ModelSpec)
+        else _foreign_shares(config.get_text_config(), spec.num_parameters * dtype_bytes(dtype))
+    )
     ranks, page_size, windows = range(options.tp), options.page_size or _PAGE_SIZE, shares.groups.windows
     page_bytes = [shares.page_bytes(rank, page_size, dtype) for rank in ranks]
     obstacle, counts, budget = None, [], cache_budget(options, on_gpus)
@@ -110,6 +111,19 @@ def make_plan(options: Options, memory_bytes: int | None) -> Plan:
         fits=obstacle is None,
         obstacle=obstacle,
     )
+
+
+def _refuse_as_a_start_would(model: Model, options: Options) -> None:
+    """A folder with a config and no weights can be planned. Weights that are at hand have their headers checked."""
+    files = model.files
+    if not files.has_no_weights:
+        files.check_weights()
+    check_options(model, options)
+    if all(map(os.path.exists, files.weight_paths)):
+        try:
+            rehearse_load(model.spec, files.weight_paths, files.layout.index)
+        except EngineError as error:
+            raise ShardstepError(str(error)) from None
 
 
 def _find_memory(on_gpus: bool) -> int:

@@ -39,21 +39,20 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Mode
     from shardstep.cluster.models.resolve import resolve_model
 
     model = resolve_model(options.model, options)
-    _check_before_joining(model, options)
     model.files.check_weights()
+    check_options(model, options)
     phases.end("config")
     runtime.connect()
     phases.end("ray")
     demand = _size_up(options, runtime.is_embedded)
     if runtime.is_embedded and not demand.on_gpus:
         _check_before_fetching(model, options)
-    hub = model.files.on_hub
-    if runtime.is_embedded or hub is None:  # On a cluster the ranks' nodes fetch them, and the driver needs none.
+    if runtime.is_embedded:  # On a cluster the ranks' nodes fetch them, and the driver needs none.
         model.files.fetch_weights()
     phases.end("fetch")
     config = group_config(model, options, demand.on_gpus)
     pinned = PinnedModel(model.files, ranks_read_config=not isinstance(model.spec, ModelSpec))
-    return model, Blueprint(runtime, config, hub, pinned, demand, model.max_context, options.placement_timeout)
+    return model, Blueprint(runtime, config, pinned, demand, model.max_context, options.placement_timeout)
 
 
 def make_admission(model: "Model", blueprint: Blueprint, options: Options) -> Admission:
@@ -107,7 +106,7 @@ def group_config(model: "Model", options: Options, on_gpus: bool) -> GroupConfig
         stall_timeout=options.stall_timeout,
         collective_timeout=max(GroupConfig.collective_timeout, 2 * options.stall_timeout),
         vocabulary=model.vocabulary,
-        tensor_files=model.files.layout.tensor_files,
+        weight_index=model.files.layout.index,
     )
 
 
@@ -115,7 +114,8 @@ def cache_budget(options: Options, on_gpus: bool) -> CacheBudget:
     return CacheBudget(options.memory_fraction or (0.9 if on_gpus else 0.5), options.cache_tokens, options.swap_gib)
 
 
-def _check_before_joining(model: "Model", options: Options) -> None:
+def check_options(model: "Model", options: Options) -> None:
+    """What can be refused before Ray is joined."""
     try:
         if isinstance(model.spec, ModelSpec):
             Sharding(model.spec, options.tp)

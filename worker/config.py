@@ -35,8 +35,8 @@ class GroupConfig:
     """That of the group which this one replaces."""
     vocabulary: Vocabulary | None = field(default=None, repr=False)
     """For grammars. Only rank 0 needs it."""
-    tensor_files: dict[str, str] = field(default_factory=dict, repr=False)
-    """The name of each tensor's file, if the checkpoint has an index."""
+    weight_index: dict[str, int] = field(default_factory=dict, repr=False)
+    """Which of `weight_paths` has each tensor, if the checkpoint has an index."""
     stamps: dict[str, str | None] = field(default_factory=dict, repr=False)
     """By path, of the files that this rank loads. A file that has another stamp afterwards fails the load."""
 

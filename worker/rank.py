@@ -127,13 +127,14 @@ class Rank:
         if isinstance(config.spec, ForeignSpec):
             from shardstep.engine.foreign.check import load_foreign  # Imports transformers, which takes seconds.
 
-            return load_foreign(config.spec, config.dtype, kernels, config.compile)
+            checkpoint = Checkpoint(config.weight_paths, (), config.weight_index)
+            return load_foreign(config.spec, checkpoint, config.dtype, kernels, config.compile)
         sharding = Sharding(config.spec, config.tp)
         weights = WeightLoader(self.open_checkpoint(config.spec), sharding, self._seat.rank, kernels).load()
         return Decoder(weights, sharding, kernels, self._group, config.limits.max_batch_tokens)
 
     def open_checkpoint(self, spec: ModelSpec) -> Checkpoint:
-        return Checkpoint(self._config.weight_paths, spec.names.prefixes)
+        return Checkpoint(self._config.weight_paths, spec.names.prefixes, self._config.weight_index)
 
     def _make_runner(self, model: Model, kernels: Kernels[Any], cache: PagedCache) -> Runner:
         config = self._config

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 import transformers
 
 from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.cluster.models.families import FAMILIES
 from shardstep.cluster.models.files import ModelFiles
-from shardstep.cluster.models.rotary import stable_positions
+from shardstep.cluster.models.rotary import merge_rope_scaling, stable_positions
+from shardstep.engine.foreign.decoder import outline_modules
 from shardstep.engine.model.spec import ForeignSpec, ModelSpec
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -36,10 +36,13 @@ def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpe
         config = transformers.AutoConfig.from_pretrained(
             files.folder, trust_remote_code=trust_remote_code and not is_ours
         )
+        is_mended = merge_rope_scaling(config, stored)
         _refuse_unsupported(config, files.name)
         # transformers may have chosen another type than the stored one.
         family = FAMILIES.get(config.model_type)
-        return _checked(family(config), files.name) if family else _foreign(config, files, trust_remote_code), config
+        if family:
+            return _checked(family(config), files.name), config
+        return _foreign(config, files, trust_remote_code, is_mended), config
     except ShardstepError:
         raise
     except Exception as error:
@@ -73,9 +76,15 @@ def _checked(spec: ModelSpec, name: str) -> ModelSpec:
     return spec
 
 
-def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool) -> ForeignSpec:
+def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool, has_mended_rope: bool) -> ForeignSpec:
     is_remote = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     text = config.get_text_config()
+    # transformers has a causal class for BERT and its kin too, which attends both ways unless is_decoder is set.
+    is_masked = config.model_type == "bert-generation" or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if is_masked and not is_remote and not getattr(text, "is_decoder", False):
+        raise ShardstepError(
+            f"{files.name} ({config.model_type}) is not supported: it is an encoder, and generates no text."
+        )
     if not is_remote and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ShardstepError(f"{files.name} ({config.model_type}) is not supported: it is not a causal language model.")
     if not getattr(text, "max_position_embeddings", None):
@@ -83,8 +92,17 @@ def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool) -> Foreign
             f"{files.name} ({config.model_type}) is not supported: it states no max_position_embeddings, as with ALiBi "
             "or a recurrent state."
         )
-    with torch.device("meta"):
-        auto_model: Any = transformers.AutoModelForCausalLM
-        model = auto_model.from_config(config, trust_remote_code=trust_remote_code, attn_implementation="eager")
-    positions = stable_positions(text)
-    return ForeignSpec(str(files.folder), trust_remote_code, text.vocab_size, positions, model.num_parameters())
+    model = outline_modules(config, trust_remote_code)
+    _refuse_own_attention(model, files.name)
+    sizes = text.vocab_size, stable_positions(text), model.num_parameters()
+    return ForeignSpec(str(files.folder), trust_remote_code, *sizes, text.rope_parameters if has_mended_rope else None)
+
+
+def _refuse_own_attention(model: Any, name: str) -> None:
+    """A rank finds this out too, but only after it has loaded the weights."""
+    parts = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
+    if not any(getattr(part, "_can_set_attn_implementation", lambda: True)() for part in parts):
+        raise ShardstepError(
+            f"{name} ({model.config.model_type}) is not supported: its layers do not use transformers' attention "
+            "registry."
+        )

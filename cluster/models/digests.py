@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
-from platformdirs import user_cache_path
 
 from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.engine.errors import EngineError
@@ -70,6 +69,8 @@ def _await_next_tick(ctime_ns: int) -> None:
 
 def _hash_once(path: Path, kind: str, stamp: str | None) -> str:
     """Kept by stamp in the user's cache, if that can be written. One of a node's ranks reads, and the rest wait."""
+    from platformdirs import user_cache_path  # As for the kernels: a GPU check of tiny models need not have it.
+
     with ExitStack() as stack:
         try:
             folder = user_cache_path("shardstep", ensure_exists=True) / "digests"

@@ -57,13 +57,12 @@ class ModelFiles:
     @property
     def has_no_weights(self) -> bool:
         """True of a folder that holds a config, and no weights in any format."""
-        return not (self.commit or self.layout.tensor_files or find_other_weights(self._names))
+        return not (self.commit or self.layout.index or find_other_weights(self._names))
 
     @property
     def on_hub(self) -> HubModel | None:
         """What another node needs to fetch the same files."""
-        patterns = (*self.descriptions, *self.layout.weights)
-        return HubModel(self.name, self.commit, patterns, get_token()) if self.commit else None
+        return HubModel(self.name, self.commit, get_token()) if self.commit else None
 
     def identify(self) -> str:
         from shardstep.cluster.models.identity import _hash_as_format_1
@@ -77,7 +76,7 @@ class ModelFiles:
         for name in self.layout.weights:
             if name in self._names or (self.folder / name).exists() or not self._is_list_whole:
                 continue
-            if self.layout.tensor_files:
+            if self.layout.index:
                 raise ShardstepError(f"{self.name} has no {name}, which its index lists.")
             message = f"{self.name} has no {name}. Only safetensors checkpoints are read."
             if others := find_other_weights(self._names):

@@ -20,17 +20,19 @@ def fetch_snapshot(
     token: str | None = None,
     essential: Sequence[str] | None = None,
 ) -> Path:
-    """Without the hub, a cached snapshot will do if it has the `essential` files. By default they all are."""
-    options: dict[str, Any] = {"revision": revision, "token": token, "tqdm_class": _NoBar}
-    with _explaining(f"Cannot find the model {name}"):
-        try:
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), **options))
-        except errors.LocalEntryNotFoundError:
-            if essential:
-                options |= {"allow_patterns": list(essential), "local_files_only": True}
-                with suppress(errors.LocalEntryNotFoundError):
-                    return Path(huggingface_hub.snapshot_download(name, **options))
-            raise
+    """Without the hub, a cached snapshot will do if it lacks no `essential` file. By default every file is."""
+    options: dict[str, Any] = {"allow_patterns": list(patterns), "tqdm_class": _NoBar}
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, token=token, **options))
+    except errors.IncompleteSnapshotError as error:
+        folder = Path(error.snapshot_path)
+        listed = set(list_files(name, folder.name) or ())
+        for file in patterns if essential is None else essential:
+            if file in listed and not (folder / file).exists():
+                raise ShardstepError(f"Cannot fetch {file} of {name}: {_explain(error)}") from error
+        return folder
+    except Exception as error:
+        raise ShardstepError(f"Cannot find the model {name}: {_explain(error)}") from error
 
 
 def list_files(name: str, commit: str) -> list[str] | None:
@@ -91,13 +93,11 @@ def _explain(error: BaseException) -> str:
             return reason
     endpoint = huggingface_hub.constants.ENDPOINT
     if isinstance(cause, errors.OfflineModeIsEnabled):
-        return "it is not in the cache, or only in part, and HF_HUB_OFFLINE has switched the hub off."
+        return "it is not in the cache, and HF_HUB_OFFLINE has switched the hub off."
     if isinstance(cause, errors.HfHubHTTPError):
         return _explain_status(endpoint, cause.response.status_code)
     if cause is not error:
-        return (
-            f"it is not in the cache, or only in part, and the hub at {endpoint} cannot be reached: {describe(cause)}"
-        )
+        return f"it is not in the cache, and the hub at {endpoint} cannot be reached: {describe(cause)}"
     return describe(error)
 
 

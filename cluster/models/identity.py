@@ -34,7 +34,7 @@ class Identity:
         changes = []
         for name in sorted({*old.files, *self.files}):
             if name not in old.files or name not in self.files:
-                changes.append(f"{name} is new" if name in self.files else f"{name} is no longer used")
+                changes.append(f"{name} is new" if name in self.files else f"{name} is gone")
             elif old.files[name].digest != self.files[name].digest:
                 changes.append(f"{name} has changed")
         rest = len(changes) - _MAX_NAMED_FILES

@@ -10,13 +10,14 @@ from typing import Any
 from shardstep.cluster.api.errors import ShardstepError, brief, describe
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "tekken.json", "*.tiktoken")
+VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 ESSENTIALS = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
 """Where a repository has one of these, the model would answer differently without it."""
 DESCRIPTIONS = (
     *ESSENTIALS,
     *VOCABULARIES,
-    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "additional_chat_templates/*.jinja"),
+    *("merges.txt", "tekken.json", "*.tiktoken", "special_tokens_map.json", "added_tokens.json"),
+    "additional_chat_templates/*.jinja",
     *("config.[0-9]*.json", "tokenizer.[0-9]*.json"),  # For certain versions of transformers.
 )
 """What transformers reads for a config and a tokeniser."""
@@ -33,8 +34,8 @@ class Layout:
     """The config, the tokeniser, the templates, and the index if it is used."""
     code: tuple[str, ...]
     weights: tuple[str, ...]
-    tensor_files: dict[str, str]
-    """Where the index says that each tensor is."""
+    index: dict[str, int]
+    """Which of `weights` has each tensor. Empty for a single file."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -61,7 +62,9 @@ def read_layout(folder: Path, names: Collection[str], with_code: bool) -> Layout
     if not entry.endswith(".json"):
         return Layout(tuple(descriptions), code, (entry,), {})
     tensor_files = _read_index(folder / entry)
-    return Layout((*descriptions, entry), code, tuple(sorted(set(tensor_files.values()))), tensor_files)
+    numbers = {file: number for number, file in enumerate(sorted(set(tensor_files.values())))}
+    index = {tensor: numbers[file] for tensor, file in tensor_files.items()}
+    return Layout((*descriptions, entry), code, tuple(numbers), index)
 
 
 def refuse_adapter(model: str, names: Collection[str]) -> None:
@@ -100,7 +103,7 @@ def _find_shards(folder: Path, names: Collection[str]) -> set[str]:
         shards = set(_read_index(folder / INDEX).values())
     except ShardstepError:
         return set()
-    return shards if shards <= set(names) else set()
+    return shards if all(name in names or (folder / name).exists() for name in shards) else set()
 
 
 def _read_index(path: Path) -> dict[str, str]:

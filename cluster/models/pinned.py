@@ -23,7 +23,8 @@ class PinnedModel:
     @property
     def identity(self) -> Identity:
         """That of the files as they were when the first group was about to load."""
-        return self._pin(None)
+        assert self._identity
+        return self._identity
 
     @property
     def wanted(self) -> WantedFiles:
@@ -42,7 +43,7 @@ class PinnedModel:
                     f"with: {changes}. Give every node the same files, and start a new pool."
                 )
 
-    def _pin(self, known: Identity | None) -> Identity:
+    def _pin(self, known: Identity) -> Identity:
         with self._lock:
             if self._identity is None:
                 files = self._files

@@ -11,7 +11,9 @@ from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest, ShardstepError, describe
 from shardstep.cluster.api.generation_config import read_settings
 from shardstep.cluster.models.describe import describe_model
+from shardstep.cluster.models.end_ids import find_end_ids
 from shardstep.cluster.models.files import ModelFiles
+from shardstep.cluster.models.layout import VOCABULARIES, matches
 from shardstep.cluster.options import Options
 from shardstep.cluster.requests.admission import Defaults
 from shardstep.cluster.text.tokenizer import Tokenizer
@@ -20,14 +22,13 @@ from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec
 
 logger = logging.getLogger(__name__)
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "*.model")
-
 
 @dataclass(frozen=True)
 class Model:
     files: ModelFiles
     spec: ModelSpec | ForeignSpec
-    stored_dtype: object
+    config: Any
+    """transformers' own."""
     max_context: int
     tokenizer: Tokenizer
     defaults: Defaults
@@ -39,21 +40,17 @@ class Model:
         return Vocabulary(text, self.spec.vocab_size, eos_token_ids) if text and eos_token_ids else None
 
     def choose_dtype(self, asked: DType | Literal["auto"], on_gpus: bool) -> DType:
-        return choose_dtype(asked, self.stored_dtype, on_gpus)
+        stored = str(self.config.dtype).removeprefix("torch.")
+        if asked != "auto":
+            return asked
+        if stored == "bfloat16":
+            return "bfloat16"
+        # float16 has no native kernels, and only float32 holds its values exactly.
+        return "float16" if on_gpus and stored == "float16" else "float32"
 
 
-def choose_dtype(asked: DType | Literal["auto"], stored: object, on_gpus: bool) -> DType:
-    stored = str(stored).removeprefix("torch.")
-    if asked != "auto":
-        return asked
-    if stored == "bfloat16":
-        return "bfloat16"
-    # float16 has no native kernels, and only float32 holds its values exactly.
-    return "float16" if on_gpus and stored == "float16" else "float32"
-
-
-def outline_model(name: str, options: Options) -> tuple[ModelFiles, ModelSpec | ForeignSpec, Any, int]:
-    """What follows from the config alone: also transformers' config, and the context."""
+def resolve_model(name: str, options: Options) -> Model:
+    """No weights are fetched or read."""
     files = ModelFiles(name, options.revision, options.trust_remote_code)
     spec, config = describe_model(files, options.trust_remote_code)
     if isinstance(spec, ForeignSpec) and options.tp > 1:
@@ -62,30 +59,27 @@ def outline_model(name: str, options: Options) -> tuple[ModelFiles, ModelSpec | 
     if max_context > spec.max_positions:
         reason = " before longrope changes its frequencies" if stated > spec.max_positions else ""
         raise InvalidOption(f"max_context={max_context:,} is more than the model's {spec.max_positions:,}{reason}.")
-    return files, spec, config, max_context
-
-
-def resolve_model(name: str, options: Options) -> Model:
-    files, spec, config, max_context = outline_model(name, options)
     tokenizer = _load_tokenizer(files, options.trust_remote_code)
-    return Model(files, spec, config.dtype, max_context, tokenizer, _read_defaults(files, config, spec.vocab_size))
+    defaults = _read_defaults(files, find_end_ids(files, config, tokenizer, spec.vocab_size))
+    return Model(files, spec, config, max_context, Tokenizer(tokenizer), defaults)
 
 
-def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Tokenizer:
+def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
     # Without its files, transformers would quietly make a tokeniser that knows no words.
-    if not any(path for pattern in _TOKENIZER_FILES for path in files.folder.glob(pattern)):
-        logger.warning("%s has no tokeniser, so prompts must be token ids and outputs have no text.", files.name)
-        return Tokenizer(None)
+    if not any(matches(name, VOCABULARIES) for name in files.layout.descriptions):
+        if not files.has_no_weights:  # A config alone is enough to plan with.
+            logger.warning("%s has no tokeniser, so prompts must be token ids and outputs have no text.", files.name)
+        return None
     try:
-        return Tokenizer(transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code))
+        return transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise ShardstepError(f"Cannot load the tokeniser of {files.name}: {describe(error)}") from error
 
 
-def _read_defaults(files: ModelFiles, config: Any, vocab_size: int) -> Defaults:
+def _read_defaults(files: ModelFiles, eos_ids: tuple[int, ...]) -> Defaults:
     settings = files.read_json("generation_config.json")
     if settings.get("eos_token_id") is None:
-        settings["eos_token_id"] = getattr(config.get_text_config(), "eos_token_id", None)
+        settings["eos_token_id"] = list(eos_ids)
     max_length = settings.pop("max_length", None)
     # Ways of saying "off" that a request may not use, but that nobody can correct in a file on the hub.
     settings = {name: value for name, value in settings.items() if (name, value) not in (("top_k", -1), ("top_p", 0))}
@@ -98,5 +92,4 @@ def _read_defaults(files: ModelFiles, config: Any, vocab_size: int) -> Defaults:
         logger.warning(
             "Not supported, so not applied: %s of %s's generation config.", ", ".join(unsupported), files.name
         )
-    eos_ids = tuple(token_id for token_id in sampling.stop_token_ids or () if token_id < vocab_size)
     return Defaults(replace(sampling, stop_token_ids=None, ignore_eos=None), eos_ids, max_length)

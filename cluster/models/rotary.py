@@ -31,16 +31,42 @@ def read_rotary(config: Any, head_size: int, layer_type: str) -> Rotary:
     return Rotary(tuple(frequencies.tolist()), scale)
 
 
-def stable_positions(config: Any) -> int:
-    """The context within which the frequencies are constant.
+def merge_rope_scaling(config: Any, stored: dict[str, Any]) -> bool:
+    """Whether the config needed mending. `stored` is its JSON.
 
-    Past it, `longrope` and `dynamic` change them with the longest sequence of a batch, so that one request would change
-    another's output. For `dynamic`, that limit is the config's own.
+    Model cards say to add `rope_scaling` to config.json. In a file that transformers 5 saved, that would replace the
+    whole of `rope_parameters`, and the model's `rope_theta` with a default.
+    """
+    stored = stored.get("text_config") or stored
+    scaling, parameters = stored.get("rope_scaling"), stored.get("rope_parameters") or {}
+    names = [name for name in ("rope_theta", "partial_rotary_factor") if scaling and name not in scaling]
+    lost = {name: parameters[name] for name in names if name in parameters}
+    if lost:
+        config.get_text_config().rope_parameters.update(lost)
+    return bool(lost)
+
+
+def stable_positions(config: Any) -> int:
+    """The model's context, as far as its frequencies are constant.
+
+    Past that, `longrope` and `dynamic` change them with the longest sequence of a batch, so that one request would
+    change another's output. For `dynamic`, that limit is the config's own.
     """
     parameters = getattr(config, "rope_parameters", None) or {}
+    by_type = {kind: each for kind, each in parameters.items() if isinstance(each, dict)} or {"": parameters}
     limits = [
-        each["original_max_position_embeddings"]
-        for each in (parameters, *parameters.values())
-        if isinstance(each, dict) and each.get("rope_type") == "longrope"
+        each["original_max_position_embeddings"] for each in by_type.values() if each.get("rope_type") == "longrope"
     ]
-    return int(min([config.max_position_embeddings, *limits]))
+    # A sliding layer sees no further than its window, so its frequencies serve any context.
+    reaches = [_scaled_positions(config, each) for kind, each in by_type.items() if "sliding" not in kind]
+    return int(min([*limits, *(reaches or [config.max_position_embeddings])]))
+
+
+def _scaled_positions(config: Any, parameters: dict[str, Any]) -> float:
+    """A config may state its context before or after `yarn` or `linear` stretches it by a factor."""
+    stated: int = config.max_position_embeddings
+    kind, factor = parameters.get("rope_type"), parameters.get("factor") or 1
+    # Gemma 3 states the stretched context, and not the original one.
+    if kind == "yarn" or (kind == "linear" and not config.model_type.startswith("gemma3")):
+        return max(stated, (parameters.get("original_max_position_embeddings") or stated) * float(factor))
+    return stated

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from shardstep.cluster.placement.demand import Demand
 from shardstep.cluster.placement.faults import GroupFailed
 from shardstep.cluster.placement.runtime import Runtime
-from shardstep.cluster.placement.weights import HubModel
 from shardstep.worker.config import GroupConfig, Ready
 
 if TYPE_CHECKING:
@@ -22,7 +21,6 @@ logger = logging.getLogger(__name__)
 class Blueprint:
     runtime: Runtime
     config: GroupConfig
-    hub: HubModel | None
     model: "PinnedModel"
     demand: Demand
     max_context: int

@@ -14,55 +14,48 @@ from shardstep.worker.config import GroupConfig
 class HubModel:
     name: str
     commit: str
-    patterns: tuple[str, ...]
     token: str | None = field(repr=False)
 
 
 @dataclass(frozen=True)
 class WantedFiles:
-    """The files that a rank reads."""
+    """The files that a rank reads: those of the weights first, and in their order."""
 
     folder: str
     """The driver's."""
     names: tuple[str, ...]
     hub: HubModel | None
     known: dict[str, FileDigest]
+    """Those of the driver's files, once a group has been accepted."""
 
 
 @dataclass(frozen=True)
 class NodeCopy:
     folder: str
     files: dict[str, FileDigest]
+    """In the order in which they were wanted."""
 
 
 def find_copy(wanted: WantedFiles) -> NodeCopy:
-    """On the node of a rank. Weights that are read for their digest are then in the page cache for the load."""
-    paths = tuple(os.path.join(wanted.folder, name) for name in wanted.names)
-    folder = find_on_node(paths, wanted.hub) or wanted.folder
-    return NodeCopy(folder, digest_files(Path(folder), wanted.names, wanted.hub is not None, wanted.known))
+    """Runs on the node of a rank. Weights that are read for their digest are then in the page cache for the load."""
+    folder, names, hub = Path(wanted.folder), wanted.names, wanted.hub
+    missing = [name for name in names if not os.path.exists(folder / name)]
+    if missing and hub:
+        from shardstep.cluster.models.hub import fetch_snapshot  # A rank that has its files need not import it.
+
+        # The hub's cache fetches each file once for all the ranks of the node.
+        folder = fetch_snapshot(hub.name, hub.commit, names, hub.token)
+    elif missing and wanted.known and os.path.exists(folder / "config.json"):
+        # The folder is mounted, so it has been saved anew. The driver names what is gone, and does not try again.
+        names = tuple(name for name in names if name not in missing)
+    elif missing:
+        path = folder / missing[0]
+        raise EngineError(f"Its node has no {path}. A model's folder must be at the same path on every node.")
+    return NodeCopy(str(folder), digest_files(folder, names, hub is not None, wanted.known))
 
 
 def reading_from(config: GroupConfig, copy: NodeCopy) -> GroupConfig:
     """The config for a rank that must load this copy, as it was when its digests were taken."""
     stamps = {os.path.join(copy.folder, name): file.stamp for name, file in copy.files.items()}
-    return replace(moved(config, copy.folder), stamps=stamps)
-
-
-def find_on_node(paths: tuple[str, ...], hub: HubModel | None) -> str | None:
-    """None if the driver's paths hold here. Else the hub's cache fetches it, once for all the ranks of the node."""
-    missing = next((path for path in paths if not os.path.exists(path)), None)
-    if missing is None:
-        return None
-    if hub is None:
-        raise EngineError(f"Its node has no {missing}. A model's folder must be at the same path on every node.")
-    from shardstep.cluster.models.hub import fetch_snapshot  # A rank that has its files need not import it.
-
-    return str(fetch_snapshot(hub.name, hub.commit, hub.patterns, hub.token))
-
-
-def moved(config: GroupConfig, folder: str | None) -> GroupConfig:
-    if folder is None:
-        return config
-    paths = tuple(os.path.join(folder, os.path.basename(path)) for path in config.weight_paths)
-    spec = replace(config.spec, folder=folder) if isinstance(config.spec, ForeignSpec) else config.spec
-    return replace(config, spec=spec, weight_paths=paths)
+    spec = replace(config.spec, folder=copy.folder) if isinstance(config.spec, ForeignSpec) else config.spec
+    return replace(config, spec=spec, weight_paths=tuple(stamps)[: len(config.weight_paths)], stamps=stamps)

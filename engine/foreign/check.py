@@ -17,6 +17,7 @@ from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
 from shardstep.engine.foreign.decoder import ForeignDecoder, load_modules
 from shardstep.engine.kernels.interface import Kernels
+from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.spec import DType, ForeignSpec
 from shardstep.engine.runner import Pace, Runner
 
@@ -29,8 +30,10 @@ _PROMPT_LENGTHS = (44, 23)
 _TOLERANCE = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.08}
 
 
-def load_foreign(spec: ForeignSpec, dtype: DType, kernels: Kernels[Any], compiles: bool = False) -> ForeignDecoder:
-    model = load_modules(spec, dtype).to(kernels.device)
+def load_foreign(
+    spec: ForeignSpec, checkpoint: Checkpoint, dtype: DType, kernels: Kernels[Any], compiles: bool = False
+) -> ForeignDecoder:
+    model = load_modules(spec, checkpoint, dtype, kernels.device)
     generator = torch.Generator().manual_seed(0)
     prompts = [
         torch.randint(spec.vocab_size, (min(length, spec.max_positions - 1),), generator=generator)

@@ -12,27 +12,43 @@ from shardstep.engine import progress
 from shardstep.engine.cache import PagedCache
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Op
+from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.spec import DType, ForeignSpec
 
 _NAME = "shardstep"
 
 
-def load_modules(spec: ForeignSpec, dtype: DType) -> Any:
+def load_modules(spec: ForeignSpec, checkpoint: Checkpoint, dtype: DType, device: torch.device) -> Any:
+    """transformers is handed the tensors. Given the folder, it would choose files itself, and could choose others."""
     transformers.logging.set_verbosity_error()
-    auto_model: Any = transformers.AutoModelForCausalLM
-    model, report = auto_model.from_pretrained(
-        spec.folder,
+    config = transformers.AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
+    config.return_dict = config.get_text_config().return_dict = True
+    if spec.rope_parameters:
+        config.get_text_config().rope_parameters = spec.rope_parameters
+    outline = outline_modules(config, spec.trust_remote_code)
+    model, report = type(outline).from_pretrained(
+        None,
+        config=outline.config,
+        state_dict=checkpoint.read_all(),
         dtype=getattr(torch, dtype),
         attn_implementation="eager",
         experts_implementation="eager",  # The grouped kind takes only some sizes on a CPU.
-        trust_remote_code=spec.trust_remote_code,
-        use_safetensors=True,
-        return_dict=True,
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):
-        raise EngineError(f"The checkpoint has no tensor {missing[0]}, which its config calls for.")
-    return model.requires_grad_(False)
+        raise checkpoint.explain_missing(missing[0])
+    # A tensor that needed no conversion is still a view of the mapped file, and would change with that file.
+    for tensor in (*model.parameters(), *model.buffers()) if device.type == "cpu" else ():
+        tensor.data = tensor.data.clone()
+        progress.tick()
+    return model.requires_grad_(False).to(device)
+
+
+def outline_modules(config: Any, trust_remote_code: bool) -> Any:
+    """The model, with no memory for its weights."""
+    with torch.device("meta"):
+        auto_model: Any = transformers.AutoModelForCausalLM
+        return auto_model.from_config(config, trust_remote_code=trust_remote_code, attn_implementation="eager")
 
 
 class ForeignDecoder:

@@ -1,7 +1,7 @@
 """A model as plain data. The driver makes it from the model's config, so that a rank need not import transformers."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 DType = Literal["bfloat16", "float16", "float32"]
 ActivationKind = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "soft_cap", "clamped_silu"]
@@ -121,6 +121,8 @@ class ForeignSpec:
     vocab_size: int
     max_positions: int
     num_parameters: int
+    rope_parameters: dict[str, Any] | None = None
+    """Where the driver reads them otherwise than transformers would."""
 
 
 def dtype_bytes(dtype: DType) -> int:

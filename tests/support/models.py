@@ -1,5 +1,7 @@
 """Tiny random models, and transformers as the reference for them."""
 
+import json
+import os
 from functools import cache
 
 import torch
@@ -118,3 +120,18 @@ def reference_greedy(name, prompt, count):
 
 def random_ids(length, seed):
     return torch.randint(EOS, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def edit_json(path, **changes):
+    """None removes a key."""
+    content = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({name: value for name, value in content.items() if changes.get(name, 0) is not None}))
+
+
+def rewrite_middle(path):
+    """Other values in the middle of a weights file, written in place. Its size and mtime stay as they were."""
+    before = os.stat(path)
+    with open(path, "r+b") as file:
+        file.seek(before.st_size // 8 * 4)
+        file.write(bytes(4096))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -12,8 +12,10 @@ from shardstep.cluster.models.resolve import resolve_model
 from shardstep.cluster.options import Options
 from shardstep.cluster.requests.admission import Admission
 from shardstep.cluster.requests.structure import Structure
-from shardstep.cluster.startup import _check_before_fetching, _check_before_joining
-from support.models import EOS, rope
+from shardstep.cluster.startup import _check_before_fetching, check_options
+from support import models
+from support.models import EOS, edit_json, rope
+from support.ranks import running_group
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def changed(tiny, tmp_path):
 def assert_refused(folder, cause, **options):
     with pytest.raises(ShardstepError, match=cause) as caught:
         model = resolve_model(folder, Options(**options))
-        _check_before_joining(model, Options(**options))
+        check_options(model, Options(**options))
         _check_before_fetching(model, Options(**options))
         model.files.fetch_weights()
     assert "\n" not in str(caught.value)
@@ -144,3 +146,59 @@ def test_a_model_without_a_tokeniser_takes_only_ids(changed, tmp_path):
     assert command_for(folder, [1, 2]).token_ids == [1, 2]
     with pytest.raises(ShardstepError, match="no tokeniser"):
         command_for(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "scaling", "context"),
+    [
+        ("qwen3", {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}, 1024),
+        ("qwen3", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 200}, 800),
+        ("qwen3", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, 256),
+        ("qwen3", {"rope_type": "yarn", "factor": 2}, 512),
+        ("llama", {"type": "linear", "factor": 4.0}, 1024),
+        ("llama", {"type": "dynamic", "factor": 4.0}, 256),
+        ("gemma3_text", {"rope_type": "linear", "factor": 8.0}, 256),
+    ],
+)
+def test_rotary_scaling_stretches_a_context_that_does_not_yet_include_it(changed, family, scaling, context):
+    assert resolve_model(changed(family, rope_scaling=scaling), Options()).max_context == context
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "olmo2"])
+def test_yarn_added_as_model_cards_say_keeps_the_models_theta_and_runs_past_the_old_context(tmp_path, model_type):
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 256}
+    whole = models.save(models.make_model(model_type, **rope("yarn", **yarn)), tmp_path / "whole")
+    edited = models.save(models.make_model(model_type, **rope("default")), tmp_path / "edited")
+    edit_json(tmp_path / "edited" / "config.json", rope_scaling={"type": "yarn", **yarn})
+    prompt = models.random_ids(700, seed=1)
+    with running_group(edited) as group:
+        assert group.generate([prompt], 6)[0].tokens == models.reference_greedy(whole, prompt, 6)
+
+
+@pytest.mark.parametrize(
+    ("edits", "ids"),
+    [
+        ({"config.json": 5, "generation_config.json": 5}, (5, EOS)),
+        ({"config.json": [7, 9999], "generation_config.json": [5, 6]}, (5, 6, 7, EOS)),
+        ({"config.json": 7, "generation_config.json": None}, (7, EOS)),
+        ({"config.json": None, "generation_config.json": 5}, (5, EOS)),  # Not Llama's default of 2.
+        ({"config.json": -1, "generation_config.json": []}, (EOS,)),
+    ],
+)
+def test_every_end_id_that_the_files_state_counts(folder, edits, ids):
+    for name, value in edits.items():
+        edit_json(folder / name, eos_token_id=value)
+    assert resolve_model(str(folder), Options()).defaults.eos_token_ids == ids
+    assert command_for(str(folder)).rule.stop_token_ids == sorted(ids)
+
+
+def test_both_of_a_tokenisers_files_may_state_an_end_token(folder):
+    edit_json(folder / "special_tokens_map.json", eos_token={"content": "!"})
+    edit_json(folder / "tokenizer_config.json", eos_token="#")
+    assert set(resolve_model(str(folder), Options()).defaults.eos_token_ids) == {0, 2, EOS}
+
+
+def test_a_multimodal_config_states_end_ids_at_both_levels(folder):
+    text = models.SIZES | models.GEMMA | {"eos_token_id": 5}
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "eos_token_id": [6], "text_config": text}))
+    assert resolve_model(str(folder), Options()).defaults.eos_token_ids == (EOS, 6, 5)

@@ -1,5 +1,7 @@
 """Models outside our families, on transformers' own modules."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -47,6 +49,25 @@ def test_a_foreign_decoder_runs_in_bf16(tmp_path):
     assert (torch.tensor(outcome.scores) - expected).abs().mean() < 0.05
 
 
+OWN_CODE = """
+from transformers import Olmo2Config, Olmo2ForCausalLM
+class Config(Olmo2Config):
+    model_type = "own"
+class Model(Olmo2ForCausalLM):
+    config_class = Config
+"""
+
+
+def test_a_model_with_its_own_code_runs(tmp_path):
+    plain = models.save(models.make_model("olmo2"), tmp_path / "plain")
+    folder = shutil.copytree(plain, tmp_path / "own")
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    models.edit_json(folder / "config.json", model_type="own", auto_map=classes)
+    with running_group(str(folder), trust_remote_code=True) as group:
+        assert group.generate(PROMPTS[:1], 6)[0].tokens == models.reference_greedy(plain, PROMPTS[0], 6)
+
+
 LLAMA4 = {"head_dim": 10, "intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layers": [1, 0, 1]}
 
 
@@ -64,7 +85,8 @@ LLAMA4 = {"head_dim": 10, "intermediate_size_mlp": 32, "num_local_experts": 2, "
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_model_that_would_be_silently_wrong_is_refused(tmp_path, monkeypatch, model_type, changes, cause, dtype):
-    monkeypatch.setattr(describe, "_refuse_unsupported", lambda *_: None)  # So that the check itself must find it.
+    for refusal in ("_refuse_unsupported", "_refuse_own_attention"):  # So that the check itself must find it.
+        monkeypatch.setattr(describe, refusal, lambda *_: None)
     folder = models.save(models.make_model(model_type, **changes), tmp_path)
     with pytest.raises(EngineError, match=cause), running_group(folder, dtype=dtype):
         pass

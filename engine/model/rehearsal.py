@@ -1,0 +1,35 @@
+"""Finding what would stop a load, from a checkpoint's headers alone."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardstep.engine.device import CPU
+from shardstep.engine.model.checkpoint import Checkpoint
+from shardstep.engine.model.sharding import Sharding
+from shardstep.engine.model.spec import ForeignSpec, ModelSpec
+from shardstep.engine.model.weights import WeightLoader
+
+
+class _EmptyRuns(Checkpoint):
+    """Checks each tensor that is asked for, and gives none of its values."""
+
+    def read(self, name: str, shape: tuple[int, ...], run: range | None = None, axis: int = 0) -> Tensor:
+        return super().read(name, shape, range(0), axis)
+
+
+class _NoKernels:
+    device = CPU
+
+    def pack(self, *_: object, **__: object) -> None:
+        """Nothing is kept."""
+
+
+def rehearse_load(spec: ModelSpec | ForeignSpec, paths: Sequence[str], index: Mapping[str, int]) -> None:
+    """Raises what a rank would. Of a model on transformers' own modules, the files are only opened."""
+    if isinstance(spec, ForeignSpec):
+        Checkpoint(paths, (), index)
+        return
+    kernels: Any = _NoKernels()
+    WeightLoader(_EmptyRuns(paths, spec.names.prefixes, index), Sharding(spec, 1), 0, kernels).load()
