@@ -2,108 +2,167 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 
 from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.api.errors import ShardstepError, Unavailable, error_of
 from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.api.results import Choice, Error, Result
-from shardstep.cluster.http.errors import error_body, json_response
-from shardstep.cluster.openai.calls import Call
-from shardstep.cluster.openai.replies import Echo, Reply, to_json
+from shardstep.cluster.api.results import Choice, Error, Usage
+from shardstep.cluster.api.waking import from_any_thread
+from shardstep.cluster.http.errors import error_body
+from shardstep.cluster.openai.calls import Call, naming_fields
+from shardstep.cluster.openai.encoding import json_pieces, to_json
+from shardstep.cluster.openai.replies import Echo, Reply
 from shardstep.cluster.serving.gateway import Caller, Gateway
+
+T = TypeVar("T")
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Else nginx holds the events back.
 ]
-_BYTES_A_LOGPROB = 64
+_BLOCK_BYTES = 1 << 18
 _FEW_TOKENS = 16
 
 
 class Answer:
-    """An ASGI response. The call's requests last only while its client stays connected."""
+    """The call's requests last only while its client stays connected. A long reply is written as the client reads."""
 
-    def __init__(self, gateway: Gateway, caller: Caller, call: Call, num_bytes: int) -> None:
-        self._gateway, self._caller, self._call, self._num_bytes = gateway, caller, call, num_bytes
+    def __init__(self, gateway: Gateway, caller: Caller, call: Call, num_bytes: int, send: Send) -> None:
+        self._gateway, self._caller, self._call, self._num_bytes, self._send = gateway, caller, call, num_bytes, send
         self._key = uuid4().hex
         self._reply = Reply(call, gateway.pool._model_name, gateway.pool._tokenizer, self._key, int(time.time()))
+        self._emitting = asyncio.Lock()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
-        await _run([self._answer(scope, receive), _await_disconnect(receive)], asyncio.FIRST_COMPLETED)
+    async def give(self, receive: Receive) -> None:
+        with naming_fields(self._call.field_names):
+            await _run([self._answer(), _await_disconnect(receive)], asyncio.FIRST_COMPLETED)
 
-    async def _answer(self, scope: Scope, receive: Receive) -> None:
+    async def _answer(self) -> None:
+        echoes: list[Echo] = [(prompt, []) for prompt in self._call.prompts]
+        if self._call.needs_prompt_ids:
+            echoes = await self._gateway.prepare(self._tokenize, self._caller, self._num_bytes)
         async with AsyncExitStack() as opened:
-            handles = [await self._open(number, opened) for number in range(len(self._call.prompts))]
-            echoes = [await self._echo(prompt) for prompt in self._call.prompts]
+            handles = [await self._open(number, ids or prompt, opened) for number, (prompt, ids) in enumerate(echoes)]
             if self._call.streams:
                 return await self._stream(handles, echoes)
-            results = [await _finish(handle) for handle in handles]
-        num_tokens = sum(each.usage.completion_tokens + len(each.prompt_logprobs or ()) for each in results)
-        response = await self._write(lambda: json_response(self._reply.whole(results, echoes)), num_tokens)
-        await response(scope, receive, self._send)
+            usages = [await _finish(handle) for handle in handles]
+        num_tokens = sum(usage.completion_tokens + self._call.echoes * usage.prompt_tokens for usage in usages)
+        pieces = json_pieces(self._reply.whole((handle.result() for handle in handles), echoes))
+        block = await self._encode(partial(_next_block, pieces), num_tokens)
+        length = [(b"content-length", b"%d" % len(block))] if len(block) < _BLOCK_BYTES else []
+        await self._start([(b"content-type", b"application/json"), *length])
+        await self._send_blocks(block, pieces, num_tokens, is_last=True)
 
-    async def _open(self, number: int, opened: AsyncExitStack) -> Handle:
+    def _tokenize(self) -> list[Echo]:
+        pool = self._gateway.pool
+        echoes = [(prompt, pool._tokenize(prompt)) for prompt in self._call.prompts]
+        self._call.check_reply_size([len(token_ids) for _, token_ids in echoes], pool._admission.max_context)
+        return echoes
+
+    async def _open(self, number: int, prompt: Any, opened: AsyncExitStack) -> Handle:
         call = self._call
         request_id = f"{self._key}-{number}" if number else self._key
-        make = partial(check_request, call.prompts[number], call.sampling, request_id, call.priority, None, None)
+        make = partial(check_request, prompt, call.sampling, request_id, call.priority, None, None)
         has_grammar = bool(call.sampling.json_schema or call.sampling.regex)
         return await opened.enter_async_context(self._gateway.open(make, self._caller, self._num_bytes, has_grammar))
 
-    async def _echo(self, prompt: Any) -> Echo:
-        tokenize = partial(self._gateway.pool._tokenize, prompt)
-        return prompt, await self._gateway.work(tokenize, self._num_bytes) if self._call.echoes else []
-
     async def _stream(self, handles: list[Handle], echoes: list[Echo]) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await self._start(_EVENT_HEADERS)
+        ending = b""
         try:
+            for index in range(handles[0]._num_choices if self._call.is_chat else 0):
+                await self._emit(partial(self._reply.role_event, index))
             await _run(map(self._relay, range(len(handles)), handles, echoes), asyncio.FIRST_EXCEPTION)
             if self._call.streams_usage:
-                await self._emit(to_json(self._reply.last_event([handle.result().usage for handle in handles])))
+                await self._emit(partial(self._reply.last_event, [await _finish(handle) for handle in handles]))
         except ShardstepError as error:
-            await self._emit(to_json(error_body(error)))
-        await self._emit(b"[DONE]", is_last=True)
+            ending = b"data: " + to_json(error_body(error)) + b"\n\n"
+        await self._send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
 
     async def _relay(self, number: int, handle: Handle, echo: Echo) -> None:
-        # A prompt's logprobs come with the end of its request, and its echo needs them first.
-        scored = None if self._call.sampling.prompt_logprobs is None else await _finish(handle)
+        try:
+            await self._relay_choices(number, handle, echo)
+        except ShardstepError:
+            await self._emitting.acquire()  # The other prompts' relays are cancelled next, and not within an event.
+            raise
 
-        def write(chunk: Choice) -> bytes:
-            return to_json(self._reply.event(number * handle._num_choices + chunk.index, chunk, echo, scored))
+    async def _relay_choices(self, number: int, handle: Handle, echo: Echo) -> None:
+        num_echoed, scored = len(echo[1]) if self._call.echoes else 0, None
+        if self._call.sampling.prompt_logprobs is not None:
+            # A prompt's logprobs come with the end of its request, and its echo needs them first.
+            usage = await _finish(handle)
+            scored = await self._encode(handle.result, num_echoed + usage.completion_tokens)
+        prompt = await self._encode(partial(self._reply.share, echo, scored), num_echoed)
 
+        async def emit(chunk: Choice) -> None:
+            event = partial(self._reply.event, number * handle._num_choices + chunk.index, chunk, prompt)
+            await self._emit(event, len(chunk.token_ids) + (num_echoed if scored else 0))
+
+        if scored:
+            for choice in scored.choices:
+                await emit(choice)
+            return
         async for chunk in handle:
             if chunk.finish_reason in ("error", "cancelled"):
                 await _finish(handle)
             if chunk.text or chunk.finish_reason or chunk.logprobs:
-                await self._emit(await self._write(partial(write, chunk), len(chunk.token_ids) + len(echo[1])))
+                await emit(chunk)
 
-    async def _write(self, write: Callable[[], Any], num_tokens: int) -> Any:
-        """Spelling out many logprobs takes too long for the event loop."""
-        num_alternatives = self._call.sampling.logprobs
-        if num_alternatives is None or num_tokens <= _FEW_TOKENS:
-            return write()
-        return await self._gateway.work(write, num_tokens * (num_alternatives + 1) * _BYTES_A_LOGPROB)
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def _emit(self, data: bytes, is_last: bool = False) -> None:
-        message = {"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": not is_last}
-        await self._send(message)
+    async def _emit(self, make_event: Callable[[], object], num_tokens: int = 0) -> None:
+        pieces = _event_pieces(make_event)
+        async with self._emitting:  # The events of several prompts share one body.
+            await self._send_blocks(await self._encode(partial(_next_block, pieces), num_tokens), pieces, num_tokens)
+
+    async def _send_blocks(self, block: bytes, rest: Iterator[bytes], num_tokens: int, is_last: bool = False) -> None:
+        while len(block) >= _BLOCK_BYTES:
+            await self._send({"type": "http.response.body", "body": block, "more_body": True})
+            block = await self._encode(partial(_next_block, rest), num_tokens)
+        await self._send({"type": "http.response.body", "body": block, "more_body": not is_last})
+
+    async def _encode(self, encode: Callable[[], T], num_tokens: int) -> T:
+        """Spelling out many logprobs, or a long echo, takes too long for the event loop."""
+        if num_tokens <= _FEW_TOKENS or (self._call.sampling.logprobs is None and not self._call.echoes):
+            return encode()
+        return await self._gateway.encode_reply(encode, self._caller)
 
 
-async def _finish(handle: Handle) -> Result:
-    """OpenAI has no finish reason for an answer that was cut short."""
-    result = await handle
-    if result.error or any(choice.finish_reason == "cancelled" for choice in result.choices):
-        error = result.error or Error(Unavailable.code, "The server cancelled the request.")
+def _event_pieces(make_event: Callable[[], object]) -> Iterator[bytes]:
+    yield b"data: "
+    yield from json_pieces(make_event())
+    yield b"\n\n"
+
+
+def _next_block(pieces: Iterator[bytes]) -> bytes:
+    """Only the last block is shorter than `_BLOCK_BYTES`."""
+    block = bytearray()
+    for piece in pieces:
+        block += piece
+        if len(block) >= _BLOCK_BYTES:
+            break
+    return bytes(block)
+
+
+async def _finish(handle: Handle) -> Usage:
+    """Waits without building the result. OpenAI has no finish reason for an answer that was cut short."""
+    ended = asyncio.Event()
+    handle._when_done(from_any_thread(ended.set))
+    await ended.wait()
+    assert handle._summary
+    if handle._summary.error or any(log.finish_reason == "cancelled" for log in handle._logs):
+        error = handle._summary.error or Error(Unavailable.code, "The server cancelled the request.")
         raise error_of(error.code, error.message)
-    return result
+    return handle._summary.usage
 
 
 async def _await_disconnect(receive: Receive) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardstep.cluster.api.checks import MAX_REQUEST_BYTES
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, brief, describe
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.http.answer import Answer
-from shardstep.cluster.http.errors import TooLarge, UnknownModel, error_response, json_response
+from shardstep.cluster.http.errors import TooLarge, TooSlow, UnknownModel, error_response, json_response
 from shardstep.cluster.openai.calls import CHAT, COMPLETIONS, Call, read_call
-from shardstep.cluster.serving.gateway import Gateway
+from shardstep.cluster.serving.gateway import UPLOAD_SECONDS, Caller, Gateway
 
-_SILENT_UPLOAD_SECONDS = 30
+_UPLOAD_STEP_BYTES = 1 << 16
+_WHOLE_UPLOAD_SECONDS = 120
 
 
 def make_app(gateway: Gateway) -> Starlette:
@@ -45,14 +48,8 @@ class _Routes:
         self._model = gateway.pool._model_name
         self._created = int(time.time())
 
-    async def complete(self, url: str, request: Request) -> Answer:
-        gateway = self._gateway
-        caller = gateway.identify(f"POST {url}", request.headers)
-        with gateway.holding() as hold:
-            body = await _read_body(request, hold)
-        with gateway.arriving(len(body)):
-            call = await gateway.work(partial(self._read_call, url, body), len(body))
-        return Answer(gateway, caller, call, len(body))
+    async def complete(self, url: str, request: Request) -> ASGIApp:
+        return partial(self._answer, url, request, self._gateway.identify(f"POST {url}", request.headers))
 
     async def models(self, request: Request) -> Response:
         self._gateway.identify("GET /v1/models", request.headers)
@@ -67,6 +64,18 @@ class _Routes:
     async def metrics(self, request: Request) -> Response:
         return Response(self._gateway.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    async def _answer(self, url: str, request: Request, caller: Caller, _: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as held:
+            with self._gateway.counting_refusals():
+                held.enter_context(request.state.carrying_call(caller.owner))
+            call, num_bytes = await self._receive_call(url, request, caller)
+            await Answer(self._gateway, caller, call, num_bytes, send).give(receive)
+
+    async def _receive_call(self, url: str, request: Request, caller: Caller) -> tuple[Call, int]:
+        with self._gateway.holding(caller) as hold:
+            body = await _read_body(request, hold)
+        return await self._gateway.prepare(partial(self._read_call, url, body), caller, len(body)), len(body)
+
     def _read_call(self, url: str, body: bytearray) -> Call:
         try:
             fields = json.loads(body)
@@ -75,24 +84,32 @@ class _Routes:
         call = read_call(url, fields, Sampling())
         self._check_model(call.model)
         if len(call.prompts) > (most := self._gateway.pool._ledger.max_queue):
-            raise InvalidRequest(f"The call has {len(call.prompts):,} prompts, and max_queue is {most:,}.")
+            raise InvalidRequest(f"The call has {len(call.prompts):,} prompts, and max_queue is {most:,}.", "prompt")
         return call
 
     def _check_model(self, name: Any) -> None:
         if name not in (None, "", self._model):
-            raise UnknownModel(f"There is no model {brief(name, 200)} here. This server has {self._model!r}.")
+            raise UnknownModel(f"There is no model {brief(name, 200)} here. This server has {self._model!r}.", "model")
 
 
 async def _read_body(request: Request, hold: Callable[[int], None]) -> bytearray:
     _check_size(int(request.headers.get("content-length", 0)))
-    body, pieces = bytearray(), request.stream()
+    body, num_counted, clock = bytearray(), 0, asyncio.get_running_loop().time
+    latest = clock() + _WHOLE_UPLOAD_SECONDS
     try:
-        while piece := await asyncio.wait_for(anext(pieces), _SILENT_UPLOAD_SECONDS):
-            _check_size(len(body) + len(piece))
-            hold(len(body) + len(piece))
-            body.extend(piece)
+        async with asyncio.timeout(UPLOAD_SECONDS) as limit:
+            async for piece in request.stream():
+                _check_size(len(body) + len(piece))
+                hold(len(body) + len(piece))
+                body.extend(piece)
+                if len(body) >= num_counted + _UPLOAD_STEP_BYTES:
+                    num_counted = len(body)
+                    limit.reschedule(min(clock() + UPLOAD_SECONDS, latest))
     except TimeoutError:
-        raise InvalidRequest(f"Nothing of the body has arrived for {_SILENT_UPLOAD_SECONDS} s.") from None
+        raise TooSlow(
+            f"The body is arriving too slowly: {len(body):,} bytes have come. Each {_UPLOAD_STEP_BYTES:,} bytes must "
+            f"come within {UPLOAD_SECONDS:g} s, and all within {_WHOLE_UPLOAD_SECONDS} s."
+        ) from None
     return body
 
 

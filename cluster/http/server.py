@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import uvicorn
 
 from shardstep.cluster.http.app import make_app
-from shardstep.cluster.serving.doors import BACKLOG, Doors
+from shardstep.cluster.http.connections import Connections
+from shardstep.cluster.serving.descriptors import IDLE_SECONDS
+from shardstep.cluster.serving.doors import Doors
 from shardstep.cluster.serving.gateway import STALLED_READER_SECONDS, Gateway
-
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients and load balancers keep an idle connection, so that they close first.
 
 
 class _Uvicorn(uvicorn.Server):
@@ -22,12 +22,12 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, gateway: Gateway, doors: Doors, port: int) -> None:
+    def __init__(self, gateway: Gateway, doors: Doors, port: int, max_connections: int) -> None:
         self._listener, tls = doors.listen(port), doors.tls
         for level, option, value in (  # Connections inherit these.
             (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),  # Else a reply's body waits 40 ms behind its head.
             (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(STALLED_READER_SECONDS * 1000)),
-            (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS),
+            (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, IDLE_SECONDS),
             (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
         ):
             self._listener.setsockopt(level, option, value)
@@ -40,26 +40,34 @@ class HttpServer:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             ssl_certfile=tls.cert,
             ssl_keyfile=tls.key,
             ssl_ca_certs=tls.ca,
             ssl_cert_reqs=ssl.CERT_REQUIRED if tls.ca else ssl.CERT_NONE,
         )
+        config.load()
         self._uvicorn = _Uvicorn(config)
+        self._connections = Connections(self._uvicorn, max_connections, len(doors.keys))
 
     async def start(self) -> None:
-        """The socket is listening already, so a connection that comes early only waits."""
-        self._serving = asyncio.create_task(self._uvicorn.serve([self._listener]))
+        """uvicorn gets no socket to listen on, only the connections that have been accepted for it."""
+        self._serving = asyncio.create_task(self._uvicorn.serve([]))
+        self._accepting = asyncio.create_task(self._connections.accept(self._listener))
 
     async def finish(self) -> None:
         """Takes no more requests, and returns when the open ones have ended."""
+        await self._stop_accepting()
         self._uvicorn.should_exit = True
         await self._serving
 
     async def abort(self) -> None:
+        await self._stop_accepting()
         self._uvicorn.force_exit = True
-        for connection in list(self._uvicorn.server_state.connections):
-            connection.transport.abort()
+        await self._connections.drop_all()
         await self.finish()
+
+    async def _stop_accepting(self) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()

@@ -14,6 +14,7 @@ from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Feed, Handle, waitable
 from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, Usage
 from shardstep.cluster.rpc import convert
+from shardstep.cluster.rpc.trailers import refusal_from
 from shardstep.cluster.serving.keys import KEY_VARIABLE, check_key
 from shardstep.cluster.serving.proxies import grpc_proxy_options
 from shardstep.cluster.serving.tls import File, Tls, read_pem
@@ -133,6 +134,8 @@ class Client(Frontend):
 
     def _translate(self, call: Any) -> ShardstepError:
         kind = next((kind for kind, code in convert.STATUS_CODES.items() if code == call.code()), Unavailable)
+        if kind is InvalidRequest:
+            return refusal_from(call.details(), call.trailing_metadata() or ())
         if kind is not Unavailable:
             return kind(call.details())
         was_hung_up_on = "failed to connect" in call.details() and "refused" not in call.details()

@@ -1,5 +1,6 @@
 """The gRPC server: the service, health and reflection."""
 
+import asyncio
 from typing import Any
 
 import grpc
@@ -9,6 +10,8 @@ from grpc_reflection.v1alpha import reflection
 from shardstep.cluster.api.checks import MAX_REQUEST_BYTES
 from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.rpc.service import SERVICE_NAME, GenerationService
+from shardstep.cluster.rpc.shedding import Shedder
+from shardstep.cluster.serving.descriptors import HEADER_SECONDS, IDLE_SECONDS
 from shardstep.cluster.serving.doors import Doors
 from shardstep.cluster.serving.gateway import Gateway
 from shardstep.cluster.serving.tls import read_pem
@@ -30,11 +33,18 @@ _UNBOUNDED_SECONDS = 1e6
 
 
 class RpcServer:
-    def __init__(self, gateway: Gateway, doors: Doors) -> None:
-        self._server = grpc.aio.server(options=_OPTIONS)
+    def __init__(self, gateway: Gateway, doors: Doors, max_connections: int) -> None:
+        connection_options = (
+            ("grpc.max_allowed_incoming_connections", max_connections),
+            ("grpc.server_handshake_timeout_ms", round(HEADER_SECONDS * 1000)),
+            ("grpc.http2.settings_timeout", round(HEADER_SECONDS * 1000)),
+            ("grpc.max_connection_idle_ms", round(IDLE_SECONDS * 1000)),
+        )
+        self._server = grpc.aio.server(options=(*_OPTIONS, *connection_options))
+        self._shedder = Shedder(max_connections)
         self._health: Any = health.aio.HealthServicer()
         self._is_healthy: bool | None = None
-        handlers = GenerationService(gateway).handlers()
+        handlers = GenerationService(gateway, self._shedder).handlers()
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
@@ -47,11 +57,12 @@ class RpcServer:
                 port = self._server.add_insecure_port(address)
         except RuntimeError:
             raise ShardstepError(f"Cannot listen on {address}.") from None
-        self.address = doors.address(port)
+        self.address, self._port = doors.address(port), port
 
     async def start(self) -> None:
         await self.show_health(True)
         await self._server.start()
+        self._shedding = asyncio.create_task(self._shedder.watch(self._port))
 
     async def show_health(self, is_healthy: bool) -> None:
         if is_healthy != self._is_healthy:
@@ -65,4 +76,5 @@ class RpcServer:
         await self._server.stop(_UNBOUNDED_SECONDS)
 
     async def abort(self) -> None:
+        self._shedding.cancel()
         await self._server.stop(0)

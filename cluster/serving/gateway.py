@@ -1,17 +1,20 @@
 """The way from a server's event loop into the pool, for gRPC and HTTP alike."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from shardstep.cluster.api.checks import Request
-from shardstep.cluster.api.errors import Overloaded, ShardstepError
+from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.api.handle import Handle
 from shardstep.cluster.serving.keys import Keys
 from shardstep.cluster.serving.metrics import Metrics
+from shardstep.cluster.serving.shares import FairThreads, Quota
 from shardstep.cluster.serving.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -21,6 +24,8 @@ T = TypeVar("T")
 
 STALLED_READER_SECONDS = 300.0
 """A reader that takes nothing for this long is dropped. Its answer cannot be kept for ever."""
+UPLOAD_SECONDS = 30.0
+"""For a gRPC message to arrive, or the next part of an HTTP body."""
 _SMALL_BYTES = 1 << 16
 _MAX_ARRIVING_BYTES = 256 << 20
 
@@ -33,19 +38,24 @@ class Caller:
 
 
 class Gateway:
-    """Checking and tokenising happen on threads. What may take long has threads of its own, and so delays no other."""
+    """Checking and tokenising happen on threads. What may take long has threads of its own, and so delays no other.
+
+    Threads, places in the queue and the bytes that are arriving are all shared out between the keys.
+    """
 
     def __init__(self, pool: "Pool", keys: Keys) -> None:
         self.pool = pool
         self.metrics = Metrics(pool)
         self._keys = keys
         self._tracing = Tracing(pool._model_name)
-        self._quick = ThreadPoolExecutor(2, "shardstep-quick")
-        self._large = ThreadPoolExecutor(2, "shardstep-large")
-        self._grammars = ThreadPoolExecutor(2, "shardstep-grammars")
+        self._quick = FairThreads("quick", num_threads=4, most_for_one=2)
+        self._large = FairThreads("large", num_threads=4, most_for_one=2)
+        self._grammars = FairThreads("grammars", num_threads=4, most_for_one=2)
+        self._replies = FairThreads("replies", num_threads=2, most_for_one=1)
         self._handles: dict[tuple[str, str], Handle] = {}
-        self._arrivals: set[object] = set()
-        self._arriving_bytes = 0
+        self._arrivals: defaultdict[str, set[object]] = defaultdict(set)
+        unit = "bytes of large requests that are arriving or wait to be tokenised"
+        self._arriving_bytes = Quota(_MAX_ARRIVING_BYTES, len(keys), unit, "Try again later.")
 
     def identify(self, route: str, headers: Mapping[str, str]) -> Caller:
         with self.counting_refusals():
@@ -60,37 +70,20 @@ class Gateway:
             raise
 
     @contextmanager
-    def holding(self) -> Iterator[Callable[[int], None]]:
+    def holding(self, caller: Caller) -> Iterator[Callable[[int], None]]:
         """Refuses at once if the queue is full. Yields a function that is told how many bytes have arrived so far."""
-        held = 0
+        with self.counting_refusals(), self._arriving_bytes.holding(caller.owner) as hold:
+            self.pool._check_room(len(self._arrivals[caller.owner]))
+            yield lambda num_bytes: hold(num_bytes if num_bytes > _SMALL_BYTES else 0)
 
-        def hold(num_bytes: int) -> None:
-            nonlocal held
-            more = num_bytes - held if num_bytes > _SMALL_BYTES else 0
-            if self._arriving_bytes + more > _MAX_ARRIVING_BYTES:
-                raise Overloaded(f"{self._arriving_bytes:,} bytes of large requests are waiting to be tokenised.")
-            self._arriving_bytes, held = self._arriving_bytes + more, held + more
+    async def prepare(self, function: Callable[[], T], caller: Caller, num_bytes: int) -> T:
+        """Parse or tokenise a request of that size."""
+        with self._arriving(caller, num_bytes):
+            return await asyncio.wrap_future(self._threads(num_bytes, False).submit(caller.owner, function))
 
-        with self.counting_refusals():
-            self.pool._check_room(len(self._arrivals))
-            try:
-                yield hold
-            finally:
-                self._arriving_bytes -= held
-
-    @contextmanager
-    def arriving(self, num_bytes: int) -> Iterator[object]:
-        """A request that waits to be parsed or tokenised takes a place in the queue too. Yields that place."""
-        with self.holding() as hold:
-            hold(num_bytes)
-            self._arrivals.add(place := object())
-            try:
-                yield place
-            finally:
-                self._arrivals.discard(place)
-
-    async def work(self, function: Callable[[], T], num_bytes: int) -> T:
-        return await asyncio.wrap_future(self._threads(num_bytes, False).submit(function))
+    async def encode_reply(self, function: Callable[[], T], caller: Caller) -> T:
+        """Encode one part of a long reply. Replies take turns part by part."""
+        return await asyncio.wrap_future(self._replies.submit(caller.owner, function))
 
     @asynccontextmanager
     async def open(
@@ -99,12 +92,12 @@ class Gateway:
         """The request lasts no longer than the block."""
 
         def start(place: object) -> Handle:
-            self._arrivals.discard(place)  # Else it would count twice for a moment, and turn others away.
+            self._arrivals[caller.owner].discard(place)  # Else it would count twice for a moment.
             return self.pool._start(replace(make_request(), owner=caller.owner))
 
         with self._tracing.span(caller.route, caller.headers) as note_handle:
-            with self.arriving(num_bytes) as place:
-                starting = self._threads(num_bytes, has_grammar).submit(start, place)
+            with self._arriving(caller, num_bytes) as place:
+                starting = self._threads(num_bytes, has_grammar).submit(caller.owner, partial(start, place))
                 try:
                     handle = await asyncio.wrap_future(starting)
                 except asyncio.CancelledError:
@@ -125,11 +118,22 @@ class Gateway:
             handle.cancel()
 
     def close(self) -> None:
-        for threads in (self._quick, self._large, self._grammars):
-            threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._quick, self._large, self._grammars, self._replies):
+            threads.close()
         self._tracing.close()
 
-    def _threads(self, num_bytes: int, has_grammar: bool) -> ThreadPoolExecutor:
+    @contextmanager
+    def _arriving(self, caller: Caller, num_bytes: int) -> Iterator[object]:
+        """A request that waits to be parsed or tokenised takes a place in the queue too. Yields that place."""
+        with self.holding(caller) as hold:
+            hold(num_bytes)
+            self._arrivals[caller.owner].add(place := object())
+            try:
+                yield place
+            finally:
+                self._arrivals[caller.owner].discard(place)
+
+    def _threads(self, num_bytes: int, has_grammar: bool) -> FairThreads:
         return self._large if num_bytes > _SMALL_BYTES else self._grammars if has_grammar else self._quick
 
 

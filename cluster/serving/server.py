@@ -9,6 +9,7 @@ from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.http.server import HttpServer
 from shardstep.cluster.rpc.server import RpcServer
+from shardstep.cluster.serving.descriptors import ConnectionLimits
 from shardstep.cluster.serving.doors import Doors
 from shardstep.cluster.serving.gateway import Gateway
 
@@ -35,8 +36,9 @@ class Server:
         self._pool = pool
         self._deliver_until = 0.0
         self._gateway = Gateway(pool, doors.keys)
-        self._rpc = RpcServer(self._gateway, doors)
-        self._http = None if doors.http_port is None else HttpServer(self._gateway, doors, doors.http_port)
+        limits = ConnectionLimits.of_this_process(len(pool.status().workers), doors.http_port is not None)
+        self._rpc = RpcServer(self._gateway, doors, limits.grpc)
+        self._http = None if doors.http_port is None else HttpServer(self._gateway, doors, doors.http_port, limits.http)
         self._parts: list[RpcServer | HttpServer] = [self._rpc, self._http] if self._http else [self._rpc]
         self.address, self.http_url = self._rpc.address, self._http.url if self._http else None
 

@@ -1,5 +1,7 @@
 """Clients that others wrote, pointed at the tests' servers."""
 
+import socket
+
 import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -8,6 +10,14 @@ from prometheus_client.parser import text_string_to_metric_families
 def openai_client(service, key="none", verify=True):
     transport = httpx2.Client(verify=verify, trust_env=False)
     return openai.OpenAI(base_url=f"{service.http_url}/v1", api_key=key, max_retries=0, http_client=transport)
+
+
+def start_upload(service, key, length, beginning):
+    """A socket on which a call has sent only the beginning of its body."""
+    raw = socket.create_connection(("127.0.0.1", int(service.http_url.rpartition(":")[2])), timeout=30)
+    head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {key}\r\ncontent-length: {length}"
+    raw.sendall(f"{head}\r\n\r\n".encode() + beginning)
+    return raw
 
 
 def scrape(service):

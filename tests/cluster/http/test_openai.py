@@ -9,6 +9,8 @@ import pydantic
 import pytest
 
 from shardstep import Sampling
+from shardstep.cluster.http import answer
+from shardstep.cluster.openai import calls
 from support.clients import openai_client
 from support.models import EOS
 from support.pools import SLOW, greedy, is_empty, wait_until
@@ -66,7 +68,7 @@ def test_echo_scores_the_prompt(api, model, pool, max_tokens, stream):
 
 
 def test_a_chat_takes_content_parts_and_gives_logprobs(api, model, pool):
-    (expected,) = pool.submit([{"role": "system", "content": "ab"}, *HI], greedy(5, logprobs=2)).result().choices
+    (expected,) = pool.submit([{"role": "system", "content": "a\nb"}, *HI], greedy(5, logprobs=2)).result().choices
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     fields = {"max_completion_tokens": 5, "logprobs": True, "top_logprobs": 2, "user": "x"}
     reply = api.chat.completions.create(
@@ -102,24 +104,104 @@ def test_response_format_holds_the_answer_to_a_class(api, model):
     assert api.chat.completions.create(model=model, messages=[*HI, reply.choices[0].message, *HI], max_tokens=1).choices
 
 
+def test_the_packages_own_stream_gives_each_choice_its_tokens_once(api, model):
+    fields = {
+        "n": 3,
+        "seed": 1,
+        "max_tokens": 5,
+        "logprobs": True,
+        "top_logprobs": 2,
+        "extra_body": {"ignore_eos": True},
+    }
+    with api.chat.completions.stream(model=model, messages=HI, **fields) as stream:
+        first = [event.chunk.choices[0].to_dict() for event in stream if event.type == "chunk"][:3]
+        streamed = stream.current_completion_snapshot
+    role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+    assert first == [{"index": index, **role} for index in range(3)]
+    whole = api.chat.completions.create(model=model, messages=HI, **fields)
+    assert [(each.message.content, each.logprobs.content) for each in streamed.choices] == [
+        (each.message.content, each.logprobs.content) for each in whole.choices
+    ]
+
+
+def test_fields_that_change_nothing_are_taken(api, model):
+    fields = {
+        **{"user": "a", "metadata": {"a": "b"}, "store": True, "service_tier": "flex", "safety_identifier": "a"},
+        **{"prompt_cache_key": "a", "prompt_cache_retention": "24h", "prompt_cache_options": {"mode": "implicit"}},
+        **{"prediction": {"type": "content", "content": "a"}, "verbosity": "medium", "reasoning_effort": "medium"},
+        **{"modalities": ["text"], "tools": [], "tool_choice": "none", "parallel_tool_calls": False, "audio": None},
+    }
+    plain = api.chat.completions.create(model=model, messages=HI, max_tokens=4, temperature=0).choices
+    assert api.chat.completions.create(model=model, messages=HI, max_tokens=4, temperature=0, **fields).choices == plain
+    narrowest = api.chat.completions.create(model=model, messages=HI, max_tokens=4, top_p=0, extra_body={"top_k": -1})
+    assert narrowest.choices == plain
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_of_many_blocks_arrives_whole_with_an_echo_for_each_choice(api, model, pool, stream, monkeypatch):
+    monkeypatch.setattr(answer, "_BLOCK_BYTES", 1 << 12)
+    prompts, fields = ["ab" * 100, "c" * 240], {"echo": True, "logprobs": 20, "n": 3, "max_tokens": 2, "stream": stream}
+    reply = api.completions.create(model=model, prompt=prompts, **fields, **GREEDY)
+    choices = sorted(
+        (each for event in (reply if stream else [reply]) for each in event.choices), key=lambda c: c.index
+    )
+    results = pool.generate(prompts, greedy(2, logprobs=20, prompt_logprobs=20))
+    expected = [result.prompt_logprobs + result.choices[0].logprobs for result in results for _ in range(3)]
+    assert [choice.logprobs.token_logprobs for choice in choices] == expected
+    assert choices[5].logprobs.text_offset[:240] == list(range(240))
+
+
+def test_a_reply_over_the_limit_is_refused_before_anything_runs(api, model, pool, monkeypatch):
+    monkeypatch.setattr(calls, "MAX_REPLY_TOKENS", 1000)
+    started = []
+    monkeypatch.setattr(pool, "_start", started.append)
+    with pytest.raises(openai.BadRequestError, match="could hold 1,512 tokens"):
+        api.completions.create(model=model, prompt=["ab", "cd"], echo=True, logprobs=20, n=2)
+    assert not started
+
+
 @pytest.mark.parametrize(
-    ("fields", "cause"),
+    ("fields", "cause", "param"),
     [
-        ({"tools": [{"type": "function"}]}, "'tools' is not supported"),
-        ({"temprature": 0}, "Did you mean temperature"),
-        ({"best_of": 3}, "best_of"),
-        ({"n": 257}, "n must be"),
-        ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
-        ({"logprobs": True, "top_logprobs": 21}, "to 20"),
-        ({"response_format": {"type": "xml"}}, "response_format"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-        ({"messages": [{"role": "user", "content": "a" * 300}], "stream": True}, "317 tokens; the context holds 256"),
+        ({"tools": [{"type": "function"}]}, "'tools' is not supported", "tools"),
+        ({"temprature": 0}, "Did you mean temperature", "temprature"),
+        ({"best_of": 3}, "best_of", "best_of"),
+        ({"verbosity": "low"}, 'It may be "medium"', "verbosity"),
+        ({"n": 257}, "n must be", "n"),
+        ({"max_tokens": 0}, "max_tokens must be", "max_tokens"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens must be", "max_completion_tokens"),
+        ({"top_logprobs": 2}, "top_logprobs needs logprobs", "top_logprobs"),
+        ({"logprobs": 2}, "true or false", "logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs must be .* to 20", "top_logprobs"),
+        ({"logit_bias": {"999": 1}}, "token id 999", "logit_bias"),
+        ({"priority": "high"}, "priority must be", "priority"),
+        ({"stream_options": {"include_usage": 1}}, "true or false", "stream_options.include_usage"),
+        ({"response_format": {"type": "xml"}}, "response_format", "response_format"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "xml"}}}},
+            "cannot be used",
+            "response_format",
+        ),
+        ({"json_schema": {"type": "xml"}}, "cannot be used", "json_schema"),
+        ({"processor_args": {"other": {}}}, "not one of the pool's", "processor_args"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url", "messages"),
+        ({"messages": []}, "empty", "messages"),
     ],
 )
-def test_a_refusal_names_its_cause(api, model, fields, cause):
+def test_a_refusal_names_its_cause_and_its_field(api, model, fields, cause, param):
     with pytest.raises(openai.BadRequestError, match=cause) as caught:
         api.chat.completions.create(model=model, messages=HI, extra_body=fields)
-    assert caught.value.type == "invalid_request_error"
+    assert (caught.value.type, caught.value.param) == ("invalid_request_error", param)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_is_too_long_has_openais_code(api, model, stream):
+    with pytest.raises(openai.BadRequestError, match="317 tokens; the context holds 256") as chat:
+        api.chat.completions.create(model=model, messages=[{"role": "user", "content": "a" * 300}], stream=stream)
+    with pytest.raises(openai.BadRequestError) as completion:
+        api.completions.create(model=model, prompt=["a", "a" * 300], echo=True, stream=stream)
+    found = [(caught.value.code, caught.value.param) for caught in (chat, completion)]
+    assert found == [("context_length_exceeded", "messages"), ("context_length_exceeded", "prompt")]
 
 
 def test_other_faults_have_openais_shape_too(api, http):

@@ -12,7 +12,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from shardstep import Client, Sampling, ShardstepError, Unavailable
+from shardstep import Client, InvalidRequest, Sampling, ShardstepError, Unavailable
+from shardstep.cluster.api.errors import ContextExceeded
 from shardstep.cluster.serving.doors import Doors
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
@@ -72,6 +73,15 @@ def test_a_bad_request_is_an_invalid_argument(channel, fields, cause):
     with pytest.raises(grpc.RpcError) as caught:
         list(GenerationStub(channel).Generate(pb.GenerateRequest(**fields)))
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT and cause in caught.value.details()
+
+
+def test_a_refusal_has_the_same_kind_and_field_by_every_route(frontend):
+    with pytest.raises(ContextExceeded) as too_long:
+        frontend.submit("a" * 300)
+    with pytest.raises(InvalidRequest) as unknown:
+        frontend.submit("a", Sampling(stop_token_ids=[999]))
+    assert (too_long.value.param, unknown.value.param) == ("prompt", "stop_token_ids")
+    assert type(unknown.value) is InvalidRequest
 
 
 @pytest.mark.parametrize("how", ["cancel", "deadline", "disconnect"])

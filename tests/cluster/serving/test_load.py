@@ -18,7 +18,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from shardstep import Client, InvalidRequest
 from shardstep.cluster.http import server as http_server
 from shardstep.cluster.rpc import service as rpc_service
-from shardstep.cluster.serving import gateway
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
 from support.pools import greedy, is_empty, serving, wait_until
@@ -126,9 +125,9 @@ def test_so_is_one_over_http(pool, monkeypatch):
 
 
 def test_an_upload_counts_by_the_bytes_that_have_come(service, http, monkeypatch):
-    monkeypatch.setattr(gateway, "_MAX_ARRIVING_BYTES", 1 << 20)
+    monkeypatch.setattr(service._gateway._arriving_bytes, "_capacity", 1 << 20)
     assert http.post("/v1/completions", content=iter([b" " * (1 << 19)] * 3)).status_code == 429
-    assert service._gateway._arriving_bytes == 0
+    assert service._gateway._arriving_bytes.total == 0
 
 
 def test_huge_prompts_that_are_being_tokenised_delay_no_small_one(server, http, pool, monkeypatch):
