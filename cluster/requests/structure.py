@@ -4,22 +4,22 @@ import json
 import threading
 import time
 from functools import lru_cache
-from typing import Any
 
 from shardstep.cluster.api.errors import InvalidRequest, describe
 from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.requests.schemas.narrowing import narrow
+from shardstep.cluster.requests.schemas.probes import explain, grammar_for
 from shardstep.engine.grammars import Grammars, Vocabulary, fault_of
 
 _MAX_CPU_SECONDS = 0.25  # Rank 0 does the same work inside a step.
+_MAX_NARROWING_SECONDS = 0.5  # Of CPU, in Python, while the driver's other threads share the GIL.
+_MAX_GRAMMAR_BYTES = 512 << 10
 # With forcing, fixed text that spells an added token, such as <think>, must be that token, which no grammar allows.
 _HEAD = '%llguidance {"no_forcing": true}\n'
-_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_NOTES = ("default", "examples", "x-guidance")  # The last could allow endless whitespace, or pass keywords over.
 
 
 class Structure:
-    """It runs on the caller's thread, and llguidance lets go of the GIL."""
+    """It runs on the caller's thread. llguidance lets go of the GIL."""
 
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._grammars = vocabulary and Grammars(vocabulary)
@@ -36,9 +36,8 @@ class Structure:
             )
             return grammar, self._check(grammar)
         except ValueError as error:
-            raise InvalidRequest(
-                f"The {'regex' if sampling.regex else 'json_schema'} cannot be used: {error}"
-            ) from None
+            field = "regex" if sampling.regex else "json_schema"
+            raise InvalidRequest(f"The {field} cannot be used: {error}", field) from None
 
     def _time_compiling(self, grammar: str) -> float:
         if self._grammars is None:
@@ -52,7 +51,7 @@ class Structure:
         matcher = self._grammars.compile(grammar)
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise ValueError(fault_of(matcher))
+            raise ValueError(explain(fault_of(matcher)))
         if (seconds := time.thread_time() - began) > _MAX_CPU_SECONDS:
             raise ValueError(f"it is too costly, at {seconds:.2f} s to compile; the limit is {_MAX_CPU_SECONDS} s.")
         return seconds
@@ -64,26 +63,9 @@ def _from_regex(regex: str) -> str:
     return str(json.loads(LLMatcher.grammar_from_regex(regex))["grammars"][0]["lark_grammar"])
 
 
+@lru_cache(maxsize=64)
 def _from_schema(text: str) -> str:
-    return "start: %json " + json.dumps(_tidy(json.loads(text)) | {"x-guidance": {"whitespace_flexible": False}})
-
-
-def _tidy(schema: Any) -> Any:
-    """Without what only annotates. That includes a format which llguidance does not know, and would refuse."""
-    if not isinstance(schema, dict):
-        return list(map(_tidy, schema)) if isinstance(schema, list) else schema
-    tidied = {}
-    for keyword, value in schema.items():
-        if keyword in ("const", "enum"):
-            tidied[keyword] = json.loads(json.dumps(value), parse_int=_exact_integer)
-        elif keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-            tidied[keyword] = {name: _tidy(each) for name, each in value.items()}
-        elif keyword not in _NOTES and not (keyword == "format" and isinstance(value, str) and value not in _FORMATS):
-            tidied[keyword] = _tidy(value)
-    return tidied
-
-
-def _exact_integer(digits: str) -> int:
-    if abs(int(digits)) > 1 << 53:
-        raise ValueError(f"the constant {digits[:40]} is beyond 2^53, and would be rounded.")
-    return int(digits)
+    grammar = grammar_for(narrow(json.loads(text), _MAX_NARROWING_SECONDS))
+    if len(grammar) > _MAX_GRAMMAR_BYTES:
+        raise ValueError(f"written out in full, it has {len(grammar):,} bytes; the limit is {_MAX_GRAMMAR_BYTES:,}.")
+    return grammar

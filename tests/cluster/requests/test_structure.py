@@ -8,6 +8,7 @@ import pytest
 
 from shardstep import InvalidRequest, Sampling
 from shardstep.cluster.requests import structure
+from shardstep.cluster.requests.schemas.scalars import FORMATS
 from support.pools import SCHEMA, greedy
 
 
@@ -38,7 +39,7 @@ def test_fixed_text_may_spell_a_special_token(pool):
 
 def test_a_known_format_is_enforced_and_another_only_annotates(pool):
     fields = {"format": {"type": "string", "format": "path", "maxLength": 0}, "default": {"const": {"format": "x"}}}
-    fields |= {name: {"type": "string", "format": name} for name in structure._FORMATS}
+    fields |= {name: {"type": "string", "format": name} for name in FORMATS}
     schema = {"type": "object", "properties": {"date": fields.pop("date"), **fields}, "required": ["date", *fields]}
     expected = r'\{"date":"\d{4}-\d\d-\d\d","format":"","default":\{"format":"x"\}'
     assert re.match(expected, pool.submit("a", Sampling(json_schema=schema, max_tokens=60)).result().choices[0].text)

@@ -1,0 +1,1 @@
+"""From a user's JSON schema to a narrower one that llguidance can enforce to the end."""
