@@ -80,7 +80,7 @@ class ControlTokens:
         import tokenizers
 
         original: Any = self._backend
-        backend = tokenizers.Tokenizer(original.model)
+        backend: Any = tokenizers.Tokenizer(original.model)
         for step in ("normalizer", "pre_tokenizer"):
             if getattr(original, step) is not None:
                 setattr(backend, step, getattr(original, step))

@@ -153,7 +153,7 @@ class _Writer:
         # A union's reader needs the tag, also where the schema does not.
         tags = [each.get("propertyName") for each in shape.stated("discriminator") if isinstance(each, dict)]
         required = [key for key in keys if key in shape.required or (key in tags and properties[key] is not _NOTHING)]
-        written = {"type": "object", "properties": properties, "required": required}
+        written: dict[str, Any] = {"type": "object", "properties": properties, "required": required}
         written |= {"patternProperties": patterns, "additionalProperties": others}
         has_free_keys = others is not _NOTHING or any(each is not _NOTHING for each in patterns.values())
         self._has_other_keys |= others is not _NOTHING and bool(keys or patterns)
