@@ -1,8 +1,5 @@
 """The ways in which a wait for a group can end early."""
 
-import sys
-from threading import Event
-
 from shardstep.cluster.api.errors import Unavailable
 
 
@@ -16,12 +13,3 @@ class RoomLost(GroupFailed):
 
 class Stopping(Exception):
     """The pool is ending."""
-
-
-def check_wanted(stopping: Event) -> bool:
-    """Call it before any call to Ray: after the user's `ray.shutdown`, that would start a Ray without our settings."""
-    if not sys.modules["ray"].is_initialized():
-        raise Unavailable("Ray was shut down while the pool was open.")
-    if stopping.is_set():
-        raise Stopping
-    return True

@@ -5,18 +5,17 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from contextlib import suppress
 from dataclasses import replace
 from threading import Event
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.cluster.placement.actor import Place, RankActor
-from shardstep.cluster.placement.faults import GroupFailed, RoomLost, check_wanted
+from shardstep.cluster.placement.faults import GroupFailed, RoomLost
 from shardstep.cluster.placement.hosts import Host
 from shardstep.cluster.placement.processes import end_processes
 from shardstep.cluster.placement.reservation import Reservation
@@ -41,28 +40,33 @@ class Group:
         self._reservation, self._config, self._stopping = reservation, config, stopping
         self._hung_up, self._hosts_tried = math.inf, 0.0
         self._hosts: dict[str, Host] = {}
-        actor_class = ray.remote(concurrency_groups={_PROBES: 1})(RankActor)  # type: ignore[call-overload]
-        self._actors = [actor_class.options(**reservation.actor_options(rank)).remote() for rank in range(config.tp)]
+        self._connection = reservation.connection
+        self._actors: list[Any] = []
 
     def allow(self, patience: Patience) -> None:
         """For what is called next."""
         self.watch = Watch(self._probe, self._config.tp, patience)
 
     def locate(self, environment: dict[str, str]) -> None:
-        answers = [actor.locate.remote(environment).future() for actor in self._actors]
+        """Start the actors, and learn where each one is."""
+        actor_class = ray.remote(concurrency_groups={_PROBES: 1})(RankActor)  # type: ignore[call-overload]
+        for rank in range(self._config.tp):
+            create = actor_class.options(**self._reservation.actor_options(rank)).remote
+            self._actors.append(self._connection.call(create, self._stopping))
+        answers = [self._send(actor.locate, environment) for actor in self._actors]
         try:
             self._await(answers, "starting", self._check_room)
         finally:  # Those that did answer must be ended too.
             self.places = [answer.result() for answer in answers if answer.done() and not answer.exception()]
 
     def find_weights(self, wanted: WantedFiles) -> list[NodeCopy]:
-        finding = [actor.find_weights.remote(wanted).future() for actor in self._actors]
+        finding = [self._send(actor.find_weights, wanted) for actor in self._actors]
         return self._await(finding, "fetching the model")
 
     def seat(self, copies: Sequence[NodeCopy]) -> Rendezvous:
         """Tell each rank its place in the group, and where its node has the weights. Returns where rank 0 waits."""
         places, demand = self.places, self._reservation.demand
-        nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        nodes = {node["NodeID"]: node for node in self._connection.call(ray.nodes, self._stopping) if node["Alive"]}
         if any(place.node not in nodes for place in places):
             raise RoomLost
         self._hosts = {place.node: Host.of(nodes[place.node]) for place in places if not place.process.is_within_reach}
@@ -74,18 +78,17 @@ class Group:
             share = demand.share_of_memory(node, len(neighbours))
             seat = Seat(rank, place.host, neighbours, demand.count_cores(node), gpu, share)
             config = reading_from(replace(self._config, vocabulary=None) if rank else self._config, copies[rank])
-            seating.append(actor.seat.remote(config, seat, gpus, demand.has_own_cores(node)).future())
+            seating.append(self._send(actor.seat, config, seat, gpus, demand.has_own_cores(node)))
         rendezvous: Rendezvous = self._await(seating, "starting")[0]
         return rendezvous
 
     def load(self, rendezvous: Rendezvous) -> None:
-        self.ready = self._await([actor.load.remote(rendezvous).future() for actor in self._actors], "loading")
+        self.ready = self._await([self._send(actor.load, rendezvous) for actor in self._actors], "loading")
 
     def run(self) -> list[int]:
         """Step until every rank has stopped, and return each one's last step. If one fails, this raises at once."""
-        check_wanted(self._stopping)
         self.allow(Patience(self._config.stall_timeout, math.inf))
-        return self._await([actor.run.remote().future() for actor in self._actors], "running", self._check_line)
+        return self._await([self._send(actor.run) for actor in self._actors], "running", self._check_line)
 
     def note_hang_up(self) -> None:
         """The socket to rank 0 has closed. If its node is lost, that shows many seconds before Ray says so."""
@@ -97,25 +100,23 @@ class Group:
         if not actors:
             return
         have_gone = end_processes([place.process for place in self.places], _EXIT_SECONDS)
-        if ray.is_initialized():
-            with suppress(RayError):
-                for actor in actors:
-                    ray.kill(actor)
-                have_gone &= self._end_distant_processes()
+        self._connection.try_call(lambda: [ray.kill(actor) for actor in actors])
+        have_gone &= self._end_distant_processes()
         if not have_gone:
             logger.warning("A rank's process was still there %g s after it was killed.", _EXIT_SECONDS)
 
     def _end_distant_processes(self) -> bool:
         """By a task on each one's node, unless that is lost too."""
         distant = [place for place in self.places if not place.process.is_within_reach]
+        nodes = [node for node in {place.node for place in distant} if not self._is_lost(node)]
         task: Any = ray.remote(num_cpus=0, max_retries=0)(end_processes)
-        endings = [
-            task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-            .remote([place.process for place in distant if place.node == node], _EXIT_SECONDS)
-            .future()
-            for node in {place.node for place in distant}
-            if not self._is_lost(node)
-        ]
+
+        def end_on(node: str) -> Any:
+            on_node = task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+            return on_node.remote([place.process for place in distant if place.node == node], _EXIT_SECONDS).future()
+
+        # Without Ray, nothing can be done. A rank ends by itself when its raylet or its driver has gone.
+        endings = self._connection.try_call(lambda: [end_on(node) for node in nodes]) or []
         done, pending = wait(endings, _EXIT_SECONDS)
         return not pending and all(ending.exception() or ending.result() for ending in done)
 
@@ -141,7 +142,10 @@ class Group:
         return node in lost
 
     def _probe(self, rank: int) -> "Future[int]":
-        future: Future[int] = self._actors[rank].progress.options(concurrency_group=_PROBES).remote().future()
+        return self._send(self._actors[rank].progress.options(concurrency_group=_PROBES))
+
+    def _send(self, method: Any, *arguments: object) -> "Future[Any]":
+        future: Future[Any] = self._connection.call(lambda: method.remote(*arguments).future(), self._stopping)
         return future
 
     def _await(self, futures: "list[Future[Any]]", doing: str, check: Callable[[], None] = lambda: None) -> list[Any]:
@@ -150,7 +154,7 @@ class Group:
         Futures, not `ray.wait`: if the user shuts Ray down, that would hang, or start a new Ray without our settings.
         """
         pending, echo, deadline = set(futures), None, math.inf
-        while pending and time.monotonic() < deadline and check_wanted(self._stopping):
+        while pending and time.monotonic() < deadline and self._connection.check(self._stopping):
             if stall := self.watch.poll():
                 raise GroupFailed(f"{stall} while {doing}.")
             if echo is None:
@@ -159,6 +163,7 @@ class Group:
             done, pending = wait(pending, self.watch.poll_seconds, FIRST_EXCEPTION)
             for future in done:
                 if error := future.exception():
+                    self._connection.check()
                     if doing == "starting":
                         check()
                     failure = _explain(futures.index(future), doing, error)

@@ -3,6 +3,8 @@
 It prints Ray's address, and at the first byte or the end of its input it kills all that it has started. The end comes
 even if the driver is killed, whereas a Ray started inside the driver leaves agents behind for a minute. A process of
 its own also spares the driver the private HOME, and starts while the driver loads the tokeniser.
+
+It does the same when the GCS or the raylet dies, so that the driver never faces half a Ray.
 """
 
 import ctypes
@@ -10,59 +12,44 @@ import os
 import shutil
 import sys
 import threading
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
+from shardstep.cluster.placement.ray_internals import HELPER_PROGRAMS, VITAL_PROGRAMS, start_local_ray
+
 PR_SET_CHILD_SUBREAPER = 36
-_OBJECT_STORE_BYTES = 80 << 20  # Near Ray's minimum: nothing of ours goes through it.
-_IDLE_HELPERS = ("log_monitor.py", "monitor.py", "dashboard.py")
-_SYSTEM_CONFIG = {
-    "enable_worker_prestart": False,
-    "prestart_worker_first_driver": False,
-    "enable_metrics_collection": False,
-    "task_events_report_interval_ms": 0,
-    "worker_niceness": 0,
-    "memory_monitor_refresh_ms": 0,  # The cache has its own budget.
-}
 
 
 def main(folder: Path) -> NoReturn:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay our descendants.
     threading.Thread(target=_end_with_driver, args=(folder,), daemon=True).start()
-    # Without this file in its HOME, Ray asks the cloud metadata addresses, even with usage statistics off.
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ["HOME"] = str(folder)
-    # Ray then takes its install for a minimal one, and its agent loads no servers, reporters or exporters.
-    sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
     try:
-        import ray
-
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            log_to_driver=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _temp_dir=str(folder),
-            _system_config=_SYSTEM_CONFIG,
-        )
-        _end_idle_helpers()
-        print("address", ray.get_runtime_context().gcs_address, flush=True)
-        threading.Event().wait()
+        address = start_local_ray(folder)
+        # The helpers serve nobody here, and each time one wakes it stalls a step: about 1% of the speed on two cores.
+        for helper in _children_running(HELPER_PROGRAMS):
+            with suppress(psutil.Error):
+                helper.kill()
+        vital = {process.pid for process in _children_running(VITAL_PROGRAMS)}
+        if len(vital) < len(VITAL_PROGRAMS):
+            raise RuntimeError("Its GCS or its raylet has died.")
+        print("address", address, flush=True)
+        while os.wait()[0] not in vital:
+            pass
     except Exception as error:
         print("error", *f"{type(error).__name__}: {error}".split(), flush=True)
     finally:
         _end(folder)
 
 
-def _end_idle_helpers() -> None:
-    """They serve nobody here, and each time one wakes it stalls a step: about 1% of the speed on two cores."""
+def _children_running(programs: Sequence[str]) -> Iterator[psutil.Process]:
     for process in psutil.Process().children():
         with suppress(psutil.Error):
-            if any(Path(argument).name in _IDLE_HELPERS for argument in process.cmdline()):
-                process.kill()
+            if any(Path(argument).name in programs for argument in process.cmdline()):
+                yield process
 
 
 def _end_with_driver(folder: Path) -> NoReturn:

@@ -4,8 +4,11 @@ import os
 import signal
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 _POLL_SECONDS = 0.005
 
@@ -51,6 +54,16 @@ def end_processes(processes: Sequence[Process], timeout: float) -> bool:
     return not left
 
 
+def session_members(session: int) -> list[Process]:
+    """Orphans stay in their session, so this finds what a dead leader has left behind."""
+    space, members = Process.own().space, []
+    for pid in psutil.pids():
+        with suppress(OSError):
+            if (stat := _read_stat(pid))[3] == str(session):
+                members.append(Process(space, pid, stat[19]))
+    return members
+
+
 def _read_stat(pid: int) -> list[str]:
-    """The fields after the name: the state is at 0, the number of threads at 17 and the start time at 19."""
+    """The fields after the name: the state is at 0, the session at 3, the number of threads at 17, the start at 19."""
     return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()

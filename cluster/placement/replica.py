@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ray.exceptions import RayError
 
-from shardstep.cluster.api.errors import Unavailable, describe
+from shardstep.cluster.api.errors import ShardstepError, Unavailable, describe
 from shardstep.cluster.api.results import Worker
 from shardstep.cluster.phases import Phases
 from shardstep.cluster.placement.blueprint import Blueprint
@@ -41,7 +41,7 @@ class Replica:
         self.last_steps: list[int] = []
         self.stopping = threading.Event()
         """Set it to break off `start` and `serve`."""
-        self.reservation = Reservation(blueprint.demand, self.stopping)
+        self.reservation = Reservation(blueprint.runtime.connect(), blueprint.demand, self.stopping)
         self._blueprint, self._config = blueprint, blueprint.config
         self._warm_nodes: set[str] = set()
         self._longest_start = 0.0
@@ -70,6 +70,8 @@ class Replica:
     def start(self, can_do_without: Callable[[], bool], on_wait: Callable[[], object]) -> None:
         """The arguments are those of `Reservation.wait`."""
         self.phases = Phases()
+        if self.reservation.connection.is_lost and self._blueprint.runtime.is_embedded:
+            self._move_to_new_ray()
         while True:
             try:
                 self.reservation.wait(self._blueprint.placement_timeout, can_do_without, on_wait)
@@ -80,6 +82,15 @@ class Replica:
             except RayError as error:
                 raise GroupFailed(f"Ray could not start the ranks: {describe(error)}") from error
             self.take_down()
+
+    def _move_to_new_ray(self) -> None:
+        """The first replica to come here starts it, of whichever pool."""
+        try:
+            connection = self._blueprint.runtime.connect()
+        except ShardstepError as error:
+            raise GroupFailed(str(error)) from error
+        self.reservation = Reservation(connection, self._blueprint.demand, self.stopping)
+        self.phases.end("ray")
 
     def _start(self) -> bool:
         blueprint = self._blueprint

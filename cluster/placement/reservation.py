@@ -4,20 +4,23 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import ray
-from ray._private.state import available_resources_per_node
-from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardstep.cluster.api.errors import Unavailable, describe
+from shardstep.cluster.placement.connection import Connection
 from shardstep.cluster.placement.demand import Demand
-from shardstep.cluster.placement.faults import check_wanted
+from shardstep.cluster.placement.faults import Stopping
 from shardstep.cluster.placement.hosts import Host
+from shardstep.cluster.placement.keeper import start_keeper
+from shardstep.cluster.placement.ray_internals import available_resources
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.25
 _QUIET_SECONDS = 3.0
@@ -26,14 +29,14 @@ _SETTLING_SECONDS = 3.0  # Ray may take this long to grant a request, during whi
 
 def free_resources() -> list[dict[str, float]]:
     """For each node."""
-    return list(available_resources_per_node().values())
+    return available_resources()
 
 
 class Reservation:
     """Ray's PACK may spread a group that one node could hold, so that is asked for only while no node can."""
 
-    def __init__(self, demand: Demand, stopping: threading.Event) -> None:
-        self.demand = demand
+    def __init__(self, connection: Connection, demand: Demand, stopping: threading.Event) -> None:
+        self.connection, self.demand = connection, demand
         self.is_waiting = False
         self.lost_hosts: dict[str, Host] = {}
         """By node. Room on them is no room, though Ray may not know that yet."""
@@ -44,13 +47,13 @@ class Reservation:
     @property
     def is_held(self) -> bool:
         """False from the moment when Ray knows that one of its nodes is lost."""
-        return bool(ray.util.placement_group_table(self._placement)["state"] == "CREATED")
+        return bool(self._describe()["state"] == "CREATED")
 
     def wait(self, timeout: float, can_do_without: Callable[[], bool], on_wait: Callable[[], object]) -> None:
         """Before each start. The timeout runs only while the pool cannot do without this group."""
         began = needed_since = time.monotonic()
         has_warned = False
-        while check_wanted(self._stopping) and not (self._placement and self._is_ready() and self._is_reachable()):
+        while not (self._placement and self._is_ready() and self._is_reachable()):
             if self._placement and not self.is_waiting:
                 self.is_waiting = True
                 on_wait()
@@ -73,33 +76,38 @@ class Reservation:
         }
 
     def release(self) -> None:
-        if self._placement is not None and ray.is_initialized():
-            with suppress(RayError):
-                ray.util.remove_placement_group(self._placement)
+        if self._placement is not None:
+            self.connection.try_call(partial(ray.util.remove_placement_group, self._placement))
         self._placement = None
 
     def _ask(self) -> None:
         """A request stays open while there is no room, since that is what an autoscaler goes by."""
-        fits_a_node = any(self.demand.count_ranks(node) >= self.demand.tp for node in free_resources())
+        fits_a_node = any(self.demand.count_ranks(node) >= self.demand.tp for node in self._call(free_resources))
         strategy = "STRICT_PACK" if fits_a_node else "PACK"
         is_outdated = strategy != self._strategy and time.monotonic() - self._asked > _SETTLING_SECONDS
         if self._placement is None or (is_outdated and not self.is_held):
             self.release()
-            self._placement = ray.util.placement_group([self.demand.bundle] * self.demand.tp, strategy)
+            bundles = [self.demand.bundle] * self.demand.tp
+            # Not broken off when the pool stops: a placement group whose handle is dropped would stay reserved.
+            self._placement = self.connection.call(partial(ray.util.placement_group, bundles, strategy))
+            self.connection.call(partial(start_keeper, self._placement))
             self._strategy, self._asked = strategy, time.monotonic()
 
     def _is_ready(self) -> bool:
         try:
-            return bool(self._placement.wait(_POLL_SECONDS))
+            return bool(self._call(partial(self._placement.wait, _POLL_SECONDS)))
+        except (Unavailable, Stopping):
+            raise
         except Exception as error:  # Ray raises no narrower kind.
+            self.connection.check_own_node(self._stopping)
             raise Unavailable(
-                f"Ray has removed the pool's placement group, as it does when the driver's own node fails, so no rank "
-                f"can start. Open a new pool. ({describe(error)})"
+                f"Ray has removed the pool's placement group, so no rank can start. Open a new pool. "
+                f"({describe(error)})"
             ) from error
 
     def _is_reachable(self) -> bool:
         if self.lost_hosts:
-            nodes = ray.util.placement_group_table(self._placement)["bundles_to_node_id"].values()
+            nodes = self._describe()["bundles_to_node_id"].values()
             self.lost_hosts = {
                 node: host for node, host in self.lost_hosts.items() if node in nodes and not host.answers()
             }
@@ -108,8 +116,14 @@ class Reservation:
         return not self.lost_hosts
 
     def _shortfall(self) -> str:
-        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]} if self.lost_hosts else ()
+        alive = {node["NodeID"] for node in self._call(ray.nodes) if node["Alive"]} if self.lost_hosts else ()
         silent = (host.address for node, host in self.lost_hosts.items() if node in alive)
-        return self.demand.explain(free_resources(), ray.cluster_resources()) + "".join(
+        return self.demand.explain(self._call(free_resources), self._call(ray.cluster_resources)) + "".join(
             f" Ray still counts {address}, which cannot be reached." for address in silent
         )
+
+    def _describe(self) -> Any:
+        return self._call(partial(ray.util.placement_group_table, self._placement))
+
+    def _call(self, function: Callable[[], T]) -> T:
+        return self.connection.call(function, self._stopping)

@@ -1,27 +1,19 @@
 """This process's connection to Ray. Pools share it, and the last one to close ends it if a pool began it."""
 
-import logging
 import os
 import secrets
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from shardstep.cluster.api.errors import ShardstepError, describe
+from shardstep.cluster.placement.embedded import EmbeddedRay
+from shardstep.cluster.placement.ray_internals import LOOPBACK_ONLY, joined_as_driver, reaching_embedded_ray
 
-logger = logging.getLogger(__name__)
-
-LOOPBACK_ONLY = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Else Ray binds every interface, and finds its address by way of DNS.
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled",
-}
-_MAX_TEMP_PATH = 24  # Ray puts Unix sockets some 65 characters below it, and their paths end at 107.
+if TYPE_CHECKING:
+    from shardstep.cluster.placement.connection import Connection
 
 
 class Runtime:
@@ -38,17 +30,17 @@ class Runtime:
                 "`ray job submit`, or the head's HOST:6379 from one of its nodes."
             )
         self._num_users = 0
-        self._is_connected = "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-        if self._is_connected and address and address != "auto":
+        self._is_users_own = "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+        if self._is_users_own and address and address != "auto":
             # A host has many names, so only the ports are compared.
             joined = sys.modules["ray"].get_runtime_context().gcs_address
             if "://" not in address and address.rpartition(":")[2] != joined.rpartition(":")[2]:
                 raise ShardstepError(f"Cannot join the Ray cluster at {address}: ray.init has joined {joined}.")
+        self.is_embedded = not self._is_users_own and self._address is None
+        self._variables = LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self._embedded = EmbeddedRay(self._variables) if self.is_embedded else None
+        self._connection: Connection | None = None
         self._undo = ExitStack()
-        self._token = secrets.token_hex(32)
-        self.is_embedded = not self._is_connected and self._address is None
-        if self.is_embedded:
-            self._head = self._launch_head()
 
     @classmethod
     def acquire(cls, address: str | None) -> "Runtime":
@@ -65,91 +57,59 @@ class Runtime:
         """An embedded Ray runs with a private HOME, and a rank needs the user's caches."""
         return {"HOME": os.path.expanduser("~")} if self.is_embedded else {}
 
-    def connect(self) -> None:
-        with self._lock:
-            import ray
+    def connect(self) -> "Connection":
+        """Returns a connection that has just answered. One that was lost is replaced, an embedded Ray with it."""
+        import ray
 
-            if self._is_connected and not ray.is_initialized():
+        with self._lock:
+            if self._connection and self._connection.is_lost:
+                self._disconnect()
+            if (self._connection or self._is_users_own) and not ray.is_initialized():
                 raise ShardstepError("Ray was shut down under a pool that is still open. Close that pool first.")
-            if self._is_connected:
-                return
-            address = self._await_head() if self.is_embedded else self._address
-            handler = signal.getsignal(signal.SIGTERM)
             try:
-                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-            except Exception as error:
-                raise ShardstepError(f"Cannot join the Ray cluster at {address}: {describe(error)}") from error
-            finally:
-                if handler is not None and threading.current_thread() is threading.main_thread():
-                    signal.signal(signal.SIGTERM, handler)  # Ray takes it.
-            self._divert_notices()
-            self._undo.callback(ray.shutdown)
-            self._is_connected = True
+                connection = self._connection = self._connection or self._open()
+            except BaseException:
+                self._disconnect()
+                raise
+        connection.call(ray.nodes)
+        return connection
 
     def release(self) -> None:
         with self._lock:
             self._num_users -= 1
             if not self._num_users:
                 Runtime._current = None
-                self._undo.close()
+                self._disconnect()
 
-    def _divert_notices(self) -> None:
-        """Ray would print that a rank has died, whatever `log_to_driver` says, and among the results on stdout."""
-        worker: Any = sys.modules["ray._private.worker"]
-        self._undo.callback(setattr, worker, "print_to_stdstream", worker.print_to_stdstream)
-        worker.print_to_stdstream = lambda data, ignore_prefix: logger.debug("Ray: %s", " ".join(data["lines"]))
+    def _open(self) -> "Connection":
+        from shardstep.cluster.placement.connection import Connection  # It imports Ray.
 
-    def _launch_head(self) -> "subprocess.Popen[str]":
-        parent = tempfile.gettempdir()
-        folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= _MAX_TEMP_PATH else "/tmp")
-        # The ranks must find the same modules as this process: ours, and any logits processors.
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-        head = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.head", folder],
-            env=inherited | self._settings() | {"PYTHONPATH": path},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            start_new_session=True,  # Ctrl-C is for the driver to handle.
-        )
-        self._undo.callback(_stop_head, head)
-        return head
+        if self.is_embedded:
+            self._embedded = self._embedded or EmbeddedRay(self._variables)
+            self._undo.enter_context(reaching_embedded_ray(self._variables))
+            self._join(self._embedded.await_address())
+        elif not self._is_users_own:
+            self._join(self._address)
+        return Connection(self.is_embedded)
 
-    def _await_head(self) -> str:
-        """Also sets this process up to reach the head, on loopback alone, until the last release."""
-        from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+    def _join(self, address: str | None) -> None:
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            self._undo.enter_context(joined_as_driver(address))
+        except Exception as error:
+            raise ShardstepError(f"Cannot join the Ray cluster at {address}: {describe(error)}") from error
+        finally:
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)  # Ray takes it.
 
-        forget_token: Callable[[], Any] = AuthenticationTokenLoader.instance().reset_cache
-        self._undo.callback(forget_token)
-        for name, value in self._settings().items():
-            self._undo.callback(_restore_variable, name, os.environ.get(name))
-            os.environ[name] = value
-        forget_token()
-        # Ray read its variable when it was imported, which the user's own code may have done long ago.
-        self._undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        for line in self._head.stdout or ():
-            kind, _, rest = line.strip().partition(" ")
-            if kind == "address":
-                return rest
-            if kind == "error":
-                raise ShardstepError(f"The embedded Ray did not start: {rest}")
-        raise ShardstepError(f"The embedded Ray ended with code {self._head.wait()} as it started.")
-
-    def _settings(self) -> dict[str, str]:
-        return LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": self._token}
-
-
-def _stop_head(head: "subprocess.Popen[str]") -> None:
-    # A byte as well as the end of input: a forked child of this process may hold the pipe open.
-    head.communicate("\n")
-
-
-def _restore_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
+    def _disconnect(self) -> None:
+        connection, embedded = self._connection, self._embedded
+        self._connection = self._embedded = None
+        with ExitStack() as last:
+            if embedded and connection and not connection.is_lost:
+                last.callback(embedded.stop)
+            elif embedded:
+                embedded.stop()  # First, since `ray.shutdown` would wait for a GCS that hangs.
+            if connection:
+                connection.close()
+            self._undo.close()

@@ -11,9 +11,13 @@ import tempfile
 from pathlib import Path
 
 from shardstep.cluster.placement.head import PR_SET_CHILD_SUBREAPER, end_descendants
-from shardstep.cluster.placement.runtime import LOOPBACK_ONLY
-
-_OBJECT_STORE_BYTES = 80 << 20
+from shardstep.cluster.placement.ray_internals import (
+    LOOPBACK_ONLY,
+    OBJECT_STORE_BYTES,
+    QUIET_CLUSTER,
+    pass_for_minimal_install,
+    use_private_home,
+)
 
 
 def main() -> None:
@@ -35,20 +39,18 @@ def main() -> None:
 
 def _serve(arguments: argparse.Namespace, home: str) -> None:
     shared = LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
-    # With this file in its HOME, Ray does not ask the cloud metadata addresses. Jobs keep the user's caches.
-    (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    os.environ.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))  # Jobs keep the user's caches.
+    use_private_home(Path(home))
     os.environ.pop("RAY_ADDRESS", None)
     programs = os.path.dirname(sys.executable)
-    os.environ.update(shared, HOME=home, RAY_TMPDIR=home, PATH=f"{programs}:{os.environ['PATH']}")
+    os.environ.update(shared, RAY_TMPDIR=home, PATH=f"{programs}:{os.environ['PATH']}")
     from ray.cluster_utils import Cluster
 
-    settings = {"enable_worker_prestart": False, "enable_metrics_collection": False, "worker_niceness": 0}
-    cluster, small = Cluster(), {"object_store_memory": _OBJECT_STORE_BYTES, "dashboard_agent_listen_port": 0}
+    cluster, small = Cluster(), {"object_store_memory": OBJECT_STORE_BYTES, "dashboard_agent_listen_port": 0}
     cluster.add_node(
-        num_cpus=0, include_dashboard=True, dashboard_port=arguments.port, _system_config=settings, **small
+        num_cpus=0, include_dashboard=True, dashboard_port=arguments.port, _system_config=dict(QUIET_CLUSTER), **small
     )
-    sys.modules["ray.dashboard.optional_deps"] = None  # Only the head runs jobs, so the others' agents can be minimal.
+    pass_for_minimal_install()  # Only the head runs jobs, so the others' agents can be minimal.
 
     def add_node() -> None:
         node = cluster.add_node(num_cpus=arguments.cpus, **small)

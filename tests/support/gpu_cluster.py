@@ -9,11 +9,13 @@ import ray
 from ray.cluster_utils import Cluster
 
 from shardstep import Pool, ShardstepError
+from shardstep.cluster.placement.connection import Connection
 from shardstep.cluster.placement.demand import Demand
 from shardstep.cluster.placement.devices import takes_gpus
 from shardstep.cluster.placement.group import Group
 from shardstep.cluster.placement.reservation import Reservation
 from shardstep.cluster.placement.watch import Patience
+from shardstep.cluster.placement.weights import NodeCopy
 from shardstep.worker.config import GroupConfig
 
 
@@ -26,12 +28,13 @@ def add_node(cluster, visible):
 
 def seat(tp):
     """Each rank's node, the GPUs it sees, the one it will take of those, and the one Ray gave it."""
-    reservation, stopping = Reservation(Demand(tp, 1, on_gpus=True, is_embedded=False), Event()), Event()
+    demand, stopping = Demand(tp, 1, on_gpus=True, is_embedded=False), Event()
+    reservation = Reservation(Connection(is_embedded=False), demand, stopping)
     reservation.wait(60, lambda: False, lambda: None)
     group = Group(reservation, GroupConfig(None, (), "float32", tp, "auto", None, None, None), stopping)
     group.allow(Patience(60, 60))
     group.locate({})
-    group.seat([None] * tp)
+    group.seat([NodeCopy("", {})] * tp)
 
     def look(actor):
         return os.environ["CUDA_VISIBLE_DEVICES"].split(","), actor._rank._seat.gpu

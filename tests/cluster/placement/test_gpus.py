@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from shardstep import Pool, ShardstepError
-from shardstep.cluster.placement.runtime import LOOPBACK_ONLY
+from shardstep.cluster.placement.ray_internals import LOOPBACK_ONLY
 from support.gpu import HAS_GPU
 
 SCRIPT = Path(__file__).parents[2] / "support" / "gpu_cluster.py"
