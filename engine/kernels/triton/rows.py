@@ -60,7 +60,8 @@ def _lookup(
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     index = tl.load(ids + row).to(tl.int64) - first_id
-    is_held = (index >= 0) & (index < num_ids) & (columns < width)
+    # Not a scalar condition joined to a vector's: Triton 3.9's interpreter would make a mask of integers of that.
+    is_held = columns < tl.where((index >= 0) & (index < num_ids), width, 0)
     values = tl.load(table + index * width + columns, is_held, 0.0).to(tl.float32) * scale
     if ACCUMULATES:
         values += tl.load(out + row * out_stride + columns, is_held, 0.0)
