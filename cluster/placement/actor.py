@@ -2,7 +2,7 @@
 
 import gc
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ray
 
@@ -48,6 +48,10 @@ class RankActor:
 
     def progress(self) -> int:
         return progress.read()
+
+    def run_as_own_call(self) -> list[Any]:
+        """Calls `run` on this actor, and returns the reference in a list, which Ray does not wait for."""
+        return [ray.get_runtime_context().current_actor.run.remote()]
 
     def run(self) -> int:
         gc.freeze()  # Else the collector walks all of torch's objects now and then, in the middle of a step.

@@ -18,6 +18,7 @@ from shardstep.cluster.placement.actor import Place, RankActor
 from shardstep.cluster.placement.faults import GroupFailed, RoomLost
 from shardstep.cluster.placement.hosts import Host
 from shardstep.cluster.placement.processes import end_processes
+from shardstep.cluster.placement.ray_internals import is_ray_worker
 from shardstep.cluster.placement.reservation import Reservation
 from shardstep.cluster.placement.watch import Patience, Watch
 from shardstep.cluster.placement.weights import NodeCopy, WantedFiles, reading_from
@@ -88,7 +89,13 @@ class Group:
     def run(self) -> list[int]:
         """Step until every rank has stopped, and return each one's last step. If one fails, this raises at once."""
         self.allow(Patience(self._config.stall_timeout, math.inf))
-        return self._await([self._send(actor.run) for actor in self._actors], "running", self._check_line)
+        if is_ray_worker():
+            # Ray does not let a worker exit while a call of its own is pending, and `run` lasts as long as the pool.
+            calls = self._await([self._send(actor.run_as_own_call) for actor in self._actors], "running")
+            runs = [self._connection.call(call.future, self._stopping) for (call,) in calls]
+        else:
+            runs = [self._send(actor.run) for actor in self._actors]
+        return self._await(runs, "running", self._check_line)
 
     def note_hang_up(self) -> None:
         """The socket to rank 0 has closed. If its node is lost, that shows many seconds before Ray says so."""

@@ -1,42 +1,22 @@
 """Real jobs on a real Ray cluster: a head without CPUs, and two nodes with two each."""
 
 import json
-import os
-import shlex
-import subprocess
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from shardstep import Sampling
-from support.pools import free_port, plain_environment, wait_until
+from support.clusters import local_cluster
+from support.pools import wait_until
 
 ROOT = Path(__file__).parents[3]
+NOTHING_LEFT = {"groups": ["REMOVED"], "actors": ["DEAD"], "rank lives": False}
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    nodes = tmp_path_factory.mktemp("cluster") / "nodes"
-    os.mkfifo(nodes)
-    program = [sys.executable, "-P", ROOT / "infra/deploy/local_cluster.py", "--port", str(free_port())]
-    with (
-        open(nodes, "r+b", buffering=0) as feed,
-        subprocess.Popen(program, stdin=feed, stdout=subprocess.PIPE, text=True, env=plain_environment()) as process,
-    ):
-        try:
-            exports = next(line for line in process.stdout if line.startswith("export"))
-            variables = dict(word.split("=", 1) for word in shlex.split(exports)[1:-1])
-
-            def job(*arguments):
-                command = [Path(sys.executable).with_name("ray"), "job", *map(str, arguments)]
-                pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-                return subprocess.run(command, env=plain_environment(**variables), text=True, check=False, **pipes)
-
-            yield SimpleNamespace(job=job, nodes=nodes)
-        finally:
-            process.terminate()
+    with local_cluster(tmp_path_factory.mktemp("cluster")) as running:
+        yield running
 
 
 def test_a_batch_job_that_is_stopped_finishes_when_it_is_submitted_again(cluster, tiny, tmp_path, pool):
@@ -98,3 +78,24 @@ def test_streams_leave_a_lost_node_and_its_replica_is_rebuilt_when_there_is_room
 
 def test_pools_leave_the_cluster_as_they_found_it(found):
     assert found["left"] == [4, ["REMOVED"]]
+
+
+@pytest.fixture(scope="module")
+def abandoned(cluster, tiny):
+    return cluster.run("abandoned_pools.py", tiny("llama"), cluster.nodes, "dropped", "exited")
+
+
+@pytest.mark.parametrize("ending", ["dropped", "exited"])
+def test_a_pool_whose_actor_ends_without_closing_it_gives_its_room_back(abandoned, ending):
+    assert abandoned[ending] == NOTHING_LEFT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["killed", "node lost"])
+def test_a_pool_whose_actor_dies_gives_its_room_back(cluster, tiny, ending):
+    assert cluster.run("abandoned_pools.py", tiny("llama"), cluster.nodes, ending) == {ending: NOTHING_LEFT}
+
+
+def test_a_pool_in_an_actor_keeps_its_room_when_a_rank_dies(abandoned):
+    before, after = abandoned["rank killed"]
+    assert before == after and list(after.values()) == ["CREATED"]
