@@ -1,54 +1,77 @@
 """Reading the whole input, once, before a model is loaded for it."""
 
 import hashlib
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import IO, Any
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, brief
 from shardstep.cluster.batch.formats.detect import read_records
 from shardstep.cluster.batch.formats.records import Source, Unreadable, normalise
 from shardstep.cluster.batch.locations import Location, explaining
-from shardstep.cluster.batch.rows import RowReader
+from shardstep.cluster.batch.rows import Row, RowReader
+from shardstep.cluster.batch.shards import Shard
 from shardstep.cluster.batch.spool import Spool
 
 
 @dataclass(frozen=True)
 class Survey:
-    digest: str
+    bytes_digest: str
     """Of the shards' bytes, in order. Their names may change."""
+    rows_digest: str
+    """Of the rows as they were read, which a file's ending or its folder's name can change."""
     has_openai: bool
     has_own: bool
 
 
-def read_input(shards: Sequence[Location], reader: RowReader, spool: Spool) -> Survey:
-    digest, kinds = hashlib.sha256(), set()
-    has_prompts, columns = False, None
+def read_input(shards: Sequence[Shard], reader: RowReader, spool: Spool) -> Survey:
+    bytes_digest, rows_digest, kinds = hashlib.sha256(), hashlib.sha256(), set()
     for shard in shards:
-        with explaining("read", shard), _open(shard) as file:
+        with explaining("read", shard.location), _open(shard.location) as file:
             content: Any = file
-            digest.update(hashlib.file_digest(content, "sha256").digest())
+            bytes_digest.update(hashlib.file_digest(content, "sha256").digest())
             file.seek(0)
-            try:
-                for record in read_records(Source(file, shard.name, reader.prompt_names)):
-                    row = reader.read(shard.name, record)
-                    spool.add_row(row)
-                    kinds.add(row.is_openai)
-                    if not has_prompts and not record.error:
-                        columns = columns or list(record.columns)
-                        has_prompts = row.is_openai or any(normalise(n) in reader.prompt_names for n in record.columns)
-            except Unreadable as error:
-                raise ShardstepError(f"{shard.name} {error}.") from None
-    if columns and not has_prompts:
-        raise InvalidOption(
-            f"No row has a column {' or '.join(reader.prompt_names)}; the first has {brief(columns, 200)}. "
-            "--prompt-field names the column to use."
-        )
-    return Survey(digest.hexdigest(), True in kinds, False in kinds)
+            for row in _read_rows(file, shard, reader):
+                spool.add_row(row)
+                kinds.add(row.is_openai)
+                facts = [row.line, row.id, row.prompts, row.sampling, row.extra, bool(row.error)]
+                rows_digest.update(json.dumps(facts, default=_without_defaults).encode())
+    if not spool.num_rows:
+        others = f" Nor have the other {len(shards) - 1:,} files." if len(shards) > 1 else ""
+        raise ShardstepError(f"{shards[0].location.name} has no rows.{others}")
+    return Survey(bytes_digest.hexdigest(), rows_digest.hexdigest(), True in kinds, False in kinds)
+
+
+def _read_rows(file: IO[bytes], shard: Shard, reader: RowReader) -> Iterator[Row]:
+    source = Source(file, shard.location.name, reader.named_columns, reader.flags.encoding)
+    seen: set[str] = set()
+    first, has_prompts = None, False
+    try:
+        for record in read_records(source, reader.flags.format):
+            if shard.columns and not record.error:
+                own = set(map(normalise, record.columns))
+                record.columns |= {name: cell for name, cell in shard.columns.items() if normalise(name) not in own}
+            row = reader.read(source.name, record)
+            if not has_prompts and not record.error:
+                first = first or list(record.columns)
+                seen.update(name for name in map(normalise, record.columns) if name in source.prompt_names)
+                has_prompts = row.is_openai or len(seen) >= max(len(source.named_columns), 1)
+            yield row
+    except Unreadable as error:
+        raise ShardstepError(f"{source.name} {error}.") from None
+    if first is not None and not has_prompts:
+        missing = source._replace(named_columns=[name for name in source.named_columns if name not in seen])
+        raise InvalidOption(f"{source.name} {missing.explain_missing_column(brief(first, 200))}.")
+
+
+def _without_defaults(value: Any) -> dict[str, Any]:
+    """So that a field which is added to a dataclass changes no stored digest."""
+    return {each.name: item for each in fields(value) if (item := getattr(value, each.name)) != each.default}
 
 
 @contextmanager

@@ -4,24 +4,26 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, Unavailable
-from shardstep.cluster.api.sampling import Sampling
-from shardstep.cluster.batch.inputs import Survey, read_input
-from shardstep.cluster.batch.lines import LineWriter
-from shardstep.cluster.batch.locations import Location, check_target, explaining, find_shards
+from shardstep.cluster.batch.inputs import read_input
+from shardstep.cluster.batch.lines import LineWriter, finish_reasons, is_line_of
+from shardstep.cluster.batch.locations import Location, check_target, explaining
 from shardstep.cluster.batch.lock import locked
+from shardstep.cluster.batch.migration import Format1Reader, implied_format, with_implied_flags
 from shardstep.cluster.batch.order import group_for_hits
-from shardstep.cluster.batch.outputs import Growing, Output, Whole, is_parquet
+from shardstep.cluster.batch.outputs import AppendedOutput, AtomicOutput, Output, is_parquet
 from shardstep.cluster.batch.progress import Progress, Totals
 from shardstep.cluster.batch.rows import Row, RowReader
 from shardstep.cluster.batch.running import run_rows
+from shardstep.cluster.batch.shards import Shard, find_shards
+from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.batch.spool import Spool
 from shardstep.cluster.batch.state import Journal, Manifest
-from shardstep.cluster.models.files import ModelFiles
-from shardstep.cluster.options import OPTIONS, Options
+from shardstep.cluster.models.identity import JobModel
+from shardstep.cluster.options import OPTIONS
 
 if TYPE_CHECKING:
     from shardstep.cluster.pool import Pool
@@ -32,35 +34,20 @@ logger = logging.getLogger(__name__)
 _DECISIVE_OPTIONS = ("dtype", "device", "attention", "exact", "compile", "max_context", "logits_processors")
 
 
-@dataclass(frozen=True)
-class Order:
-    """What the command line asks for."""
-
-    source: str
-    target: str
-    options: Options
-    sampling: Sampling
-    prompt_field: str | None = None
-    as_chat: bool = False
-    overwrite: bool = False
-
-
-def run_job(order: Order, open_pool: Callable[[], AbstractContextManager["Pool"]]) -> Totals:
+def run_job(spec: JobSpec, open_pool: Callable[[], AbstractContextManager["Pool"]]) -> Totals:
     """Nothing that exists is changed until the input has been read and, if a row needs it, the pool has started."""
-    target = Location.of(order.target)
-    shards = find_shards(Location.of(order.source), target)
-    check_target(target, shards)
+    target = Location.of(spec.target)
+    shards = find_shards(Location.of(spec.source), target)
+    check_target(target, [shard.location for shard in shards])
     with ExitStack() as stack:
         folder, spool = target.extended(".resume"), stack.enter_context(closing(Spool()))
         with explaining("write", target):
             check_lock = stack.enter_context(locked(folder, target))
-        reader = RowReader(replace(order.sampling, seed=None), order.prompt_field, order.as_chat)
-        survey = read_input(shards, reader, spool)
-        if survey.has_openai and is_parquet(target):
-            raise InvalidOption(f"OpenAI's batch lines are answered in JSON Lines, so {target.name} cannot be Parquet.")
         with explaining("resume", target):
-            job = _Job(order, target, folder, spool, Journal(folder, check_lock), survey)
+            job = _Job(spec, shards, target, folder, spool, Journal(folder, check_lock))
         pool = stack.enter_context(open_pool()) if job.totals.done < spool.num_rows else None
+        if pool:
+            job.record_model(pool)
         with job.writing():
             check_lock()
             job.begin()
@@ -73,21 +60,36 @@ def run_job(order: Order, open_pool: Callable[[], AbstractContextManager["Pool"]
 
 class _Job:
     def __init__(
-        self, order: Order, target: Location, folder: Location, spool: Spool, journal: Journal, survey: Survey
+        self, spec: JobSpec, shards: list[Shard], target: Location, folder: Location, spool: Spool, journal: Journal
     ) -> None:
-        self.totals = Totals(spool.num_rows)
-        self._order, self._target, self._folder = order, target, folder
-        self._spool, self._journal, self._survey = spool, journal, survey
-        kind = Growing if target.is_local and not is_parquet(target) else Whole
+        self._target, self._folder, self._spool, self._journal = target, folder, spool, journal
+        kind = AppendedOutput if target.is_local and not is_parquet(target) else AtomicOutput
         self._output: Output = kind(target, folder, spool, journal)
-        self._manifest = Manifest(survey.digest, _settings(order))
-        if order.sampling.seed is not None:
-            self._manifest.seed = order.sampling.seed
-        self._is_new = order.overwrite or not self._resume()
+        stored = None if spec.overwrite else self._read_stored()
+        if stored and stored.began_in_format == 1:
+            spec = replace(spec, flags=with_implied_flags(spec.flags))
+        self._spec, self._is_new = spec, stored is None
+        defaults = replace(spec.sampling, seed=None)
+        self._old_reader = Format1Reader(defaults, spec.flags, shards) if stored and stored.rows is None else None
+        if stored and self._old_reader and spec.flags.format and spec.flags.format == implied_format(shards):
+            stored.settings["format"] = spec.flags.format
+        self._survey = read_input(shards, self._old_reader or RowReader(defaults, spec.flags), spool)
+        if self._survey.has_openai and is_parquet(target):
+            raise InvalidOption(f"OpenAI's batch lines are answered in JSON Lines, so {target.name} cannot be Parquet.")
+        self.totals, self._model = Totals(spool.num_rows), JobModel(spec.options)
+        self._manifest = Manifest(self._survey.bytes_digest, self._survey.rows_digest, _settings(spec))
+        if spec.sampling.seed is not None:
+            self._manifest.seed = spec.sampling.seed
+        if stored:
+            self._resume(stored)
+
+    def record_model(self, pool: "Pool") -> None:
+        """The files may have changed since the job looked at them, so what counts is what the pool loaded."""
+        self._manifest.model = self._model.record(pool._blueprint.model.identity)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        without = ", without --overwrite," if self._order.overwrite else ""
+        without = ", without --overwrite," if self._spec.overwrite else ""
         advice = f" The finished rows are kept: run the same command again{without} to resume."
         with explaining("write", self._target, advice), closing(self._output):
             try:
@@ -98,20 +100,20 @@ class _Job:
 
     def begin(self) -> None:
         if self._is_new:
-            if not self._order.overwrite and self._target.size():
+            if not self._spec.overwrite and self._target.size():
                 raise ShardstepError(f"{self._target.name} was written by something else while the model was loading.")
             # In this order, so that after a kill no old row can pass for one of the new job.
             with suppress(FileNotFoundError):
                 self._folder.fs.rm_file(f"{self._folder.path}/job.json")
             self._journal.remove()
-            if self._target.size() is not None and isinstance(self._output, Whole):
+            if self._target.size() is not None and isinstance(self._output, AtomicOutput):
                 self._target.fs.rm_file(self._target.path)
         self._output.open()
-        if self._is_new:
+        if self.totals.done < self.totals.rows:
             self._manifest.write(self._folder)
 
     def run(self, pool: "Pool") -> None:
-        totals, options = self.totals, self._order.options
+        totals, options = self.totals, self._spec.options
         writer = LineWriter(pool, self._manifest.created, self._survey.has_openai and not self._survey.has_own)
         rows = group_for_hits(map(self._seeded, self._spool.rows(self._output.num_written)))
         has_warned = False
@@ -122,15 +124,14 @@ class _Job:
             for task in tasks:
                 if task:
                     results = [result for _, result in sorted(task.results.items())]
-                    self._output.add(task.place, writer.write(task.row, results, self._manifest.seed_of(task.place)))
-                    error = next((result.error for result in results if result.error), None)
+                    text = writer.write(task.row, results, self._manifest.seed_of(task.place))
+                    self._output.add(task.place, text)
+                    self._count(fields := json.loads(text))
                     totals.computed += 1
-                    totals.failed += error is not None
                     totals.tokens += sum(result.usage.completion_tokens for result in results)
-                    if error and not has_warned:
-                        logger.warning(
-                            "Line %d of %s is the first to fail: %s", task.row.line, task.row.source, error.message
-                        )
+                    if fields["error"] and not has_warned:
+                        cause = fields["error"]["message"].removeprefix(f"{task.row.where}: ")
+                        logger.warning("%s is the first to fail: %s", task.row.where, cause)
                         has_warned = True
                 self._journal.tick()
                 progress.show()
@@ -138,32 +139,56 @@ class _Job:
     def finish(self) -> None:
         self._output.finish(self._manifest, self.totals.failed)
 
-    def _resume(self) -> bool:
-        """False if there is nothing to resume, and so nothing to lose."""
-        target, has_output = self._target, bool(self._target.size())
-        if not has_output and self._journal.is_empty:
-            return False
-        if (stored := Manifest.read(self._folder)) is None:
-            if has_output:
-                raise ShardstepError(f"{target.name} exists, with no job to resume. Add --overwrite to replace it.")
-            return False
-        if changes := stored.differences(self._manifest):
-            raise ShardstepError(
-                f"{(target if has_output else self._folder).name} belongs to another job: {'; '.join(changes)}. Give "
-                "another output, or add --overwrite to start again."
-            )
-        if stored.finished and not has_output:
+    def _read_stored(self) -> Manifest | None:
+        """None if there is nothing to resume, and so nothing to lose."""
+        has_output = bool(self._target.size())
+        stored = Manifest.read(self._folder) if has_output or not self._journal.is_empty else None
+        if stored is None and has_output:
+            raise ShardstepError(f"{self._target.name} exists, with no job to resume. Add --overwrite to replace it.")
+        if stored and not has_output:
             stored.finished = None
-        self._manifest, totals = stored, self.totals
-        totals.failed = self._output.recover(stored)
-        totals.reused = num_written = self._output.num_written
+        return stored
+
+    def _resume(self, stored: Manifest) -> None:
+        if changes := [*stored.differences(self._manifest), *self._model.changes_since(stored.model)]:
+            raise ShardstepError(
+                f"{(self._target if self._target.size() else self._folder).name} belongs to another job: "
+                f"{'; '.join(changes)}. Give another output, or add --overwrite to start again."
+            )
+        totals = self.totals
+        for place, fields in enumerate(self._output.recover(stored)):
+            self._reuse(place, fields)
         for place, text, fields in self._journal.replay():
-            if num_written <= place < totals.rows and self._spool.add_result(place, text):
-                totals.reused += 1
-                totals.failed += fields["error"] is not None
+            if place >= self._output.num_written and self._spool.add_result(place, text):
+                self._reuse(place, fields)
         if totals.reused < totals.rows:
+            if stored.finished:
+                raise self._refuse_rows(f"it has {totals.reused:,} rows, and the input has {totals.rows:,}")
+            if self._old_reader and self._old_reader.difference:
+                raise self._refuse_rows(self._old_reader.difference)
             logger.info("%s", f"Resuming with {totals.reused:,} of {totals.rows:,} rows finished.")
-        return True
+        self._manifest = replace(stored, rows=self._survey.rows_digest)
+
+    def _reuse(self, place: int, fields: dict[str, Any]) -> None:
+        row = self._spool.row(place)
+        if row is None or not is_line_of(row, fields):
+            raise self._refuse_rows(f"its line {place + 1} is not the result of that row of the input")
+        if self._old_reader:
+            self._old_reader.compare(row, fields)
+        self._count(fields)
+        self.totals.reused += 1
+
+    def _refuse_rows(self, how: str) -> ShardstepError:
+        if not self._old_reader:
+            return self._output.changed(how)
+        return ShardstepError(
+            f"{self._target.name} was begun by an earlier release, which read the input differently: {how}. Finish "
+            "the job with that release, give another output, or add --overwrite to start again."
+        )
+
+    def _count(self, fields: dict[str, Any]) -> None:
+        self.totals.failed += fields["error"] is not None
+        self.totals.finish_reasons.update(finish_reasons(fields))
 
     def _seeded(self, pair: tuple[int, Row]) -> tuple[int, Row]:
         place, row = pair
@@ -172,11 +197,9 @@ class _Job:
         return pair
 
 
-def _settings(order: Order) -> dict[str, Any]:
-    options = order.options
-    assert options.model
+def _settings(spec: JobSpec) -> dict[str, Any]:
+    options = spec.options
     settings = {name: value for name in _DECISIVE_OPTIONS if (value := getattr(options, name)) != OPTIONS[name].default}
-    settings |= vars(order.sampling) | {"prompt_field": order.prompt_field, "chat": order.as_chat or None}
-    settings["model"] = ModelFiles(options.model, options.revision, options.trust_remote_code).identify()
+    settings |= vars(spec.sampling) | vars(spec.flags)
     # Through JSON, so that they compare equal to the stored ones.
     return dict(json.loads(json.dumps({name: value for name, value in settings.items() if value is not None})))

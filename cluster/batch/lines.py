@@ -1,12 +1,17 @@
 """A row's line of the output, in our format or in OpenAI's."""
 
 import json
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Annotated, Any
 
-from shardstep.cluster.api.results import Result
+from pydantic import StringConstraints, TypeAdapter
+
+from shardstep.cluster.api.results import Choice, Error, Result
+from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.batch.rows import Row
-from shardstep.cluster.openai.replies import Reply, to_json
+from shardstep.cluster.openai.encoding import to_json
+from shardstep.cluster.openai.replies import Reply
 
 if TYPE_CHECKING:
     from shardstep.cluster.pool import Pool
@@ -21,24 +26,72 @@ class LineWriter:
 
     def write(self, row: Row, results: list[Result], seed: int) -> bytes:
         """Ids and times come from the job, so that a resumed one writes what an undisturbed one would."""
+        results = [_failing_if_cut(result, row.sampling) for result in results]
         is_openai = self.prefers_openai if row.is_openai is None else row.is_openai
         return to_json(self._openai(row, results, f"{seed:014x}") if is_openai else _own(row, results[0])) + b"\n"
 
     def _openai(self, row: Row, results: list[Result], key: str) -> dict[str, Any]:
         line = {"id": f"batch_req_{key}", "custom_id": row.id, "response": None, "error": None}
         if error := next((result.error for result in results if result.error), None):
-            message = f"Line {row.line} of {row.source}: {error.message}"
-            return line | {"error": {"code": error.code, "message": message, "line": row.line}}
+            fault: dict[str, Any] = {"code": error.code, "message": f"{row.where}: {error.message}", "line": row.line}
+            if reasons := [choice.finish_reason for result in results for choice in result.choices]:
+                fault["finish_reasons"] = reasons
+            return line | {"error": fault}
         assert row.call
-        prompt_ids = [self.pool._tokenize(prompt) if row.call.echoes else [] for prompt in row.prompts]
+        prompt_ids = [self.pool._tokenize(prompt) if row.call.needs_prompt_ids else [] for prompt in row.prompts]
         reply = Reply(row.call, self.pool._model_name, self.pool._tokenizer, key, self.created)
         body = reply.whole(results, list(zip(row.prompts, prompt_ids, strict=True)))
         return line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}}
 
 
 def is_line_of(row: Row, fields: dict[str, Any]) -> bool:
-    same_id = json.loads(to_json(row.id)) == fields.get("custom_id", fields.get("id"))
-    return bool(same_id and ("custom_id" in fields or fields.get("line") == row.line))
+    """A row that could not be read has no id."""
+    ids = json.loads(to_json(row.id)), fields.get("custom_id", fields.get("id"))
+    return (ids[0] == ids[1] or None in ids) and ("custom_id" in fields or fields.get("line") == row.line)
+
+
+def finish_reasons(fields: dict[str, Any]) -> list[str]:
+    """Of the choices of an output line, in either format."""
+    if "custom_id" in fields and fields["error"]:
+        return list(fields["error"].get("finish_reasons", ()))
+    choices = fields["response"]["body"]["choices"] if "custom_id" in fields else fields["choices"]
+    return [choice["finish_reason"] for choice in choices if choice["finish_reason"]]
+
+
+def _failing_if_cut(result: Result, sampling: Sampling) -> Result:
+    """Whoever asks for a schema or a regex counts on output that fits it, and nobody reads each row of a job."""
+    cut = next((choice for choice in result.choices if _is_cut(choice, sampling)), None)
+    if result.error or cut is None:
+        return result
+    cause = (
+        f"at its limit of {len(cut.token_ids):,} tokens. Raise max_tokens, or max_context if the context is full"
+        if cut.finish_reason == "length"
+        else "at a stop string or a stop token. Leave that out"
+    )
+    what = "regex" if sampling.regex else "JSON schema"
+    return replace(result, error=Error("incomplete", f"The output was cut before it fitted the {what}, {cause}."))
+
+
+def _is_cut(choice: Choice, sampling: Sampling) -> bool:
+    if sampling.json_schema is None:
+        if sampling.regex is None or not (choice.finish_reason == "length" or sampling.stop):
+            return False
+        matcher = _compile(sampling.regex)
+        return not matcher.validator.isinstance_python(choice.text) if matcher else choice.finish_reason == "length"
+    try:
+        json.loads(choice.text, parse_int=str)  # Python refuses very long integers.
+    except (ValueError, RecursionError):
+        return True
+    return choice.finish_reason == "length" and choice.text[-1].isdigit()  # The start of a number is a number too.
+
+
+@lru_cache(maxsize=16)
+def _compile(regex: str) -> TypeAdapter[str] | None:
+    """pydantic has the grammars' dialect and, unlike `re`, takes linear time. None if the regex is too large for it."""
+    try:
+        return TypeAdapter(Annotated[str, StringConstraints(pattern=f"^(?:{regex})$")])
+    except Exception:
+        return None
 
 
 def _own(row: Row, result: Result) -> dict[str, Any]:

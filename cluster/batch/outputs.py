@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import IO, Any
 
 from shardstep.cluster.api.errors import ShardstepError
-from shardstep.cluster.batch.lines import is_line_of
 from shardstep.cluster.batch.locations import Location
+from shardstep.cluster.batch.parquet_output import read_outcomes, write_parquet
 from shardstep.cluster.batch.spool import Spool
 from shardstep.cluster.batch.state import Journal, Manifest
 
@@ -20,8 +20,8 @@ class Output(ABC):
         self._target, self._folder, self._spool, self._journal = target, folder, spool, journal
 
     @abstractmethod
-    def recover(self, manifest: Manifest) -> int:
-        """Set `num_written` from what an earlier run wrote, and change nothing. Returns how many of its rows failed."""
+    def recover(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
+        """The fields of each row that an earlier run wrote, which `num_written` counts. Nothing is changed."""
 
     @abstractmethod
     def open(self) -> None: ...
@@ -39,29 +39,25 @@ class Output(ABC):
         self._journal.add(place, text)
         self._spool.add_result(place, text)
 
-    def _refuse(self, how: str) -> ShardstepError:
+    def changed(self, how: str) -> ShardstepError:
         return ShardstepError(
             f"{self._target.name} was changed after the job wrote it: {how}. Add --overwrite to start again."
         )
 
 
-class Growing(Output):
+class AppendedOutput(Output):
     """The file is itself the record of its rows."""
 
     _file: IO[bytes] | None = None
     _whole_bytes = 0
 
-    def recover(self, manifest: Manifest) -> int:
-        num_failed, rows = 0, self._spool.rows()
+    def recover(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
         for text, fields, is_last in self._read_lines():
             if fields is None and is_last and text.lstrip()[:1] in b"{\0":
                 break  # Torn.
-            if fields is None or not any(is_line_of(row, fields) for _, row in [next(rows, (0, None))] if row):
-                raise self._refuse(f"its line {self.num_written + 1} is not the result of that row of the input")
             self.num_written += 1
             self._whole_bytes += len(text)
-            num_failed += fields.get("error") is not None
-        return num_failed
+            yield fields or {}
 
     def open(self) -> None:
         self._file = open(self._target.path, "ab")  # noqa: SIM115
@@ -115,16 +111,18 @@ class Growing(Output):
                 yield text, fields if isinstance(fields, dict) else None, not file.peek(1)
 
 
-class Whole(Output):
+class AtomicOutput(Output):
     """Until then the journal has every row, and there is no output that could be taken for a finished one."""
 
-    def recover(self, manifest: Manifest) -> int:
+    def recover(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
         if manifest.finished is None:
-            return 0
+            return
         if (size := self._target.size()) != manifest.finished["bytes"]:
-            raise self._refuse(f"it had {manifest.finished['bytes']:,} bytes, and has {size or 0:,}")
-        self.num_written = self._spool.num_rows
-        return manifest.finished["failed"]
+            raise self.changed(f"it had {manifest.finished['bytes']:,} bytes, and has {size or 0:,}")
+        with self._target.fs.open(self._target.path, "rb") as file:
+            for fields in read_outcomes(file) if is_parquet(self._target) else map(json.loads, file):
+                self.num_written += 1
+                yield fields
 
     def open(self) -> None:
         """There is nothing to open."""
@@ -153,8 +151,6 @@ class Whole(Output):
 
     def _write(self, file: IO[bytes]) -> None:
         if is_parquet(self._target):
-            from shardstep.cluster.batch.parquet_output import write_parquet
-
             write_parquet(self._spool.results, file)
         else:
             for text in self._spool.results():

@@ -28,6 +28,7 @@ _CHOICE = {
 _FIXED = {
     "source": pa.string(),
     "line": pa.int64(),
+    "text": pa.string(),
     "choices": pa.list_(pa.struct(_CHOICE)),
     "usage": pa.struct(dict.fromkeys(("prompt_tokens", "cached_tokens", "completion_tokens"), pa.int64())),
     "prompt_logprobs": _FLOATS,
@@ -55,10 +56,18 @@ def write_parquet(lines: Callable[[], Iterator[bytes]], file: IO[bytes]) -> None
                 row["id"], row["source"] = _fit(row["id"], id_type), _text(row["source"])
                 row["extra"] = {_text(k): _fit(v, extra_types[_text(k)]) for k, v in row["extra"].items()} or None
                 row["error"] = row["error"] and {name: _text(text) for name, text in row["error"].items()}
+                row["text"] = row["choices"][0]["text"] if row["choices"] else None
                 row["prompt_top_logprobs"] = _as_maps(row["prompt_top_logprobs"])
                 for choice in row["choices"]:
                     choice["top_logprobs"] = _as_maps(choice["top_logprobs"])
             writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def read_outcomes(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+    """Of each row, only its line, its error and its choices' finish reasons."""
+    columns = ["line", "error", "choices.list.element.finish_reason"]
+    for batch in pyarrow.parquet.ParquetFile(file).iter_batches(4096, columns=columns):
+        yield from batch.to_pylist()
 
 
 def _groups(lines: Iterator[bytes]) -> Iterator[list[dict[str, Any]]]:

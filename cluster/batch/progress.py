@@ -3,7 +3,8 @@
 import logging
 import sys
 import time
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
@@ -19,6 +20,8 @@ class Totals:
     computed: int = 0
     failed: int = 0
     """Among the reused rows too."""
+    finish_reasons: Counter[str] = field(default_factory=Counter)
+    """Of every choice, among the reused rows too."""
     tokens: int = 0
     seconds: float = 0.0
 
@@ -33,7 +36,9 @@ class Totals:
             if self.seconds
             else ""
         )
-        return f"Wrote {self.rows:,} row{'s' * (self.rows != 1)} to {target} ({counts}){work}."
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(self.finish_reasons.items()))
+        ending = f" Finish reasons: {reasons}." if reasons else ""
+        return f"Wrote {self.rows:,} row{'s' * (self.rows != 1)} to {target} ({counts}){work}.{ending}"
 
 
 class Progress:

@@ -1,36 +1,21 @@
-"""What a record's columns mean. A bad record becomes a row with an error."""
+"""What a record's columns mean. A bad record becomes a row with an error, and an ambiguous one refuses the job."""
 
-import json
-import logging
-import re
-from dataclasses import dataclass, field, fields, replace
-from difflib import SequenceMatcher
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from shardstep.cluster.api.checks import check_sampling
-from shardstep.cluster.api.errors import InvalidRequest, brief
+from shardstep.cluster.api.checks import Chat
+from shardstep.cluster.api.errors import InvalidOption, InvalidRequest, brief
 from shardstep.cluster.api.sampling import Sampling
-from shardstep.cluster.batch.formats.records import Record, normalise
+from shardstep.cluster.batch.cells import read_value
+from shardstep.cluster.batch.chats import is_chat, parse_chat, to_openai
+from shardstep.cluster.batch.formats.records import PROMPT_COLUMNS, SHAREGPT_COLUMNS, Cell, Record, normalise
+from shardstep.cluster.batch.settings import FOREIGN_FIELDS, SAMPLING_FIELDS, ExtraColumns
+from shardstep.cluster.batch.spec import InputFlags
+from shardstep.cluster.batch.template import Template
 from shardstep.cluster.openai.calls import Call, read_call
 
-logger = logging.getLogger(__name__)
-
-_SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
-# Other engines' settings: as extra columns they would be ignored, and the results would not be what was asked for.
-_FOREIGN_FIELDS = (
-    *("max_new_tokens", "max_completion_tokens", "max_output_tokens", "min_new_tokens", "num_return_sequences"),
-    *("stop_sequences", "stop_strings", "response_format", "guided_json", "guided_regex", "num_beams"),
-    *("sampling", "sampling_params", "generation_config", "rep_penalty", "max_gen_len", "best_of"),
-)
-_SHORTHANDS = {"temp": "temperature", "max_length": "max_tokens", "max_len": "max_tokens", "stop_words": "stop"}
-_PROMPT_KINDS = {
-    "prompt": (str, "text"),
-    "messages": (list, "a list of messages"),
-    "token_ids": (list, "a list of ids"),
-}
-_PERHAPS_MISSPELT, _SURELY_MISSPELT = 0.75, 0.9
-_MAX_WARNINGS = 100
+_MAX_PLAUSIBLE_TEMPERATURE = 2
 
 
 @dataclass
@@ -47,132 +32,141 @@ class Row:
     call: Call | None = None
     error: str | None = None
 
-
-@dataclass(frozen=True)
-class RowReader:
-    defaults: Sampling
-    """What a row's own sampling fields override."""
-    prompt_field: str | None = None
-    as_chat: bool = False
-    _doubted: set[str] = field(default_factory=set)
-
     @property
-    def prompt_names(self) -> list[str]:
-        return [normalise(self.prompt_field)] if self.prompt_field else list(_PROMPT_KINDS)
+    def where(self) -> str:
+        return f"Line {self.line} of {self.source}"
+
+
+class RowReader:
+    def __init__(self, defaults: Sampling, flags: InputFlags) -> None:
+        """`defaults` are what a row's own sampling fields override."""
+        if flags.template is not None and flags.prompt_field:
+            raise InvalidOption("Give --template or --prompt-field, not both.")
+        self.flags, self._defaults, self._extras = flags, defaults, ExtraColumns()
+        self._template = None if flags.template is None else Template(flags.template)
+        prompt_field = [normalise(flags.prompt_field)] if flags.prompt_field else []
+        self.named_columns = self._template.columns if self._template else prompt_field
 
     def read(self, source: str, record: Record) -> Row:
         row = Row(source, record.line, error=record.error)
         if record.error:
             return row
         row.extra = columns = dict(record.columns)
-        row.is_openai = not self.prompt_field and "body" in columns and ("custom_id" in columns or "url" in columns)
+        has_call = "body" in columns and ("custom_id" in columns or "url" in columns)
+        row.is_openai = has_call and not self.named_columns and not any(name in columns for name in PROMPT_COLUMNS)
         try:
-            if row.is_openai and not any(name in columns for name in _PROMPT_KINDS):
-                self._read_openai(row, columns, record)
-            else:
-                row.is_openai, row.id = False, self._take(columns, "id", record, as_text=True)
-                row.prompts = [self._take_prompt(columns, record)]
-                row.sampling = self._take_sampling(columns, record)
+            self._read_openai(row) if row.is_openai else self._read_own(row)
         except InvalidRequest as error:
             row.error = str(error)
         return row
 
-    def _read_openai(self, row: Row, columns: dict[str, Any], record: Record) -> None:
+    def _read_openai(self, row: Row) -> None:
+        columns, flags = row.extra, self.flags
+        if flags.system is not None or flags.row_settings is False or flags.last_answer in ("drop", "continue"):
+            raise InvalidOption(
+                f"{row.where} is in OpenAI's batch format, whose requests are sent as they are. Leave out --system, "
+                "--last-answer and --no-row-settings."
+            )
         row.id, row.extra = columns.get("custom_id"), {}
         if str(columns.get("method") or "POST").upper() != "POST":
             raise InvalidRequest(f"The method must be POST, not {brief(columns['method'])}.")
-        if stray := [name for name in columns if name in (*_SAMPLING_FIELDS, *_FOREIGN_FIELDS)]:
+        if stray := [name for name in columns if name in (*SAMPLING_FIELDS, *FOREIGN_FIELDS)]:
             raise InvalidRequest(f"In OpenAI's format, {stray[0]} belongs in the body.")
-        call = read_call(columns.get("url"), self._take(columns, "body", record), self.defaults)
+        url = columns.get("url")
+        url = f"/v1{url}" if url in ("/completions", "/chat/completions") else url  # As Azure has them.
+        call = read_call(url, read_value("body", _take(columns, "body")), self._defaults)
         row.prompts, row.sampling, row.call = call.prompts, call.sampling, replace(call, prompts=[])
 
-    def _take(self, columns: dict[str, Any], name: str, record: Record, as_text: bool = False) -> Any:
-        """Remove a column, in whatever letter case. None if it is missing or empty."""
-        keys = [key for key in columns if _normalised(key) == name]
-        if len(keys) > 1:
-            raise InvalidRequest(f"The row has both {brief(keys[0])} and {brief(keys[1])}; it needs only one.")
-        value = columns.pop(keys[0]) if keys else None
-        if record.delimiter is None or value is None:
-            return value
-        return (value or None) if as_text else _read_cell(name, value, record.delimiter)
+    def _read_own(self, row: Row) -> None:
+        columns = row.extra
+        named = {name: _take(dict(columns), name) for name in self.named_columns}
+        row_id = _take(columns, "id")
+        row.id = (str(row_id) or None) if isinstance(row_id, Cell) else row_id
+        prompt = self._template.fill(named) if self._template else self._take_prompt(columns, named)
+        row.sampling = self._take_sampling(row)
+        row.prompts = [self._apply_chat_flags(prompt, row)]
 
-    def _take_prompt(self, columns: dict[str, Any], record: Record) -> Any:
-        names, present = self.prompt_names, list(columns)
-        taken = {
-            name: self._take(columns, name, record, as_text=name not in ("messages", "token_ids")) for name in names
-        }
-        given = [name for name, value in taken.items() if value is not None]
-        given = [name for name in given if taken[name] not in ("", [])] or given[:1]
+    def _take_prompt(self, columns: dict[str, Any], named: dict[str, Any]) -> Any:
+        present = list(columns)
+        kinds = set(map(_normalised, present))
+        names = list(named) or [name for name in PROMPT_COLUMNS if name in kinds]
+        names = names or [name for name in SHAREGPT_COLUMNS if name in kinds]
+        taken = {name: _read_prompt(name, named.get(name, _take(columns, name))) for name in names}
+        given = [name for name, value in taken.items() if value not in (None, "", [])]
         if len(given) > 1:
             raise InvalidRequest(f"The row has both {given[0]} and {given[1]}. --prompt-field names the one to use.")
-        if not given and any(_normalised(key) in names for key in present):
+        if not given and kinds.intersection(names):
             raise InvalidRequest("The prompt is empty.")
         if not given:
             raise InvalidRequest(
-                f"The row has no {' or '.join(names)}; its columns are {brief(present, 200)}. "
+                f"The row has no {' or '.join(named or PROMPT_COLUMNS)}; its columns are {brief(present, 200)}. "
                 "--prompt-field names the column to use."
             )
-        prompt = taken[given[0]]
-        if not self.prompt_field and not isinstance(prompt, _PROMPT_KINDS[given[0]][0]):
-            hint = f" --prompt-field {given[0]} takes any kind of prompt." if isinstance(prompt, str | list) else ""
-            raise InvalidRequest(f"{given[0]} must be {_PROMPT_KINDS[given[0]][1]}, not {brief(prompt)}.{hint}")
-        return [{"role": "user", "content": prompt}] if self.as_chat and prompt and isinstance(prompt, str) else prompt
+        name, prompt = given[0], taken[given[0]]
+        kind, expected = {"prompt": (str, "text"), "token_ids": (list, "a list of ids")}.get(
+            name, (list, "a list of messages")
+        )
+        if not named and not isinstance(prompt, kind) and not is_chat(prompt):
+            hint = f" --prompt-field {name} takes any kind of prompt." if isinstance(prompt, str | list) else ""
+            raise InvalidRequest(f"{name} must be {expected}, not {brief(prompt)}.{hint}")
+        return prompt
 
-    def _take_sampling(self, columns: dict[str, Any], record: Record) -> Sampling:
-        named = [name for name in map(_normalised, columns) if name in _SAMPLING_FIELDS]
-        own = {name: value for name in named if (value := self._take(columns, name, record)) is not None}
+    def _apply_chat_flags(self, prompt: Any, row: Row) -> Any:
+        system, last_answer = self.flags.system, self.flags.last_answer
+        if isinstance(prompt, str) and (self.flags.chat or system is not None):
+            prompt = [{"role": "user", "content": prompt}]
+        if not is_chat(prompt):
+            if system is not None and isinstance(prompt, list):
+                raise InvalidRequest("--system goes with text or messages, and the row has token ids.")
+            return prompt
+        messages = list(map(to_openai, prompt))
+        if system is not None and messages[0].get("role") not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": system})
+        if messages[-1].get("role") != "assistant" or last_answer == "keep":
+            return messages
+        if last_answer is None:
+            raise InvalidOption(
+                f"{row.where} is a chat that ends with the assistant's answer. Give --last-answer drop to answer in "
+                "its place, --last-answer continue to write on from it, or --last-answer keep to add another after it."
+            )
+        return messages[:-1] if last_answer == "drop" else Chat(messages, continue_last=True)
+
+    def _take_sampling(self, row: Row) -> Sampling:
+        columns = row.extra
+        if self.flags.row_settings is False:
+            return self._defaults
+        names = [name for name in map(_normalised, columns) if name in SAMPLING_FIELDS]
+        own = {name: value for name in names if (value := read_value(name, _take(columns, name))) is not None}
+        is_hot = isinstance(heat := own.get("temperature"), int | float) and heat > _MAX_PLAUSIBLE_TEMPERATURE
+        if self.flags.row_settings is None and (is_hot or (own and self.named_columns)):
+            name = "temperature" if is_hot else next(iter(own))
+            raise InvalidOption(
+                f"{row.where} has {brief(own[name])} in the column {name}, which may be a sampling setting or your "
+                "data. Give --row-settings to use such columns as settings, or --no-row-settings to keep them as data."
+            )
+        if isinstance(bias := own.get("logit_bias"), dict):  # Data sets give each row the keys of all, with nulls.
+            own["logit_bias"] = {token: value for token, value in bias.items() if value is not None}
         for name, value in columns.items():
-            if value not in (None, ""):
-                self._check_extra(name, value, record)
-        return replace(self.defaults, **own)
-
-    def _check_extra(self, name: str, value: Any, record: Record) -> None:
-        if _normalised(name) in _FOREIGN_FIELDS:
-            raise InvalidRequest(f"{name} is not a sampling field. These are: {', '.join(_SAMPLING_FIELDS)}.")
-        match, similarity = _nearest_field(_normalised(name))
-        if similarity >= _SURELY_MISSPELT:
-            meant = value if record.delimiter is None else _read_cell(match, value, record.delimiter)
-            if _would_do(match, meant):
-                raise InvalidRequest(
-                    f"The column {brief(name)} looks like the sampling field {match}. Correct or rename it."
-                )
-        if similarity >= _PERHAPS_MISSPELT and name not in self._doubted and len(self._doubted) < _MAX_WARNINGS:
-            self._doubted.add(name)
-            logger.warning("The column %s is kept as an extra. If you meant %s, correct it.", brief(name), match)
+            if value not in (None, "") and _normalised(name) not in self.named_columns:
+                self._extras.check(name, value)
+        return replace(self._defaults, **own)
 
 
-def _read_cell(name: str, cell: str, delimiter: str) -> Any:
-    """A table's cell as the value it spells. What spells none stays text, for the checks to refuse by name."""
-    text = cell.strip()
-    if name == "regex" or (name == "stop" and not re.match(r'\[\s*["\]]', text)):
-        return cell or None
-    if text.lower() in ("", "true", "false"):
-        return text.lower() == "true" if text else None
-    if delimiter != "," and re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", text):  # 1,024 could be either.
-        text = text.replace(",", ".")
-    if re.fullmatch(r"[1-9]\d{0,2}\.000", text) and name.endswith("tokens"):  # A thousand, in much of the world.
-        return cell
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return float(text) if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)", text) else cell
+def _take(columns: dict[str, Any], name: str) -> Any:
+    """Remove a column, in whatever letter case. None if it is missing."""
+    keys = [key for key in columns if _normalised(key) == name]
+    if len(keys) > 1:
+        raise InvalidRequest(f"The row has both {brief(keys[0])} and {brief(keys[1])}; it needs only one.")
+    return columns.pop(keys[0]) if keys else None
+
+
+def _read_prompt(name: str, value: Any) -> Any:
+    """Text is a chat if it spells one, in a table or in a column that is meant for chats."""
+    if isinstance(value, Cell) and name in ("messages", "token_ids"):
+        return parse_chat(value) or read_value(name, value)
+    if isinstance(value, Cell) or (isinstance(value, str) and name in ("messages", *SHAREGPT_COLUMNS)):
+        return parse_chat(value) or str(value)
+    return value
 
 
 _normalised = lru_cache(maxsize=1024)(lambda name: normalise(name[:256]))
-
-
-@lru_cache(maxsize=1024)
-def _nearest_field(name: str) -> tuple[str, float]:
-    if name in _SHORTHANDS:
-        return _SHORTHANDS[name], _PERHAPS_MISSPELT
-    letters = name[:40].replace("_", "")
-    ratios = {known: SequenceMatcher(None, letters, known.replace("_", "")).ratio() for known in _SAMPLING_FIELDS}
-    return max(ratios.items(), key=lambda pair: pair[1])
-
-
-def _would_do(name: str, value: Any) -> bool:
-    try:
-        check_sampling(Sampling(**{name: value}))
-    except InvalidRequest:
-        return False
-    return True

@@ -48,6 +48,10 @@ class Spool:
         for place, row in self._run(query, (first,)):
             yield place, pickle.loads(row)
 
+    def row(self, place: int) -> Row | None:
+        found = self._run("SELECT row FROM rows WHERE place = ?", (place,)).fetchone()
+        return pickle.loads(found[0]) if found else None
+
     def add_result(self, place: int, text: bytes) -> bool:
         """False if the row has one already."""
         return bool(self._run("INSERT OR IGNORE INTO results VALUES (?, ?)", (place, text)).rowcount)

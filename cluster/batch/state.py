@@ -12,8 +12,9 @@ from typing import IO, Any
 
 from shardstep.cluster.api.errors import ShardstepError, brief
 from shardstep.cluster.batch.locations import Location
+from shardstep.cluster.batch.migration import upgrade_manifest
 
-FORMAT = 1
+FORMAT = 2
 _SEGMENT_BYTES = 8 << 20
 _MIN_UPLOAD_SECONDS, _MAX_UPLOAD_SECONDS = 1.0, 30.0
 
@@ -21,23 +22,28 @@ _MIN_UPLOAD_SECONDS, _MAX_UPLOAD_SECONDS = 1.0, 30.0
 @dataclass
 class Manifest:
     input: str
+    rows: str | None
+    """A digest of the rows as they were read. None until a job of format 1 has been checked."""
     settings: dict[str, Any]
-    """All that decides the results, but for what is at its default."""
+    """All that decides the results, but for the model and for what is at its default."""
+    model: Any = None
+    """What `JobModel` records, which only it can compare."""
     seed: int = field(default_factory=lambda: secrets.randbits(53))
     created: int = field(default_factory=lambda: int(time.time()))
     finished: dict[str, int] | None = None
     """The failed rows and the bytes of an output that is written at the end, once it has been."""
+    began_in_format: int = FORMAT
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest | None":
         try:
             stored = json.loads(folder.fs.cat_file(f"{folder.path}/job.json"))
-            if (version := stored.pop("format")) != FORMAT:
+            if (version := stored.pop("format")) not in (1, FORMAT):
                 raise ShardstepError(
-                    f"{folder.name} has the format {brief(version)}, and this release reads {FORMAT}. Upgrade "
+                    f"{folder.name} has the format {brief(version)}, and this release reads 1 and {FORMAT}. Upgrade "
                     "Shardstep, or add --overwrite to start again."
                 )
-            return cls(**stored)
+            return cls(**(upgrade_manifest(stored) if version == 1 else stored))
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -58,12 +64,17 @@ class Manifest:
         def show(value: Any) -> str:
             return "unset" if value is None else brief(value)
 
-        changes = ["the input has changed"] if new.input != self.input else []
+        changes = []
+        if new.input != self.input:
+            hint = "" if self.rows else ", or this release finds other files in its folder or glob than the last did"
+            changes.append(f"the input has changed{hint}")
         for name in sorted({*self.settings, *new.settings}):
             if (was := self.settings.get(name)) != (now := new.settings.get(name)):
-                changes += [
-                    "the model has changed" if name == "model" else f"{name} was {show(was)} and is {show(now)}"
-                ]
+                changes.append(f"{name} was {show(was)} and is {show(now)}")
+        if not changes and self.rows not in (None, new.rows):
+            changes.append(
+                "the input has the same bytes but gives other rows, as when a file's ending or folder changes"
+            )
         return changes
 
     def seed_of(self, place: int) -> int:

@@ -1,5 +1,6 @@
 """The flags that several commands share, made from the lists that the Python API has."""
 
+import codecs
 import json
 import logging
 import os
@@ -14,6 +15,7 @@ import click
 from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
 from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.batch.spec import InputFlags
 from shardstep.cluster.cli import logs
 from shardstep.cluster.options import DEFAULT_MODEL, OPTIONS, Options, read_text, resolve_options
 
@@ -44,6 +46,21 @@ _SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "regex": (str, "The whole output matches this."),
     "processor_args": (json.loads, "JSON from a logits processor's name to its arguments."),
 }
+_INPUT_FLAGS: dict[str, tuple[Any, str]] = {
+    "prompt_field": (str, "The column that holds the prompt."),
+    "template": (str, "Make each prompt from this text, with a row's value in place of each {column}."),
+    "system": (str, "The system message of each chat that has none. Text prompts then become a user's message."),
+    "row_settings": (bool, "Whether columns named like sampling fields are settings or data. Needed only in doubt."),
+    "last_answer": (
+        click.Choice(["drop", "continue", "keep"]),
+        "For a chat that ends with the assistant's answer: answer in its place, write on from it, or answer after it.",
+    ),
+    "format": (
+        click.Choice(["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx", "txt"]),
+        "The input's format. Default: by its ending.",
+    ),
+    "encoding": (str, "Of a text input without a byte order mark, such as cp1252. Default: UTF-8."),
+}
 
 
 def pool_flags(command: Command) -> Command:
@@ -66,6 +83,13 @@ def sampling_flags(command: Command) -> Command:
     for name, (kind, text) in reversed(_SAMPLING_FLAGS.items()):
         command = _flag(name, kind, text)(command)
     return command
+
+
+def input_flags(command: Command) -> Command:
+    for name, (kind, text) in reversed(_INPUT_FLAGS.items()):
+        command = _flag(name, kind, text)(command)
+    text = "Send text prompts as a user's message, through the chat template."
+    return click.option("--chat", is_flag=True, help=text)(command)
 
 
 def client_flags(command: Command) -> Command:
@@ -98,6 +122,14 @@ def log_flags(command: Command) -> Command:
 
 def read_client_options(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: flags[name] for name in ("tls", "tls_ca", "tls_cert", "tls_key") if flags[name]}
+
+
+def read_input_flags(flags: dict[str, Any]) -> InputFlags:
+    given = InputFlags(chat=flags["chat"] or None, **{name: flags[name] for name in _INPUT_FLAGS})
+    try:
+        return replace(given, encoding=given.encoding and codecs.lookup(given.encoding).name)
+    except LookupError:
+        raise InvalidOption(f"There is no encoding {given.encoding}. Examples are cp1252, gbk and shift_jis.") from None
 
 
 def read_rates(values: Iterable[str]) -> list[float]:

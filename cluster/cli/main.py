@@ -13,13 +13,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
+from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.cli.flags import (
     FILE,
     client_flags,
+    input_flags,
     log_flags,
     model_argument,
     pool_flags,
     read_client_options,
+    read_input_flags,
     read_options,
     read_rates,
     read_sampling,
@@ -125,30 +128,29 @@ def serve(host: str, port: int, http_port: int | None, drain_timeout: float, **f
 @commands.command()
 @click.argument("source", metavar="INPUT")
 @click.argument("target", metavar="OUTPUT")
-@click.option("--prompt-field", metavar="NAME", help="The column that holds the prompt.")
-@click.option("--chat", is_flag=True, help="Send text prompts as a user's message, through the chat template.")
+@input_flags
 @click.option("--overwrite", is_flag=True, help="Start again, and replace OUTPUT if it exists.")
 @sampling_flags
 @pool_flags
 @log_flags
-def batch(source: str, target: str, prompt_field: str | None, chat: bool, overwrite: bool, **flags: Any) -> int:
+def batch(source: str, target: str, overwrite: bool, **flags: Any) -> int:
     """Generate for each row of a file. The same command again resumes.
 
-    INPUT is JSON Lines, a JSON array, CSV, TSV, Parquet or text, gzipped or not; or a folder or a glob of those. OUTPUT
-    is JSON Lines or .parquet. Either may be a URL. A row has prompt, messages or token_ids, and may have an id and any
-    sampling field; or it is a line of OpenAI's batch format. Each row's own seed is derived from --seed. Exit code 3
-    means that some rows failed; each has its error in OUTPUT.
+    INPUT is JSON Lines, a JSON array, CSV, TSV, Parquet, Arrow, Excel or text, compressed or not; or a folder or a glob
+    of those. OUTPUT is JSON Lines or .parquet. Either may be a URL. A row has prompt, messages or token_ids, and may
+    have an id and any sampling field; or it is a line of OpenAI's batch format. Each row's own seed is derived from
+    --seed. Exit code 3 means that some rows failed; each has its error in OUTPUT.
 
     \b
     shardstep batch prompts.jsonl results.jsonl --max-tokens 64
     shardstep batch 's3://data/part-*.csv' s3://data/out.parquet --prompt-field question --chat --replicas 2
+    shardstep batch gsm8k.jsonl answers.parquet --template 'Solve this: {question}' --system 'Be brief.'
     """
-    from shardstep.cluster.batch.job import Order, run_job
+    from shardstep.cluster.batch.job import run_job
 
     sampling, options = read_sampling(flags), read_options(flags)
-    totals = run_job(
-        Order(source, target, options, sampling, prompt_field, chat, overwrite), lambda: _open_pool(options)
-    )
+    spec = JobSpec(source, target, options, sampling, read_input_flags(flags), overwrite)
+    totals = run_job(spec, lambda: _open_pool(options))
     logger.info("%s", totals.summarise(target))
     return FAILED_ROWS if totals.failed else 0
 

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from shardstep import Pool, Sampling
-from shardstep.cluster.batch.job import Order, run_job
+from shardstep.cluster.batch.job import run_job
+from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.cli.main import run
 from shardstep.cluster.options import DEFAULT_MODEL, resolve_options
 from workloads import build_workloads
@@ -63,7 +64,7 @@ def measure_speed(args: argparse.Namespace, folder: Path) -> None:
     source, greedy = folder / "chat.jsonl", {"temperature": 0, "ignore_eos": True}
     write_rows(source, ({"token_ids": each["prompt"], "max_tokens": each["max_tokens"]} for each in requests))
     options = resolve_options({"model": args.model, "tp": args.tp, "prefix_cache": False})
-    order = Order(str(source), str(folder / "out.jsonl"), options, Sampling(**greedy), overwrite=True)
+    spec = JobSpec(str(source), str(folder / "out.jsonl"), options, Sampling(**greedy), overwrite=True)
     with Pool(**vars(options)) as pool:
 
         def generate() -> int:
@@ -71,7 +72,7 @@ def measure_speed(args: argparse.Namespace, folder: Path) -> None:
             results = pool.generate([each["prompt"] for each in requests], samplings)
             return sum(result.usage.completion_tokens for result in results)
 
-        ways = {"generate": generate, "batch": lambda: run_job(order, lambda: nullcontext(pool)).tokens}
+        ways = {"generate": generate, "batch": lambda: run_job(spec, lambda: nullcontext(pool)).tokens}
         rates: dict[str, list[float]] = {name: [] for name in ways}
         pool.generate([each["prompt"] for each in requests[:8]], Sampling(max_tokens=8))
         for _ in range(args.repeats):

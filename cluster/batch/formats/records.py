@@ -1,18 +1,22 @@
-"""What the readers give, and the lines that the text formats are made of."""
+"""What every reader takes and gives."""
 
-import codecs
-import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 16 << 20
 TOO_LONG = f"The row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit."
+PROMPT_COLUMNS = ("prompt", "messages", "token_ids")
+SHAREGPT_COLUMNS = ("conversations", "conversation")
 
 
 class Unreadable(Exception):
-    """Where the rows of a file begin and end cannot be told. The message follows the file's name."""
+    """The file is refused as a whole. The message follows the file's name."""
+
+
+class Cell(str):
+    """Text from a format that has no types, so that it may also spell a number, a list or a missing value."""
 
 
 @dataclass
@@ -20,62 +24,24 @@ class Record:
     line: int
     columns: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
-    delimiter: str | None = None
-    """Of a table, all of whose cells are text."""
 
 
 class Source(NamedTuple):
     file: IO[bytes]
     name: str
-    prompt_names: Collection[str]
-    """The columns that can hold a prompt, normalised. By these a header is known."""
+    named_columns: Collection[str] = ()
+    """The columns that --prompt-field or --template names, normalised."""
+    encoding: str | None = None
+
+    @property
+    def prompt_names(self) -> list[str]:
+        """The columns that can hold a prompt. Formats without column names use the first."""
+        return list(self.named_columns or (*PROMPT_COLUMNS, *SHAREGPT_COLUMNS))
+
+    def explain_missing_column(self, found: str) -> str:
+        wanted = " or ".join(self.named_columns or PROMPT_COLUMNS)
+        return f"has no column {wanted}; it begins with {found}. --prompt-field or --template names the columns to use"
 
 
 def normalise(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
-
-
-def open_text(file: IO[bytes]) -> IO[str]:
-    """Line endings are kept. A byte that is not UTF-8 becomes a lone surrogate, so that only its own row fails."""
-    start = file.read(64)
-    file.seek(0)
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif start.count(b"\0") > 1 or start.startswith((b"PK\3\4", b"\x28\xb5\x2f\xfd", b"BZh91AY", b"\xfd7zXZ")):
-        raise Unreadable("is binary, a spreadsheet, compressed with other than gzip, or UTF-16 without a BOM")
-    else:
-        encoding = "utf-8-sig"
-    return io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
-
-
-def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str | None]]:
-    """Each with its ending. One over the limit is None, and is never held whole."""
-    number = 0
-    while line := text.readline(MAX_ROW_CHARACTERS + 2):
-        number += 1
-        if len(line) <= MAX_ROW_CHARACTERS or len(line.rstrip("\r\n")) <= MAX_ROW_CHARACTERS:
-            yield number, line
-            continue
-        while line and not line.endswith(("\n", "\r")):
-            line = text.readline(MAX_ROW_CHARACTERS)
-        yield number, None
-
-
-def find_bad_byte(text: str) -> str | None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return f"The row is not valid UTF-8, at character {error.start + 1}. Save the file as UTF-8."
-    return None
-
-
-def read_plain(source: Source) -> Iterator[Record]:
-    name = next(iter(source.prompt_names))
-    for number, line in numbered_lines(open_text(source.file)):
-        if line is None:
-            yield Record(number, error=TOO_LONG)
-        elif line.strip():
-            error = find_bad_byte(line)
-            yield Record(number, {} if error else {name: line.rstrip("\r\n").removeprefix("\N{BOM}")}, error)

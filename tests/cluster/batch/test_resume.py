@@ -18,7 +18,6 @@ from shardstep.cluster.batch import lock, outputs
 from support.pools import free_port, plain_environment, program, wait_until
 
 NUM_ROWS = 60
-FORMAT_1 = Path(__file__).with_name("format_1")
 PROCESS = Path(__file__).parents[2] / "support" / "batch_process.py"
 
 
@@ -158,11 +157,15 @@ def edit(name, old, new):
         (edit("in.jsonl", "same", "sane"), [], "the input has changed"),
         (None, ["--max-tokens", "5"], "max_tokens was 4 and is 5"),
         (None, ["--chat"], "chat was unset and is True"),
+        (None, ["--template", "{prompt}", "--row-settings"], "template was unset"),
+        (None, ["--system", "Be brief."], "system was unset"),
+        (None, ["--no-row-settings"], "row_settings was unset and is False"),
+        (None, ["--last-answer", "drop"], "last_answer was unset"),
         (None, ["--dtype", "bfloat16"], "dtype was unset"),
         (None, ["--model", "qwen2"], "the model has changed"),
         (edit("out.jsonl", '"line": 7', '"line": 8'), [], "its line 7 is not the result of that row"),
         (lambda: Path("out.jsonl").write_text('[{"id": 0}]\n'), [], "its line 1 is not the result"),
-        (edit("out.jsonl.resume/job.json", '"format": 1', '"format": 2'), [], "has the format 2"),
+        (edit("out.jsonl.resume/job.json", '"format": 2', '"format": 3'), [], "has the format 3"),
         (edit("out.jsonl.resume/job.json", "{", ""), [], "is damaged"),
         (lambda: shutil.rmtree("out.jsonl.resume"), [], "no job to resume"),
     ],
@@ -176,12 +179,32 @@ def test_a_changed_job_is_refused_and_the_old_output_left_whole(run, halfway, ti
     assert run("in.jsonl", "out.jsonl", *flags, "--overwrite") == 0 and len(results("out.jsonl")) == NUM_ROWS
 
 
-def test_a_job_that_was_stored_in_format_1_resumes(run, tmp_path, caplog):
-    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    assert run("in.jsonl", "out.jsonl", "--model", "model") == 0 and count_reused(caplog.text) == 2
-    rows = results("out.jsonl")
-    assert [row[0] for row in rows] == ["written", "lost", "waiting"]
-    assert [rows[0][2][0]["text"], rows[1][1], rows[2][2][0]["text"]] == ["stored", 2064819842468408, "stored"]
+def test_the_same_bytes_that_give_other_rows_are_refused(run, caplog):
+    Path("set/max_tokens=1").mkdir(parents=True)
+    Path("set/max_tokens=1/0.jsonl").write_text('{"prompt": "a"}')
+    assert run("set", "out.jsonl") == 0
+    os.rename("set", "moved")
+    assert run("moved", "out.jsonl") == 0
+    os.rename("moved/max_tokens=1", "moved/max_tokens=2")
+    assert run("moved", "out.jsonl") == 1 and "the same bytes but gives other rows" in caplog.text
+
+
+def test_a_copy_of_the_model_resumes_until_a_tensor_in_it_changes(run, halfway, tiny, caplog):
+    weights = Path(shutil.copytree(tiny("llama"), "copy")) / "model.safetensors"
+    Path("copy/README.md").write_text("Not loaded.")
+    assert run("in.jsonl", "out.jsonl", "--model", "copy") == 0 and Path("out.jsonl").read_bytes() == halfway
+    content = bytearray(weights.read_bytes())
+    content[len(content) // 2] ^= 1
+    weights.write_bytes(content)
+    assert run("in.jsonl", "out.jsonl", "--model", "copy") == 1 and "model.safetensors has changed" in caplog.text
+
+
+def test_what_counts_is_the_model_that_the_pool_loaded(run, tiny, caplog):
+    """The shared pool has another model than --model names, as if the files had been replaced while it started."""
+    Path("in.jsonl").write_text('{"prompt": "a"}\n' * 2)
+    assert run("in.jsonl", "out.jsonl", "--model", tiny("qwen2")) == 0
+    assert run("in.jsonl", "out.jsonl", "--model", tiny("qwen2")) == 1 and "the model has changed" in caplog.text
+    assert run("in.jsonl", "out.jsonl") == 0
 
 
 def test_a_lease_from_another_host_holds_only_while_it_is_kept(run, s3, tmp_path, monkeypatch, caplog):
@@ -201,13 +224,13 @@ def test_a_lease_from_another_host_holds_only_while_it_is_kept(run, s3, tmp_path
 
 @pytest.mark.parametrize("is_replaced", [False, True])
 def test_an_output_that_goes_while_it_is_written_fails_the_job(run, tmp_path, monkeypatch, caplog, is_replaced):
-    def open_and_lose(output, open_file=outputs.Growing.open):
+    def open_and_lose(output, open_file=outputs.AppendedOutput.open):
         open_file(output)
         os.remove("out.jsonl")
         if is_replaced:
             Path("out.jsonl").touch()
 
-    monkeypatch.setattr(outputs.Growing, "open", open_and_lose)
+    monkeypatch.setattr(outputs.AppendedOutput, "open", open_and_lose)
     (tmp_path / "in.jsonl").write_text('{"prompt": "a"}')
     assert run("in.jsonl", "out.jsonl") == 1 and "deleted or replaced" in caplog.text
 

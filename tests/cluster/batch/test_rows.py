@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 from openai.types.chat import ChatCompletion
@@ -42,7 +43,14 @@ def test_a_row_can_chat_and_sample_with_a_seed(batch, pool):
     messages, fields = [{"role": "user", "content": "hi"}], {"temperature": 1, "top_k": 9, "top_p": 0.9, "seed": 5}
     expected = pool.submit(messages, Sampling(max_tokens=4, ignore_eos=True, **fields)).result().choices[0].token_ids
     _, (templated,) = batch(json.dumps({"messages": messages, **fields}))
-    _, (named,) = batch(json.dumps({"question": "hi", **fields}), "--prompt-field", "question", "--chat", "--overwrite")
+    _, (named,) = batch(
+        json.dumps({"question": "hi", **fields}),
+        "--prompt-field",
+        "question",
+        "--chat",
+        "--overwrite",
+        "--row-settings",
+    )
     assert templated["choices"][0]["token_ids"] == named["choices"][0]["token_ids"] == expected
 
 
@@ -122,6 +130,34 @@ def test_a_log_gets_lines_of_progress_and_a_summary(batch, caplog, monkeypatch):
     batch(CLEAN)
     assert re.search(r"1 of 2 rows, [\d,.]+ rows/s, [\d,]+ tokens/s, \d\d:\d\d left", caplog.text)
     assert "Wrote 2 rows to out.jsonl (0 reused, 2 computed, 0 failed): 6 tokens" in caplog.text
+    assert "Finish reasons: 2 length." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("is_openai", "target"), [(False, "out.jsonl"), (True, "out.jsonl"), (False, "out.parquet")], ids=str
+)
+def test_cut_structured_output_is_an_error_row_and_reasons_are_counted_also_when_reused(run, caplog, is_openai, target):
+    schema = {"const": "abcdef"}
+    bodies = [
+        {"json_schema": schema, "max_tokens": 20},
+        {"json_schema": schema, "max_tokens": 8},
+        {"regex": "abcd", "max_tokens": 4},
+        {"json_schema": schema, "max_tokens": 3, "n": 2},
+        {"json_schema": schema, "max_tokens": 20, "stop": "c"},
+        {"json_schema": {"const": 123456}, "max_tokens": 3},
+        {"regex": "abcdef", "max_tokens": 3},
+    ]
+    rows = [{"prompt": "a", "ignore_eos": False, **body} for body in bodies]
+    rows = [{"url": "/v1/completions", "body": row} for row in rows] if is_openai else rows
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for counts in ("0 reused, 7 computed", "7 reused, 0 computed"):
+        caplog.clear()
+        assert run("in.jsonl", target) == 3
+        assert f"({counts}, 4 failed)" in caplog.text and "Finish reasons: 6 length, 2 stop." in caplog.text
+    if target == "out.jsonl":
+        errors = [json.loads(line)["error"] for line in Path(target).read_bytes().splitlines()]
+        assert [error and error["code"] for error in errors] == [None] * 3 + ["incomplete"] * 4
+        assert "limit of 3 tokens. Raise max_tokens" in errors[3]["message"] and "stop string" in errors[4]["message"]
 
 
 def test_a_column_that_only_resembles_a_field_is_kept_with_a_warning(batch, caplog):

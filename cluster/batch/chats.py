@@ -1,0 +1,39 @@
+"""Chats as data sets store them, brought to OpenAI's shape."""
+
+import re
+from typing import Any
+
+from shardstep.cluster.api.errors import InvalidRequest, brief
+from shardstep.cluster.batch.cells import parse_literal
+
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("observation", "tool"), "tool"),
+    "system": "system",
+}
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and all(isinstance(item, dict) for item in prompt)
+
+
+def parse_chat(text: str) -> list[dict[str, Any]] | None:
+    """The messages that the text spells, or None if it is other text."""
+    parsed: Any = parse_literal(text.strip()) if re.match(r"\s*\[\s*\{", text) else None
+    if is_chat(parsed) and all(
+        item.keys() >= {"role", "content"} or item.keys() >= {"from", "value"} for item in parsed
+    ):
+        return list(parsed)
+    if parsed is None and re.match(r"\[\{'(role|content|from|value)': .*\}\]\s*$", text, re.DOTALL):
+        raise InvalidRequest(f"The messages {brief(text)} are neither JSON nor a plain Python list. Save them as JSON.")
+    return None
+
+
+def to_openai(message: dict[str, Any]) -> dict[str, Any]:
+    """`weight` tells a trainer which messages to learn from, and means nothing to a prompt."""
+    if message.get("role") is not None or "from" not in message:
+        return {key: value for key, value in message.items() if key != "weight"}
+    if (role := _SHAREGPT_ROLES.get(str(message["from"]).lower())) is None:
+        raise InvalidRequest(f"A message is from {brief(message['from'])}, not from {', '.join(_SHAREGPT_ROLES)}.")
+    return {"role": role, "content": message.get("value")} | ({"name": message["name"]} if message.get("name") else {})
