@@ -4,7 +4,6 @@ import asyncio
 import json
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -65,9 +64,7 @@ class _Routes:
         return Response(self._gateway.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _answer(self, url: str, request: Request, caller: Caller, _: Scope, receive: Receive, send: Send) -> None:
-        with ExitStack() as held:
-            with self._gateway.counting_refusals():
-                held.enter_context(request.state.carrying_call(caller.owner))
+        with self._gateway.admitting(request.state.carrying_call(caller.owner)):
             call, num_bytes = await self._receive_call(url, request, caller)
             await Answer(self._gateway, caller, call, num_bytes, send).give(receive)
 

@@ -10,23 +10,18 @@ from functools import partial
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from shardstep.cluster.serving.descriptors import HEADER_SECONDS
-from shardstep.cluster.serving.shares import Quota
+from shardstep.cluster.serving.descriptors import HEADER_SECONDS, busy_connections
 
 _GRACE_SECONDS = 0.5  # Enough for a client that means to send a request to do so, TLS included.
 _PAUSE_SECONDS = 0.01
 
 
 class Connections:
-    """At the limit, the connection that has been unused for longest makes way for a new one.
-
-    Calls may not take every connection, so that a health check or another key's call always finds one.
-    """
+    """At the limit, the connection that has been unused for longest makes way for a new one."""
 
     def __init__(self, server: uvicorn.Server, limit: int, num_keys: int) -> None:
         self._server, self._limit = server, limit
-        advice = "Try again later, or raise the server's limit of open files (ulimit -n)."
-        self._calls = Quota(limit * 7 // 8, num_keys, "open HTTP calls", advice)
+        self._busy = busy_connections(limit, num_keys)
         self._open: dict[Connection, asyncio.Task[None]] = {}
         self._unused_since: dict[Connection, float] = {}
         """The oldest comes first."""
@@ -47,7 +42,7 @@ class Connections:
 
     @contextmanager
     def carrying_call(self, connection: "Connection", owner: str) -> Iterator[None]:
-        with self._calls.holding(owner, 1):
+        with self._busy.holding(owner, 1):
             self._unused_since.pop(connection, None)
             try:
                 yield

@@ -114,7 +114,7 @@ def naming_fields(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        if error.param in names:
+        if error.param and error.param in names:
             error.args = (re.sub(f"^{error.param} ", f"{names[error.param]} ", str(error)),)
             error.param = names[error.param]
         raise

@@ -41,7 +41,7 @@ class RpcServer:
             ("grpc.max_connection_idle_ms", round(IDLE_SECONDS * 1000)),
         )
         self._server = grpc.aio.server(options=(*_OPTIONS, *connection_options))
-        self._shedder = Shedder(max_connections)
+        self._shedder = Shedder(max_connections, len(doors.keys))
         self._health: Any = health.aio.HealthServicer()
         self._is_healthy: bool | None = None
         handlers = GenerationService(gateway, self._shedder).handlers()

@@ -50,7 +50,7 @@ class GenerationService:
         metadata: Any = context.invocation_metadata() or ()
         try:
             caller = self._gateway.identify(f"{SERVICE_NAME}/{name}", dict(metadata))
-            with self._shedder.carrying_call(context.peer()):
+            with self._gateway.admitting(self._shedder.carrying_call(context.peer(), caller.owner)):
                 return await method(request_type.FromString(await _read_message(context)), caller, context)
         except DecodeError:
             code, message = grpc.StatusCode.INVALID_ARGUMENT, f"The message is no valid {request_type.__name__}."

@@ -8,10 +8,12 @@ import asyncio
 import socket
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
+
+from shardstep.cluster.serving.descriptors import busy_connections
 
 _CHECK_SECONDS = 0.25
 
@@ -19,15 +21,21 @@ _CHECK_SECONDS = 0.25
 class Shedder:
     """While the port is three quarters full, it drops the connections that carried no call between two checks."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, num_keys: int) -> None:
+        self._busy = busy_connections(limit, num_keys)
+        self._places: dict[int, ExitStack] = {}
         self._crowd = limit * 3 // 4
         self._calls: Counter[int] = Counter()
         """Open calls by the client's port, which tells connections apart well enough."""
         self._ended: set[int] = set()
 
     @contextmanager
-    def carrying_call(self, peer: str) -> Iterator[None]:
+    def carrying_call(self, peer: str, owner: str) -> Iterator[None]:
         port = int(peer.rpartition(":")[2]) if peer.startswith("ipv") else 0
+        if port not in self._calls:
+            place = ExitStack()
+            place.enter_context(self._busy.holding(owner, 1))
+            self._places[port] = place
         self._calls[port] += 1
         try:
             yield
@@ -35,6 +43,7 @@ class Shedder:
             self._calls[port] -= 1
             if not self._calls[port]:
                 del self._calls[port]
+                self._places.pop(port).close()
             self._ended.add(port)
 
     async def watch(self, port: int) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -68,6 +68,13 @@ class Gateway:
         except ShardstepError as error:
             self.metrics.note_refusal(error.code)
             raise
+
+    def admitting(self, place: AbstractContextManager[None]) -> ExitStack:
+        """Takes a place, to be given back at the end of a `with` block. A refusal of it is counted."""
+        with self.counting_refusals():
+            held = ExitStack()
+            held.enter_context(place)
+            return held
 
     @contextmanager
     def holding(self, caller: Caller) -> Iterator[Callable[[int], None]]:

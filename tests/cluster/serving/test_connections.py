@@ -30,6 +30,7 @@ from support.pools import greedy, plain_environment, serving, wait_until
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 HALF_HEADER, HALF_HELLO = b"GET /health HTTP/1.1\r\nhost:", b"\x16\x03\x01\x02\x00\x01"
+OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 GENERATE = "/shardstep.v1.Generation/Generate"
 
 
@@ -61,7 +62,7 @@ def trickle(raw):
 
 def assert_healthy(address, http_url):
     assert httpx2.get(f"{http_url}/health", trust_env=False, timeout=30).status_code == 200
-    with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+    with grpc.insecure_channel(address, OWN_CONNECTION) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check
         assert check(health_pb2.HealthCheckRequest(), timeout=30, wait_for_ready=True).status == 1
 
@@ -173,7 +174,7 @@ def call_without_a_message(address, key):
         ended.wait(60)
         yield b""
 
-    with grpc.insecure_channel(address) as channel:
+    with grpc.insecure_channel(address, OWN_CONNECTION) as channel:
         try:
             yield channel.stream_stream(GENERATE)(withheld(), timeout=30, metadata=[("authorization", f"Bearer {key}")])
         finally:
@@ -187,6 +188,20 @@ def test_a_grpc_message_is_waited_for_only_after_its_key_and_not_for_long(pool, 
             assert call.code() == grpc.StatusCode.UNAUTHENTICATED
         with call_without_a_message(service.address, "one") as call:
             assert call.code() == grpc.StatusCode.UNAVAILABLE and "did not arrive within 0.2 s" in call.details()
+
+
+def test_one_keys_grpc_calls_leave_connections_for_health_and_for_another_key(pool, few_connections):
+    with serving(pool, keys=Keys(["one", "two"])) as service, ExitStack() as stack:
+        calls = [stack.enter_context(call_without_a_message(service.address, "one")) for _ in range(10)]
+        wait_until(lambda: service._rpc._shedder._busy.total == 10)
+        with call_without_a_message(service.address, "one") as call:
+            assert call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert_healthy(service.address, service.http_url)
+        with Client(service.address, api_key="two") as client:
+            assert client.submit("a", greedy(2)).result().error is None
+        assert not any(call.done() for call in calls)
+        stack.close()
+        wait_until(lambda: service._rpc._shedder._busy.total == 0)
 
 
 def test_the_limits_leave_the_driver_descriptors_of_its_own(monkeypatch):
