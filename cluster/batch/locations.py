@@ -12,8 +12,8 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, describe
+from shardstep.cluster.placement.ray_internals import WORKING_DIR_COPY
 
-_RAY_COPY = "/runtime_resources/working_dir_files/"
 _NOT_WRITTEN = (".csv", ".tsv", ".xlsx", ".arrow", ".feather", ".gz", ".zip", ".zst", ".bz2", ".xz")
 
 
@@ -40,7 +40,7 @@ class Location:
 
     @property
     def is_in_ray_copy(self) -> bool:
-        return self.is_local and _RAY_COPY in os.path.realpath(self.path)
+        return self.is_local and WORKING_DIR_COPY in os.path.realpath(self.path)
 
     def is_part_of(self, output: "Location") -> bool:
         """Whether this is that output, or a file of its state."""
