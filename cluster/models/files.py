@@ -64,11 +64,6 @@ class ModelFiles:
         """What another node needs to fetch the same files."""
         return HubModel(self.name, self.commit, get_token()) if self.commit else None
 
-    def identify(self) -> str:
-        from shardstep.cluster.models.identity import _hash_as_format_1
-
-        return self.commit or _hash_as_format_1(self)
-
     def check_weights(self) -> None:
         """Refuses a model that does not have one whole safetensors checkpoint. Nothing is fetched."""
         if not self.commit:  # On the hub nobody could remove one, so transformers' choice of the single file holds.
