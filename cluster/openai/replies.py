@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardstep.cluster.api.results import Choice, Result, Usage
 from shardstep.cluster.openai.calls import Call
-from shardstep.cluster.openai.encoding import Deferred, deferred_list, json_pieces
-from shardstep.cluster.openai.encoding import to_json as to_json
+from shardstep.cluster.openai.encoding import Deferred, deferred_list, json_pieces, to_json
 from shardstep.cluster.openai.logprobs import CompletionLogprobs, SharedPrompt, chat_logprobs
 
 if TYPE_CHECKING:
