@@ -128,17 +128,19 @@ def _sample(
     draw, logits, picks = draws + row * _DRAW_SIZE, logits + row * size, picks + row * picks_stride
     num_alternatives, given_id = tl.load(draw + 5).to(tl.int32), tl.load(draw + 6).to(tl.int32)
     own_peak, token_id = _best(logits, size, float("inf"), -1, BLOCK)
-    scores, peak = logits, own_peak
-    if tl.load(draw + 7) != 0:
-        scores = adjusted + row * size
-        peak, token_id = _best(scores, size, float("inf"), -1, BLOCK)
+    is_adjusted, adjusted, peak = tl.load(draw + 7) != 0, adjusted + row * size, own_peak
+    if is_adjusted:
+        peak, token_id = _best(adjusted, size, float("inf"), -1, BLOCK)
     if tl.maximum(tl.abs(own_peak), tl.abs(peak)) == float("inf"):
         tl.store(picks, _NO_TOKEN)
         return
     if given_id >= 0:
         token_id = given_id
     elif tl.load(draw) > 0:
-        token_id = _draw(scores, size, peak, draw, BLOCK)
+        if is_adjusted:  # Two calls, since Triton 3.6 cannot compile a choice between two pointers for AMD.
+            token_id = _draw(adjusted, size, peak, draw, BLOCK)
+        else:
+            token_id = _draw(logits, size, peak, draw, BLOCK)
     tl.store(picks, token_id)
     if num_alternatives >= 0:
         log_mass = tl.log(_mass(logits, size, own_peak, 1.0, _LOWEST_KEY, 0.0, BLOCK).to(tl.float32))
