@@ -99,7 +99,7 @@ def reaching_embedded_ray(variables: Mapping[str, str]) -> Iterator[None]:
 def joined_as_driver(address: str | None) -> Iterator[None]:
     """`ray.init` and `ray.shutdown`, with settings under which the death of Ray does not end this process."""
     import ray
-    from ray._raylet import Config
+    from ray._raylet import Config  # type: ignore[attr-defined]
 
     survival = {
         # Ray ends a process that has not reached the GCS for this long.
@@ -111,7 +111,7 @@ def joined_as_driver(address: str | None) -> Iterator[None]:
         "RAY_task_rpc_inlined_bytes_limit": str(_INLINE_BYTES),
     }
     with ExitStack() as undo:
-        read_settings = Config.initialize  # type: ignore[attr-defined]
+        read_settings = Config.initialize
         undo.callback(read_settings, "")
         with _environment(survival):  # Not for longer, or this process's children would inherit them.
             read_settings("")
