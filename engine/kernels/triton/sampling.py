@@ -137,10 +137,8 @@ def _sample(
     if given_id >= 0:
         token_id = given_id
     elif tl.load(draw) > 0:
-        if is_adjusted:  # Two calls, since Triton 3.6 cannot compile a choice between two pointers for AMD.
-            token_id = _draw(adjusted, size, peak, draw, BLOCK)
-        else:
-            token_id = _draw(logits, size, peak, draw, BLOCK)
+        # Two calls, since Triton 3.6 cannot compile a choice between two pointers for AMD.
+        token_id = _draw(adjusted, size, peak, draw, BLOCK) if is_adjusted else _draw(logits, size, peak, draw, BLOCK)
     tl.store(picks, token_id)
     if num_alternatives >= 0:
         log_mass = tl.log(_mass(logits, size, own_peak, 1.0, _LOWEST_KEY, 0.0, BLOCK).to(tl.float32))
