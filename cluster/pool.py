@@ -17,6 +17,7 @@ from shardstep.cluster.api.results import State, Status
 from shardstep.cluster.fleet import Fleet
 from shardstep.cluster.options import resolve_options
 from shardstep.cluster.phases import Phases
+from shardstep.cluster.requests.entry import Decoding
 from shardstep.cluster.requests.ledger import Ledger
 from shardstep.cluster.startup import make_admission, prepare
 from shardstep.worker.wire import Stop
@@ -48,7 +49,8 @@ class Pool(Frontend):
             loaded, self._blueprint = prepare(resolved, cleanup, self._phases)
             self._model_name, self._tokenizer = loaded.files.name, loaded.tokenizer
             self._fleet = Fleet(self._blueprint, resolved.max_restarts, self)
-            self._ledger = Ledger(self._fleet.sends, self._tokenizer.decode, resolved.max_queue)
+            decoding = Decoding(self._tokenizer.decode, self._tokenizer.special_names)
+            self._ledger = Ledger(self._fleet.sends, decoding, resolved.max_queue)
             cleanup.callback(self._fleet.join)  # Ray must outlive the threads that wait on it.
             cleanup.callback(self._end, "closed", None)
             self._fleet.launch()
@@ -103,7 +105,7 @@ class Pool(Frontend):
                 "A pool does not work in a forked process. Run `shardstep serve`, and use a Client there."
             )
         submitted = time.monotonic()
-        self._check_room(0)  # A refusal should come before the cost of tokenising.
+        self._check_room(0, request.owner)  # A refusal should come before the cost of tokenising.
         request, command = self._admission.resolve(request)
         owner = request.owner
         handle = Handle(request.request_id, request.sampling, command.num_choices, lambda: self._cancel(handle, owner))
@@ -123,10 +125,10 @@ class Pool(Frontend):
         with self._lock:
             self._ledger.release(request_id, owner)
 
-    def _check_room(self, num_arriving: int) -> None:
+    def _check_room(self, num_arriving: int, owner: str) -> None:
         with self._lock:
             self._check_open()
-            self._ledger.check_room(num_arriving)
+            self._ledger.check_room(num_arriving, owner)
 
     def _check_open(self) -> None:
         if self._state != "serving":

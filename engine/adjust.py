@@ -5,6 +5,7 @@ Only a user's processor or a grammar makes the host wait for the device.
 """
 
 from collections.abc import Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy
 import torch
@@ -12,39 +13,89 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from shardstep.engine import progress
-from shardstep.engine.core.messages import Segment
+from shardstep.engine.core.messages import RequestTag, Segment
 from shardstep.engine.device import upload
 from shardstep.engine.errors import EngineError
 from shardstep.engine.grammars import Grammars
+from shardstep.engine.host_budget import HostBudget
 from shardstep.engine.processors import make_processor
+
+_MAX_SPARSE_IDS = 256
 
 
 def needs_adjusting(segment: Segment) -> bool:
     rule = segment.rule
-    return bool(rule.logit_bias or rule.runs_on_host or rule.has_penalties or _is_too_short(segment))
+    return bool(rule.bias_ids or rule.runs_on_host or rule.has_penalties or _is_too_short(segment))
 
 
-def adjust(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor, grammars: Grammars | None) -> dict[int, str]:
-    """Change the given rows in place, all in one go. Returns an error for each row whose processor or grammar failed.
+class Adjuster:
+    def __init__(self, grammars: Grammars | None) -> None:
+        self.budget = HostBudget()
+        self._grammars = grammars
+        self._biases, self._bans = _Addends(), _Addends()
 
-    `last_ids` has each row's last token, which the host may not know yet.
-    """
-    if biased := {row: segment.rule.logit_bias for row, segment in segments.items() if segment.rule.logit_bias}:
-        places = _places({row: [token_id for token_id, _ in pairs] for row, pairs in biased.items()}, scores)
-        scores.view(-1)[places] += _floats([bias for pairs in biased.values() for _, bias in pairs], scores)
-    if penalised := {row: segment for row, segment in segments.items() if segment.rule.has_penalties}:
-        _penalise(scores, penalised, last_ids)
-    if short := {row: segment.rule.stop_token_ids for row, segment in segments.items() if _is_too_short(segment)}:
-        scores.view(-1).index_fill_(0, _places(short, scores), -torch.inf)
-    errors = {row: _process(scores[row], segment) for row, segment in segments.items() if segment.rule.processors}
-    for row, segment in segments.items():
-        if segment.rule.grammar and grammars and not errors.get(row):
-            try:
-                scores[row].masked_fill_(upload(grammars.banned(segment), scores.device), -torch.inf)
-            except EngineError as error:
-                errors[row], scores[row] = str(error), -torch.inf
+    def adjust(self, scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> dict[int, str | None]:
+        """Change the given rows in place. Returns the rows that can give no token: with the cause, or None if put off.
+
+        `last_ids` has each row's last token, which the host may not know yet.
+        """
+        biased = [(row, each.tag, each.rule.bias_ids, each.rule.bias_values) for row, each in segments.items()]
+        self._biases.add(scores, biased)
+        if penalised := {row: segment for row, segment in segments.items() if segment.rule.has_penalties}:
+            _penalise(scores, penalised, last_ids)
+        short = {row: each for row, each in segments.items() if _is_too_short(each)}
+        self._bans.add(scores, [(row, each.tag, each.rule.stop_token_ids, -numpy.inf) for row, each in short.items()])
+        errors: dict[int, str | None] = {}
+        for row, segment in segments.items():
+            if not segment.rule.runs_on_host:
+                continue
+            if not self.budget.allows(segment.tag):
+                errors[row] = None
+            elif error := self._run_on_host(scores[row], segment):
+                errors[row] = error
+        if errors:
+            scores.index_fill_(0, upload(numpy.array(list(errors)), scores.device), -torch.inf)
+        return errors
+
+    def _run_on_host(self, row: Tensor, segment: Segment) -> str | None:
+        """Waiting for the device, and indexing the vocabulary for the pool's first grammar, are not charged to it."""
+        scores = row.cpu() if segment.rule.processors else None
+        if grammars := self._grammars if segment.rule.grammar else None:
+            _ = grammars.tokenizer
+        try:
+            with self.budget.charging(segment.tag):
+                if scores is not None:
+                    row.copy_(_process(scores, segment))
+                if grammars:
+                    row.masked_fill_(upload(grammars.banned(segment), row.device), -torch.inf)
+        except EngineError as error:
+            return str(error)
+        finally:
             progress.tick()
-    return {row: error for row, error in errors.items() if error}
+        return None
+
+
+class _Addends:
+    """Adds numbers at token ids. A long list becomes a whole row, made once, so that its length costs no time."""
+
+    def __init__(self) -> None:
+        self._whole_rows: WeakKeyDictionary[RequestTag, Tensor] = WeakKeyDictionary()
+
+    def add(self, scores: Tensor, entries: list[tuple[int, RequestTag, Sequence[int], ArrayLike]]) -> None:
+        """An entry is a row, its request, distinct ids, and a value for each or one for all."""
+        sparse_ids, sparse_values = {}, []
+        for row, tag, ids, values in entries:
+            if len(ids) > _MAX_SPARSE_IDS:
+                if (whole := self._whole_rows.get(tag)) is None:
+                    dense = numpy.zeros(scores.shape[1], numpy.float32)
+                    dense[numpy.asarray(ids)] = values
+                    whole = self._whole_rows[tag] = upload(dense, scores.device)
+                scores[row].add_(whole)
+            elif ids:
+                sparse_ids[row] = ids
+                sparse_values.append(numpy.broadcast_to(values, len(ids)))
+        if sparse_ids:
+            scores.view(-1)[_places(sparse_ids, scores)] += _floats(numpy.concatenate(sparse_values), scores)
 
 
 def _penalise(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> None:
@@ -76,19 +127,16 @@ def _penalise(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) ->
         flat.scatter_(0, *change)
 
 
-def _process(row: Tensor, segment: Segment) -> str | None:
+def _process(row: Tensor, segment: Segment) -> Tensor:
     """On the host, where a processor's fault cannot take the device down with it."""
-    token_ids, scores = torch.tensor([segment.history.token_ids.tolist()], device="cpu"), row.cpu()[None]
+    token_ids, scores = torch.from_numpy(numpy.array([segment.history.token_ids], numpy.int64)), row[None]
     for path, arguments in segment.rule.processors:
         try:
             scores.copy_(make_processor(path, arguments)(token_ids, scores).reshape(scores.shape))
         except (Exception, SystemExit) as error:  # A user's code may do anything, and must harm only its own request.
-            row.fill_(torch.nan)
-            cause = f"{type(error).__name__}: {error}"[:400]
-            return f"The logits processor {path} failed: {cause}".encode(errors="backslashreplace").decode()
-    row.copy_(scores[0])
-    progress.tick()
-    return None
+            cause = f"{type(error).__name__}: {error}"[:400].encode(errors="backslashreplace").decode()
+            raise EngineError(f"The logits processor {path} failed: {cause}") from None
+    return scores[0]
 
 
 def _is_too_short(segment: Segment) -> bool:

@@ -12,7 +12,7 @@ from shardstep.engine.cache import PagedCache
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import Limits
-from shardstep.engine.core.messages import Plan, Sample, SamplingRule, Segment
+from shardstep.engine.core.messages import Plan, RequestTag, Sample, SamplingRule, Segment
 from shardstep.engine.device import CPU, Copier, Milestone, host_buffer
 from shardstep.engine.grammars import Grammars
 from shardstep.engine.graphs import Bucketed, Capture
@@ -86,14 +86,16 @@ class Runner:
             history, tables = History([0] * (count + 1), count + 1), array("i", [shape.num_pages])
             tables *= shape.pages_for(count)
             rule = SamplingRule(num_prompt_alternatives=0)
+            all_tables = [tables] * len(shape.windows)
             segment = Segment(
-                0, 0, history.token_ids[:-1], [tables] * len(shape.windows), rule, range(count), False, history
+                0, 0, history.token_ids[:-1], all_tables, rule, range(count), False, history, RequestTag()
             )
             self.launch(Plan([], [], [segment], []))()
 
     def launch(self, plan: Plan) -> Launched:
         self._cache.swap_out(plan.swaps_out)
         self._cache.swap_in(plan.swaps_in)
+        self._sampler.begin_step(plan.segments)
         queries, size = _list_queries(plan.segments), self._max_turn
         turns = [self._sampler.describe(queries[start : start + size]) for start in range(0, len(queries), size)]
         if plan.segments:
@@ -103,7 +105,7 @@ class Runner:
             body(num_tokens)
         self._picks.reverse()
         copy_picks, picks = self._picks[0]
-        errors: dict[int, str] = {}
+        errors: dict[int, str | None] = {}
         for start, turn in zip(range(0, len(queries), size), turns, strict=True):
             own = slice(start, start + len(turn.rows))
             if start:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from shardstep.engine.adjust import adjust, needs_adjusting
+from shardstep.engine.adjust import Adjuster, needs_adjusting
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.messages import MAX_ALTERNATIVES, NO_TOKEN, Sample, Segment
 from shardstep.engine.device import upload
@@ -42,31 +42,35 @@ class Sampler:
     def __init__(
         self, logits: Tensor, inputs: Inputs, kernels: Kernels[Any], group: Collectives, grammars: Grammars | None
     ) -> None:
-        self._grammars = grammars
+        self._adjuster = Adjuster(grammars)
         self._rank, self._size, self._inputs = group.rank, group.size, inputs
         self.picks = picks = group.allocate(len(logits), PICK_SIZE, torch.int32)
         self._buffers = SamplerBuffers(logits, torch.empty_like(logits), inputs.draws, inputs.owners, picks)
         gather = group.gather_rows(picks, inputs.owners, range(group.rank, group.rank + 1))
         self.program = Bucketed(Program([kernels.sample(self._buffers, group.rank), *gather]), len(logits))
 
+    def begin_step(self, segments: list[Segment]) -> None:
+        if self._rank == 0:
+            self._adjuster.budget.begin_step(segments)
+
     def describe(self, queries: list[Query]) -> Turn:
         # Users' processors and grammars run on rank 0 alone, which can tell the driver why one failed.
         owners = [0 if query.segment.rule.runs_on_host else row % self._size for row, query in enumerate(queries)]
         return Turn([query.row for query in queries], [_draw(query) for query in queries], owners)
 
-    def sample(self, queries: list[Query], turn: Turn) -> dict[int, str]:
-        """Fill the first rows of `picks` for a turn that has been staged. Returns the errors of any processors."""
+    def sample(self, queries: list[Query], turn: Turn) -> dict[int, str | None]:
+        """Fill the first rows of `picks` for a turn that has been staged. Returns the errors of `Adjuster.adjust`."""
         buffers, count, errors = self._buffers, len(queries), {}
         if rows := [row for row, draw in enumerate(turn.draws) if draw.is_adjusted and turn.owners[row] == self._rank]:
             chosen = upload(numpy.array(rows), buffers.logits.device)
             buffers.adjusted.index_copy_(0, chosen, buffers.logits.index_select(0, chosen))
             last_ids = self._inputs.token_ids[self._inputs.indices[:count]]
-            errors = adjust(buffers.adjusted, {row: queries[row].segment for row in rows}, last_ids, self._grammars)
+            errors = self._adjuster.adjust(buffers.adjusted, {row: queries[row].segment for row in rows}, last_ids)
         self.program(count)
         return errors
 
 
-def read_samples(picks: NDArray[numpy.int32], draws: list[Draw], errors: dict[int, str]) -> list[Sample]:
+def read_samples(picks: NDArray[numpy.int32], draws: list[Draw], errors: dict[int, str | None]) -> list[Sample]:
     ids, logprobs, samples = picks[:, 0::2], picks.view(numpy.float32)[:, 1::2], []
     for row, token_id in enumerate(ids[: len(draws), 0].tolist()):
         if token_id == NO_TOKEN:

@@ -1,5 +1,6 @@
 """The messages between the driver and rank 0: a stream of msgpack arrays. Commands go down, reports come up."""
 
+from array import array
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
@@ -29,18 +30,27 @@ class Stop(IntEnum):
 
 
 def pack_command(command: Command | Stop) -> bytes:
-    return msgpack.packb((type(command).__name__, command))
+    return msgpack.packb((type(command).__name__, command), default=_pack_array)
 
 
 def pack_report(report: Report) -> bytes:
     return msgpack.packb(report)
 
 
+def _pack_array(values: "array[Any]") -> msgpack.ExtType:
+    """As its bytes. Long lists of numbers would cost each rank ten times the memory, and hold up a step."""
+    return msgpack.ExtType(ord(values.typecode), values.tobytes())
+
+
+def _unpack_array(code: int, data: bytes) -> "array[Any]":
+    return array(chr(code), data)
+
+
 class Reader:
     """Messages from bytes that arrive in any pieces."""
 
     def __init__(self) -> None:
-        self._unpacker = msgpack.Unpacker(max_buffer_size=0, use_list=False)
+        self._unpacker = msgpack.Unpacker(max_buffer_size=0, use_list=False, ext_hook=_unpack_array)
 
     def commands(self, data: bytes) -> Iterator[Command | Stop]:
         for kind, fields in self._feed(data):

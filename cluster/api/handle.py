@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from shardstep.cluster.api.alternatives import Alternatives
 from shardstep.cluster.api.results import Choice, Chunk, FinishReason, Result, Summary
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.api.waking import from_any_thread
@@ -16,14 +17,14 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-@dataclass
+@dataclass(slots=True)
 class ChoiceLog:
     """All of a choice so far. Chunks are cut from it as they are read, so a slow reader gets fewer and larger ones."""
 
     texts: list[str] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    top_logprobs: Alternatives = field(default_factory=Alternatives)
     timestamps: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
@@ -33,11 +34,12 @@ class Handle:
 
     def __init__(self, request_id: str, sampling: Sampling, num_choices: int, cancel: Callable[[], object]) -> None:
         self.request_id = request_id
-        self._sampling = sampling
+        self._has_logprobs, self._has_timestamps = sampling.logprobs is not None, sampling.timestamps
         self._num_choices = num_choices
         self._cancel = cancel
         self._logs = [ChoiceLog() for _ in range(num_choices)]
         self._summary: Summary | None = None
+        self._prompt_alternatives: Alternatives | None = None
         self._lock = threading.RLock()
         self._on_change: list[Callable[[], object]] = []
         self._on_done: list[Callable[[], object]] = []
@@ -58,7 +60,7 @@ class Handle:
             if not self.done() and not finished.wait(waitable(timeout)):
                 raise TimeoutError(f"The request {self.request_id} did not end within {timeout} s.")
         choices = [Choice(**self._fields(index, 0, 0)) for index in range(self._num_choices)]
-        return Result(request_id=self.request_id, choices=choices, **vars(self._summary))
+        return Result(request_id=self.request_id, choices=choices, **self._summary_fields())
 
     def add_done_callback(self, callback: Callable[["Handle"], object]) -> None:
         """Call `callback(handle)` when the request ends, on a thread of its own; or now, if it has ended."""
@@ -122,21 +124,26 @@ class Handle:
                     del cursors[index]
                 elif cursors[index] == cursor:
                     continue
-                summary = {} if cursors else vars(self._summary)
+                summary = {} if cursors else self._summary_fields()
                 chunks.append(Chunk(request_id=self.request_id, **self._fields(index, *cursor), **summary))
         return chunks
 
     def _fields(self, index: int, first_text: int, first_token: int) -> dict[str, Any]:
-        log, has_logprobs = self._logs[index], self._sampling.logprobs is not None
+        log, has_logprobs = self._logs[index], self._has_logprobs
         return {
             "index": index,
             "text": "".join(log.texts[first_text:]),
             "token_ids": log.token_ids[first_token:],
             "logprobs": log.logprobs[first_token:] if has_logprobs else None,
-            "top_logprobs": log.top_logprobs[first_token:] if has_logprobs else None,
-            "timestamps": log.timestamps[first_token:] if self._sampling.timestamps else None,
+            "top_logprobs": log.top_logprobs.since(first_token) if has_logprobs else None,
+            "timestamps": log.timestamps[first_token:] if self._has_timestamps else None,
             "finish_reason": log.finish_reason,
         }
+
+    def _summary_fields(self) -> dict[str, Any]:
+        if self._prompt_alternatives is None:
+            return vars(self._summary)
+        return vars(self._summary) | {"prompt_top_logprobs": [None, *self._prompt_alternatives.since(0)]}
 
     def _call_back(self, callbacks: Sequence[Callable[["Handle"], object]]) -> None:
         for callback in callbacks:
@@ -161,13 +168,16 @@ class Feed:
             for listener in list(self.handle._on_change):
                 listener()
 
-    def finish(self, summary: Summary, reason: FinishReason) -> None:
-        """End the request, and with `reason` any choice that has none yet."""
+    def finish(self, summary: Summary, reason: FinishReason, prompt_alternatives: Alternatives | None = None) -> None:
+        """End the request, and with `reason` any choice that has none yet.
+
+        `prompt_alternatives` become the summary's `prompt_top_logprobs`, once they are read.
+        """
         handle = self.handle
         with self.writing() as logs:
             for log in logs:
                 log.finish_reason = log.finish_reason or reason
-            handle._summary = summary
+            handle._prompt_alternatives, handle._summary = prompt_alternatives, summary
             if handle._callbacks:
                 try:
                     threading.Thread(target=handle._call_back, args=(handle._callbacks,), daemon=False).start()

@@ -3,6 +3,7 @@
 import json
 import math
 import secrets
+from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,8 @@ from shardstep.engine.processors import make_processor
 
 _GREEDY_TEMPERATURE = 1e-4  # At or below this, sampling would differ from greedy only in a near tie.
 _MAX_CHARACTERS_A_TOKEN = 256  # Far above any real vocabulary's mean. It spares tokenising what cannot fit.
+MAX_LOGPROBS = 1 << 24
+"""Of one request, alternatives included."""
 _SEED_BITS = 53  # What JSON readers keep exactly.
 
 
@@ -48,9 +51,16 @@ class Admission:
             sampling = replace(sampling, temperature=0.0)
         token_ids = self.tokenize(request.prompt)
         max_length = self._max_length(len(token_ids), sampling, "max_tokens" in given)
-        rule = self._rule(sampling, len(token_ids))._replace(cache_salt=request.owner)
         command = Admit(
-            0, token_ids, len(token_ids), max_length, rule, sampling.n or 1, request.priority, bool(request.hold)
+            sequence_id=0,
+            token_ids=array("i", token_ids),
+            num_prompt_tokens=len(token_ids),
+            max_length=_fit_logprobs(len(token_ids), max_length, sampling, "max_tokens" in given),
+            rule=self._rule(sampling, len(token_ids))._replace(cache_salt=request.owner),
+            num_choices=sampling.n or 1,
+            priority=request.priority,
+            holds_pages=bool(request.hold),
+            owner=request.owner,
         )
         return replace(request, sampling=sampling), command
 
@@ -103,12 +113,13 @@ class Admission:
             seed=sampling.seed or 0,
             num_alternatives=self._count_alternatives(sampling.logprobs),
             num_prompt_alternatives=self._count_alternatives(sampling.prompt_logprobs),
-            stop_token_ids=sorted({*eos_ids, *(sampling.stop_token_ids or ())}),
+            stop_token_ids=array("i", sorted({*eos_ids, *(sampling.stop_token_ids or ())})),
             min_length=num_prompt + (sampling.min_tokens or 0),
             repetition_penalty=sampling.repetition_penalty or 1.0,
             presence_penalty=sampling.presence_penalty or 0.0,
             frequency_penalty=sampling.frequency_penalty or 0.0,
-            logit_bias=list((sampling.logit_bias or {}).items()),
+            bias_ids=array("i", sampling.logit_bias or ()),
+            bias_values=array("f", (sampling.logit_bias or {}).values()),
             processors=self._processors(sampling.processor_args or {}),
             grammar=grammar,
             grammar_seconds=grammar_seconds,
@@ -122,13 +133,15 @@ class Admission:
             if len(paths) != 1:
                 known = ", ".join(self.processors) or "none"
                 raise InvalidRequest(
-                    f"processor_args names {name}, which is not one of the pool's processors ({known})."
+                    f"processor_args names {name}, which is not one of the pool's processors ({known}).",
+                    "processor_args",
                 )
             chosen[paths[0]] = json.dumps(arguments)
             try:
                 make_processor(paths[0], chosen[paths[0]])
             except Exception as error:
-                raise InvalidRequest(f"The logits processor {name} refused its arguments: {describe(error)}") from error
+                message = f"The logits processor {name} refused its arguments: {describe(error)}"
+                raise InvalidRequest(message, "processor_args") from error
         return [(path, chosen[path]) for path in self.processors if path in chosen]
 
     def _count_alternatives(self, asked: int | None) -> int:
@@ -138,3 +151,19 @@ class Admission:
         if (largest := max(token_ids, default=0)) >= self.vocab_size:
             message = f"{name} has the token id {largest}; the model's ids end at {self.vocab_size - 1}."
             raise InvalidRequest(message, name.removeprefix("The "))
+
+
+def _fit_logprobs(num_prompt: int, max_length: int, sampling: Sampling, is_asked_for: bool) -> int:
+    """Without a `max_tokens` of the request's own, the output ends at the limit, as it does at that of the context."""
+    of_prompt = 0 if sampling.prompt_logprobs is None else num_prompt * (1 + sampling.prompt_logprobs)
+    a_position = 0 if sampling.logprobs is None else (sampling.n or 1) * (1 + sampling.logprobs)
+    total = of_prompt + (max_length - num_prompt) * a_position
+    if total <= MAX_LOGPROBS:
+        return max_length
+    if is_asked_for or of_prompt + max(sampling.min_tokens or 0, 1) * a_position > MAX_LOGPROBS:
+        raise InvalidRequest(
+            f"The answer could hold {total:,} logprobs, alternatives included; the limit is {MAX_LOGPROBS:,}. Lower n, "
+            "max_tokens or the number of alternatives.",
+            "prompt_logprobs" if of_prompt > MAX_LOGPROBS else "logprobs",
+        )
+    return num_prompt + (MAX_LOGPROBS - of_prompt) // a_position

@@ -1,8 +1,8 @@
 """Which requests the group is given, and which of them is to blame when it fails.
 
 A new group first gets a probe of our own, which shows that it can step at all. Then each request with enough strikes
-runs alone, for one token. If a group fails under it twice, it is the cause: once could be chance. When all have passed,
-every request resumes.
+runs alone, for a prefill and one step of decoding. If a group fails under it twice, it is the cause: once could be
+chance. When all have passed, every request resumes.
 """
 
 from collections.abc import Callable, Collection
@@ -13,6 +13,7 @@ from shardstep.cluster.requests.restarts import Blame
 from shardstep.engine.core.messages import Admit, Command, Output, SamplingRule
 
 _STRIKES_TO_FAIL = 4
+_TRIAL_TOKENS = 2
 
 
 @dataclass
@@ -20,6 +21,8 @@ class _Trial:
     entry: Entry | None
     """None for the probe."""
     awaited: set[int]
+    is_cut_short: bool = False
+    """Whether the ranks may still be running a step for a choice that has ended here."""
 
 
 class Dispatch:
@@ -43,8 +46,8 @@ class Dispatch:
         return self._trial is not None and self._trial.entry is entry
 
     def admit(self, entry: Entry) -> None:
-        for command in entry.resume() if self._is_open else ():
-            self._send(command)
+        if self._is_open:
+            self._send(entry.resume())
 
     def open(self) -> None:
         """Give the group every request."""
@@ -83,8 +86,13 @@ class Dispatch:
         if self.is_trying(entry):
             self._probe()
 
+    def note_stop_string(self, sequence_id: int) -> None:
+        if self._trial and sequence_id in self._trial.awaited:
+            self._trial.awaited.remove(sequence_id)
+            self._trial.is_cut_short = True
+
     def receive(self, output: Output) -> Output:
-        """The output as it would have been outside a trial, whose limit of one token is not the request's."""
+        """The output as it would have been outside a trial, whose limit of tokens is not the request's."""
         trial = self._trial
         if not (trial and output.finish_reason and output.sequence_id in trial.awaited):
             return output
@@ -97,12 +105,13 @@ class Dispatch:
         """After each report."""
         if not self._trial or self._trial.awaited:
             return
+        if self._trial.is_cut_short:
+            return self._probe()
         suspect = next((entry for entry in self._entries if entry.is_suspect), None)
         if not suspect:
             return self.open()
         self._trial = _Trial(suspect, set(suspect.open_ids))
-        for command in suspect.resume():
-            self._send(command._replace(max_length=len(command.token_ids) + 1, holds_pages=False))
+        self._send(suspect.resume()._replace(max_new_tokens=_TRIAL_TOKENS, holds_pages=False))
 
     def _probe(self) -> None:
         sequence_id, num_prompt = self._take_ids(1), max(self._probe_length - 2, 1)

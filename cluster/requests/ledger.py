@@ -7,12 +7,13 @@ still a few tokens ahead: what they then send names a sequence that is no longer
 from collections.abc import Callable, Sequence
 
 from shardstep.cluster.api.checks import Request
-from shardstep.cluster.api.errors import InvalidRequest, Overloaded, ShardstepError
+from shardstep.cluster.api.errors import InvalidRequest, ShardstepError
 from shardstep.cluster.api.handle import Feed, Handle
 from shardstep.cluster.api.results import Error, FinishReason
-from shardstep.cluster.requests.entry import Entry, Key
+from shardstep.cluster.requests.entry import Decoding, Entry, Key
 from shardstep.cluster.requests.lane import Lane
 from shardstep.cluster.requests.meter import Meter
+from shardstep.cluster.requests.quota import MAX_OPEN_BYTES, Quota
 from shardstep.cluster.requests.restarts import Blame
 from shardstep.cluster.requests.routing import Router
 from shardstep.cluster.requests.timers import Timers
@@ -21,16 +22,20 @@ from shardstep.engine.core.messages import GRAMMAR_FAULT, Admit, Cancel, Command
 
 class Ledger:
     def __init__(
-        self, sends: Sequence[Callable[[Command], object]], decode: Callable[[list[int]], str], max_queue: int
+        self,
+        sends: Sequence[Callable[[Command], object]],
+        decoding: Decoding,
+        max_queue: int,
+        max_bytes: int = MAX_OPEN_BYTES,
     ) -> None:
         """With a function for each replica that sends it a command. A replica gets none until `resume`."""
         self.meter = Meter()
         self._router = Router(sends)
         self._lanes, self._of_sequence = self._router.lanes, self._router.of_sequence
-        self._decode = decode
+        self._decoding = decoding
         self.max_queue = max_queue
         self._entries: dict[Key, Entry] = {}
-        self._unstarted: set[Key] = set()
+        self._quota = Quota(max_queue, max_bytes)
         self._held: dict[Key, list[tuple[Lane, range]]] = {}
         self._deadlines = Timers()
         self._hold_ends = Timers()
@@ -57,39 +62,39 @@ class Ledger:
         """When `expire` should next be called. May be infinite."""
         return min(self._deadlines.next_due, self._hold_ends.next_due)
 
-    def check_room(self, num_arriving: int = 0) -> None:
-        if (waiting := len(self._unstarted) + num_arriving) >= self.max_queue:
-            raise Overloaded(f"{waiting:,} requests are waiting, and max_queue is {self.max_queue:,}.")
+    def check_room(self, num_arriving: int, owner: str) -> None:
+        self._quota.check_place(owner, num_arriving)
 
     def open(self, request: Request, command: Admit, handle: Handle, now: float) -> None:
-        entry = Entry(request, command, Feed(handle), self._decode, self.meter, now)
+        entry = Entry(request, command, Feed(handle), self._decoding, self.meter, now)
         if entry.key in self._entries:
             raise InvalidRequest(f"A request with the id {request.request_id!r} is still open.")
-        self.check_room()
+        self._quota.open(request.owner, entry.num_bytes)
         self._entries[entry.key] = entry
         if request.timeout is not None:
             self._deadlines.set(entry.key, now + request.timeout)
-        self._unstarted.add(entry.key)
         self._router.place(entry)
 
     def record(self, replica: int, report: Report, now: float) -> bool:
-        """Returns whether any request has gained a token. One that it gains alone, on trial, proves too little."""
+        """Returns whether the group has decoded a token or ended a choice. In a trial, that proves too little."""
         lane, has_gained = self._lanes[replica], False
         lane.note_load(report.load)
         if report.num_prefilled or report.num_decoded:
             self.meter.note_step(report.num_prefilled, report.num_decoded)
         for sequence_id, num_cached in report.started:
             if entry := self._of_sequence.get(sequence_id):
+                if not entry.has_started:
+                    self._quota.start(entry.key[0])
                 entry.start(num_cached, now)
                 lane.note_start(entry)
-                self._unstarted.discard(entry.key)
         for sequence_id, sample in report.scored:
             if entry := self._of_sequence.get(sequence_id):
-                entry.scores.append(sample)
+                entry.add_score(sample)
         for output in map(lane.dispatch.receive, report.outputs):
             if entry := self._of_sequence.get(output.sequence_id):
                 self._add(lane, entry, output, now)
-                has_gained |= lane.dispatch.is_open and output.finish_reason != "error"
+                if lane.dispatch.is_open and output.finish_reason != "error" and not has_gained:
+                    has_gained = output.sequence_id not in self._of_sequence or entry.is_decoding(output.sequence_id)
         if lane.dispatch.is_open:
             self._router.level(lane)
         else:
@@ -158,6 +163,7 @@ class Ledger:
             del self._of_sequence[output.sequence_id]
             if not output.finish_reason:  # A stop string, of which the ranks know nothing.
                 lane.send(Cancel(output.sequence_id, as_finished=True))
+                lane.dispatch.note_stop_string(output.sequence_id)
             if entry.feed.handle.done():
                 self._keep_pages(self._close(entry), entry, now)
 
@@ -176,7 +182,7 @@ class Ledger:
 
     def _close(self, entry: Entry) -> Lane:
         del self._entries[entry.key]
-        self._unstarted.discard(entry.key)
+        self._quota.close(entry.key[0], entry.num_bytes, entry.has_started)
         self._deadlines.clear(entry.key)
         return self._router.remove(entry)
 

@@ -23,7 +23,7 @@ class Router:
 
     def place(self, entry: Entry, lane: Lane | None = None) -> None:
         """Under new sequence ids, so that whatever another replica still says of it is dropped."""
-        blocks = _hash_blocks(entry.command.token_ids, entry.request.owner) if len(self.lanes) > 1 else []
+        blocks = _hash_blocks(entry.command.token_ids, entry.command.owner) if len(self.lanes) > 1 else []
         lane = self._lane_of[entry.key] = lane or self._choose(blocks)
         entry.renumber(self._take_ids(entry.command.num_choices))
         self.of_sequence.update(dict.fromkeys(entry.open_ids, entry))

@@ -150,7 +150,8 @@ def _record(message: pb.Chunk, feed: Feed) -> None:
         log.texts.append(message.text)
         log.token_ids += message.token_ids
         log.logprobs += message.logprobs
-        log.top_logprobs += map(convert.alternatives_from_proto, message.top_logprobs)
+        for alternatives in message.top_logprobs:
+            log.top_logprobs.append(convert.alternatives_from_proto(alternatives).items())
         log.timestamps += message.timestamps
         log.finish_reason = reason or None
         if message.HasField("usage"):

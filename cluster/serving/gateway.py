@@ -80,7 +80,7 @@ class Gateway:
     def holding(self, caller: Caller) -> Iterator[Callable[[int], None]]:
         """Refuses at once if the queue is full. Yields a function that is told how many bytes have arrived so far."""
         with self.counting_refusals(), self._arriving_bytes.holding(caller.owner) as hold:
-            self.pool._check_room(len(self._arrivals[caller.owner]))
+            self.pool._check_room(len(self._arrivals[caller.owner]), caller.owner)
             yield lambda num_bytes: hold(num_bytes if num_bytes > _SMALL_BYTES else 0)
 
     async def prepare(self, function: Callable[[], T], caller: Caller, num_bytes: int) -> T:

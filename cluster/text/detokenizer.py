@@ -23,7 +23,7 @@ class Detokenizer:
                 # Some decoders give up on a whole run of bytes if its last character is incomplete.
                 shorter = (decode(self._window[: len(self._window) - cut]) for cut in range(_MIN_CONTEXT))
                 self._whole = max((text.rstrip(_INCOMPLETE) for text in shorter), key=len)
-            if _starts_cleanly(self._whole):
+            if _starts_cleanly(self._whole) or length >= len(prompt):
                 break
         self._num_settled = len(self._window)
 

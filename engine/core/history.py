@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from hashlib import sha256
+from itertools import count
 
 
 class History:
@@ -31,12 +32,16 @@ class History:
 
     def tally(self) -> tuple[array[int], array[int]]:
         """The distinct ids of prompt and output, and how often the output has each."""
-        for position in range(self._num_tallied, len(self.token_ids)):
-            token_id = self.token_ids[position]
+        if not self._num_tallied:  # The prompt in one go: a loop over it, for each choice, would hold up the step.
+            self._distinct_ids = array("i", dict.fromkeys(self.token_ids[: self.num_prompt_tokens]))
+            self._place_of_id = dict(zip(self._distinct_ids, count(), strict=False))
+            self._output_counts = array("i", [0]) * len(self._distinct_ids)
+            self._num_tallied = self.num_prompt_tokens
+        for token_id in self.token_ids[self._num_tallied :]:
             place = self._place_of_id.setdefault(token_id, len(self._distinct_ids))
             if place == len(self._distinct_ids):
                 self._distinct_ids.append(token_id)
                 self._output_counts.append(0)
-            self._output_counts[place] += position >= self.num_prompt_tokens
+            self._output_counts[place] += 1
         self._num_tallied = len(self.token_ids)
         return self._distinct_ids[:], self._output_counts[:]

@@ -10,7 +10,7 @@ from shardstep.engine.core.history import History
 
 MAX_ALTERNATIVES = 20
 NO_TOKEN = -1
-"""What the sampler returns for a row that it cannot sample."""
+"""What the sampler returns for a row that it cannot sample, or that it puts off to a later step."""
 
 GRAMMAR_FAULT = "The output cannot be held to its json_schema or regex"
 """How the error of such a sample begins."""
@@ -31,18 +31,20 @@ class SamplingRule(NamedTuple):
     """-1 asks for no logprobs, 0 for the token's own only."""
     num_prompt_alternatives: int = -1
     stop_token_ids: Sequence[int] = ()
+    """In ascending order."""
     min_length: int = 0
     """No stop token is sampled at a position below this."""
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: Sequence[tuple[int, float]] = ()
+    bias_ids: Sequence[int] = ()
+    bias_values: Sequence[float] = ()
     processors: Sequence[tuple[str, str]] = ()
     """Each as an import path from the pool's own list, and its arguments in JSON."""
     grammar: str = ""
     """In llguidance's form."""
     grammar_seconds: float = 0.0
-    """What it took the driver to compile. Rank 0 does that again, inside a step."""
+    """What it took the driver to compile. Rank 0 must find that time too, inside a step."""
     cache_salt: str = ""
     """Only sequences with the same one share cached prefixes."""
 
@@ -57,7 +59,7 @@ class SamplingRule(NamedTuple):
 
 
 class Admit(NamedTuple):
-    """Continue `token_ids` until a stop token, or until there are `max_length` tokens in all.
+    """Continue the prompt `token_ids` until a stop token, or until there are `max_length` tokens in all.
 
     The limits are absolute and random draws are keyed by position, so admitting a prompt together with some of its
     output gives the rest of that same output.
@@ -73,6 +75,12 @@ class Admit(NamedTuple):
     priority: int = 0
     holds_pages: bool = False
     """Whether its pages stay in use once it has finished, until a `Cancel`."""
+    owner: str = ""
+    """Slots, pages and tokens are shared fairly between owners."""
+    resumed: Sequence[tuple[int, Sequence[int]]] = ()
+    """The choices to carry on, each with its output so far. If there are none, all choices start."""
+    max_new_tokens: int | None = None
+    """Ends each choice after that many further tokens, as `max_length` would."""
 
 
 class Cancel(NamedTuple):
@@ -84,6 +92,13 @@ class Cancel(NamedTuple):
 
 
 Command = Admit | Cancel
+
+
+class RequestTag:
+    """Stands for one request. The sampler keeps what a request's choices share for as long as this lives."""
+
+    def __init__(self, owner: str = "") -> None:
+        self.owner = owner
 
 
 class Segment(NamedTuple):
@@ -102,6 +117,7 @@ class Segment(NamedTuple):
     samples: bool
     """Whether the segment ends at the sequence's last token, so that a new one is sampled."""
     history: History
+    tag: RequestTag
 
     @property
     def is_decode(self) -> bool:
@@ -122,7 +138,7 @@ class Sample(NamedTuple):
     logprob: float | None = None
     alternatives: Sequence[tuple[int, float]] = ()
     error: str | None = None
-    """Why the id is `NO_TOKEN`."""
+    """Why the id is `NO_TOKEN`. None if the row was only put off."""
 
 
 class Output(NamedTuple):
@@ -141,7 +157,7 @@ class Scored(NamedTuple):
 
 
 class Started(NamedTuple):
-    """A sequence has entered a batch for the first time."""
+    """The first of a request's sequences has entered a batch."""
 
     sequence_id: int
     num_cached_tokens: int

@@ -11,24 +11,39 @@ alone. There is no clock here, no randomness and no iteration over a set. `diges
 before a commit. That is safe because every plan is executed, in order: a page that is freed, or published, while a
 step is yet to write it, is reused or read only by that step or a later one.
 
-Pages go to the sequence that has run longest, preemption takes from the one admitted last, and the driver admits
-nothing that is larger than the whole cache. So the oldest sequence is never preempted, and there is no livelock.
+`Shares` lines the running sequences up fairly. Pages go to the first in that line and preemption takes from the last.
+The oldest sequence is always first, and the driver admits nothing that is larger than the whole cache. So the oldest
+is never preempted, and there is no livelock.
 """
 
 from array import array
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from xxhash import xxh3_64
 
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import Admit, Command, Load, Output, Plan, Report, Sample, Scored, Segment, Started
+from shardstep.engine.core.messages import (
+    NO_TOKEN,
+    Admit,
+    Command,
+    Load,
+    Output,
+    Plan,
+    Report,
+    Sample,
+    Scored,
+    Segment,
+    Started,
+)
 from shardstep.engine.core.queue import WaitingQueue
+from shardstep.engine.core.request import Request
 from shardstep.engine.core.sequence import Sequence
-from shardstep.engine.core.tables import PageTables
+from shardstep.engine.core.shares import Shares
+from shardstep.engine.core.tables import Hit, PageTables
 
-_GRAMMAR_SECONDS = 0.05  # Of compiling in one step, if it has more than one grammar.
+_MIN_GANGS = 8  # The choices of a request stay together while they take no more than one in this many slots.
 
 
 @dataclass
@@ -36,23 +51,29 @@ class _Draft:
     """A plan in the making."""
 
     plan: Plan
+    shares: Shares
     tokens_left: int
     num_samples: int = 0
-    has_preempted: bool = False
+    preempted: list[Sequence] = field(default_factory=list)
+    """They join the queue when the plan is complete."""
+    to_fork: list[Sequence] = field(default_factory=list)
+    """The leaders whose prompt this step completes."""
 
 
 class Scheduler:
     def __init__(self, limits: Limits, shape: CacheShape) -> None:
         self._limits = limits
         self._shape = shape
+        self._num_slots = min(limits.max_batch_requests, limits.max_batch_tokens)
+        self._margin = int(limits.admission_margin * shape.num_pages)
         self._tables = PageTables(shape, limits.prefix_cache)
-        self._sequences: dict[int, Sequence] = {}
+        self._requests: dict[int, Request] = {}  # By the id of each choice that has not ended.
         self._running: dict[int, Sequence] = {}  # In order of admission.
-        self._waiting = WaitingQueue()
+        self._waiting = WaitingQueue(max(self._num_slots // _MIN_GANGS, 1))
         self._held: OrderedDict[int, Sequence] = OrderedDict()
         self._num_held_pages = 0  # A shared page counts once for each holder.
         self._started: list[Started] = []
-        self._num_steps = self._num_preemptions = self._num_swaps = 0
+        self._num_requests = self._num_steps = self._num_preemptions = self._num_swaps = 0
         self._digest = xxh3_64()
 
     @property
@@ -62,7 +83,7 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not self._sequences
+        return not self._requests
 
     @property
     def load(self) -> Load:
@@ -70,28 +91,30 @@ class Scheduler:
 
     def apply(self, command: Command) -> None:
         if isinstance(command, Admit):
-            choices = [Sequence(command, choice, len(self._shape.windows)) for choice in range(command.num_choices)]
-            self._sequences.update((sequence.id, sequence) for sequence in choices)
-            choices[0].forks = choices[1:]
-            self._waiting.add(choices[0], self._num_steps)
-        elif command.sequence_id in self._sequences:
-            self._end(self._sequences[command.sequence_id], command.as_finished)
+            self._num_requests += 1
+            request = Request(command, self._num_requests, len(self._shape.windows))
+            self._requests.update(dict.fromkeys(request.unmade, request))
+            self._waiting.update(request, self._num_steps)
+        elif command.sequence_id in self._requests:
+            self._end(command.sequence_id, command.as_finished)
         elif command.sequence_id in self._held and not command.as_finished:
             self._end_hold(command.sequence_id)
 
     def plan(self) -> Plan:
         """Decide the next step. At most one earlier plan may be uncommitted."""
         self._num_steps += 1
-        draft = _Draft(Plan([], [], [], []), self._limits.max_batch_tokens)
         for sequence in self._running.values():
             self._tables.tidy(sequence)
-        for sequence, count in self._share_tokens():
-            if count and (count := self._make_room(sequence, count, draft)):
-                self._schedule(sequence, count, draft)
+        shares = Shares(self._running.values(), self._size_of)
+        draft = _Draft(Plan([], [], [], []), shares, self._limits.max_batch_tokens)
+        self._admit_early(draft)
+        self._advance_running(draft)
         # After a preemption, a newcomer would only take the pages that were just fought over.
-        if not draft.has_preempted:
+        if not draft.preempted:
             self._admit_waiting(draft)
-        self._fork(draft.plan)
+        for sequence in draft.preempted:
+            self._requests[sequence.id].pause(sequence)
+            self._waiting.update(self._requests[sequence.id], self._num_steps)
         self._digest.update(array("i", chain(*draft.plan.swaps_out, *draft.plan.swaps_in, *draft.plan.copies)))
         return draft.plan
 
@@ -101,53 +124,64 @@ class Scheduler:
         scored, outputs, unread = [], [], iter(samples)
         for segment in plan.segments:
             own = list(islice(unread, len(segment.scored) + segment.samples))
-            sequence = self._sequences.get(segment.sequence_id)
-            if sequence is None:
+            request = self._requests.get(segment.sequence_id)
+            if request is None:
                 continue  # It was cancelled, or it stopped, after this step had been planned.
-            if segment.samples:
-                sample = own.pop()
-                finish_reason = sequence.commit(sample.token_id)
-                outputs.append(Output(sequence.id, sample, finish_reason))
-                if finish_reason:
-                    self._end(sequence, is_finished=finish_reason != "error")
-            scored += [Scored(sequence.id, sample) for sample in own]
+            if segment.samples and (output := self._take_sample(request.sequences[segment.sequence_id], own.pop())):
+                outputs.append(output)
+            scored += [Scored(segment.sequence_id, sample) for sample in own]
         num_decoded = sum(segment.is_decode for segment in plan.segments)
         num_prefilled = sum(len(segment.token_ids) for segment in plan.segments) - num_decoded
         return Report(self.take_started(), scored, outputs, self.load, num_prefilled, num_decoded)
 
     def take_started(self) -> list[Started]:
-        """The sequences that have entered a plan for the first time, since this or `commit` was last called."""
+        """The requests that have entered a plan for the first time, since this or `commit` was last called."""
         started, self._started = self._started, []
         return started
 
-    def _share_tokens(self) -> list[tuple[Sequence, int]]:
-        """Each running sequence's part of the token budget. The policy says whether decodes or prefills come first."""
-        counts = {sequence.id: sequence.num_to_compute for sequence in self._running.values()}
-        prefills_first, left = self._limits.policy == "prefill_first", self._limits.max_batch_tokens
-        for sequence_id in sorted(counts, key=lambda sequence_id: (counts[sequence_id] > 1) != prefills_first):
-            counts[sequence_id] = min(counts[sequence_id], left)
-            left -= counts[sequence_id]
-        return list(zip(self._running.values(), counts.values(), strict=True))
+    def _take_sample(self, sequence: Sequence, sample: Sample) -> Output | None:
+        if sample.token_id == NO_TOKEN and sequence.runs_on_host:
+            # Only rank 0 knows whether it put the row off or the row failed, so all ranks try again. If it failed,
+            # the driver hears of it and cancels the sequence.
+            sequence.retry()
+            return Output(sequence.id, sample, "error") if sample.error else None
+        if finish_reason := sequence.commit(sample.token_id):
+            self._end(sequence.id, is_finished=finish_reason != "error")
+        return Output(sequence.id, sample, finish_reason)
+
+    def _size_of(self, sequence: Sequence) -> int:
+        """The larger of its share of the slots and its share of the pages, times both totals."""
+        return max(self._shape.num_pages, self._tables.count_own(sequence) * self._num_slots)
+
+    def _advance_running(self, draft: _Draft) -> None:
+        num_preempted = len(draft.preempted)
+        for sequence, count in draft.shares.divide_tokens(draft.tokens_left, self._limits.policy == "prefill_first"):
+            if count and (count := self._make_room(sequence, count, draft)):
+                self._schedule(sequence, count, draft)
+        if not draft.plan.segments and len(draft.preempted) > num_preempted:
+            self._advance_running(draft)  # All the tokens had gone to sequences that then found no room.
+        self._fork(draft)
 
     def _make_room(self, sequence: Sequence, count: int, draft: _Draft) -> int:
-        """How many of `count` tokens fit. If none do, younger sequences give way, and at last this one."""
+        """How many of `count` tokens fit. If none do, the sequences behind it give way, and at last this one."""
         while sequence.id in self._running:
             if room := self._tables.room_for(sequence):
                 return min(count, room)
             if not self._break_hold(is_last_resort=len(self._running) == 1):
-                self._preempt_youngest(draft)
+                self._preempt(draft.shares.order[-1], draft)
         return 0
 
-    def _preempt_youngest(self, draft: _Draft) -> None:
-        _, youngest = self._running.popitem()
-        if self._tables.can_swap_out(youngest):
-            draft.plan.swaps_out.extend(self._tables.swap(youngest))
+    def _preempt(self, sequence: Sequence, draft: _Draft) -> None:
+        del self._running[sequence.id]
+        draft.shares.remove(sequence)
+        # A step swaps out before it swaps in, so it would overwrite swap pages that this plan has yet to read.
+        if self._tables.can_swap_out(sequence) and not draft.plan.swaps_in:
+            draft.plan.swaps_out.extend(self._tables.swap(sequence))
             self._num_swaps += 1
         else:
-            self._tables.release(youngest)
-        self._waiting.add_resuming(youngest, at_front=True)
+            self._tables.release(sequence)
+        draft.preempted.append(sequence)
         self._num_preemptions += 1
-        draft.has_preempted = True
 
     def _break_hold(self, is_last_resort: bool) -> bool:
         """Pages are short: give up the oldest hold if holds take half the cache, or if else nothing could run."""
@@ -161,32 +195,77 @@ class Scheduler:
         self._num_held_pages -= len(self._tables.live_pages(sequence))
         self._tables.release(sequence)
 
+    def _admit_early(self, draft: _Draft) -> None:
+        """Give up to half of the step to waiting requests that others would keep out unfairly."""
+        kept = draft.tokens_left - draft.tokens_left // 2
+        while self._waiting and draft.tokens_left > kept:
+            queue = self._waiting.neediest(draft.shares.usage_of)
+            if not any(
+                self._cut_in(each, queue.claim(each), draft.tokens_left - kept, draft) for each in queue.heads()
+            ):
+                return
+
+    def _cut_in(self, request: Request, claim: int, max_tokens: int, draft: _Draft) -> bool:
+        """Admit it in the place of sequences that are over their share, or beside a prompt that fills whole steps."""
+        sequence, tables, budget = request.next_waiting(), self._tables, self._limits.max_batch_tokens
+        excess = draft.shares.in_excess(sequence, claim)
+        prefilling = {each.tag.owner for each in self._running.values() if each.num_to_compute >= budget}
+        if not (excess or prefilling):
+            return False
+        hit = self._find_hit(sequence)
+        num_known = sequence.num_computed if hit is None else hit.length * self._shape.page_size
+        # An owner's long prompts take turns: the later ones may well share the prefix that is being computed.
+        if not excess and request.tag.owner in prefilling and len(sequence.token_ids) - num_known > max_tokens:
+            return False
+        to_spare = self._margin + len(sequence.tables)  # The oldest sequence must still find room for a token.
+        slots_short, pages_short = len(self._running) + 1 - self._num_slots, to_spare - self._spare_pages(sequence, hit)
+        num_victims = 0
+        while num_victims < slots_short or pages_short > 0:
+            if num_victims == len(excess):
+                return False
+            pages_short -= tables.count_own(excess[num_victims])
+            num_victims += 1
+        for victim in excess[:num_victims]:
+            self._preempt(victim, draft)
+        if self._spare_pages(sequence, hit) < to_spare:
+            return False  # Others share more of the victims' pages than was thought. The next step takes more.
+        self._admit(request, sequence, hit, max_tokens, draft)
+        return True
+
     def _admit_waiting(self, draft: _Draft) -> None:
-        tables, limits, grammars = self._tables, self._limits, dict[str, float]()
-        while self._waiting and draft.tokens_left and len(self._running) < limits.max_batch_requests:
-            sequence = self._waiting.first(self._num_steps)
-            if sequence.rule.grammar:
-                grammars[sequence.rule.grammar] = sequence.rule.grammar_seconds
-                if len(grammars) > 1 and sum(grammars.values()) > _GRAMMAR_SECONDS:
-                    return
-            hit = None if sequence.is_swapped else tables.find_prefix(sequence)
-            # All its known tokens must fit, not just this chunk: a prefill that is preempted halfway is wasted.
-            spare = tables.pool.num_free - tables.pages_to_start(sequence, hit, limits.max_batch_tokens)
-            if spare < (int(limits.admission_margin * self._shape.num_pages) if self._running else 0):
+        while self._waiting and draft.tokens_left and len(self._running) < self._num_slots:
+            request = self._waiting.neediest(draft.shares.usage_of).first(self._num_steps)
+            sequence = request.next_waiting()
+            hit = self._find_hit(sequence)
+            if self._spare_pages(sequence, hit) < (self._margin if self._running else 0):
                 if self._break_hold(is_last_resort=not self._running):
                     continue
                 if self._running:
                     return
-            self._waiting.admit(sequence)
-            self._running[sequence.id] = sequence
-            if hit is None:
-                draft.plan.swaps_in.extend(tables.swap(sequence))
-            else:
-                tables.adopt(sequence, hit)
-            if not sequence.has_started:
-                sequence.has_started = True
-                self._started.append(Started(sequence.id, sequence.num_computed))
-            self._schedule(sequence, min(sequence.num_to_compute, draft.tokens_left, tables.room_for(sequence)), draft)
+            self._admit(request, sequence, hit, draft.tokens_left, draft)
+
+    def _find_hit(self, sequence: Sequence) -> Hit | None:
+        return None if sequence.is_swapped else self._tables.find_prefix(sequence)
+
+    def _spare_pages(self, sequence: Sequence, hit: Hit | None) -> int:
+        """All its known tokens must fit, not just one chunk: a prefill that is preempted halfway is wasted."""
+        return self._tables.pool.num_free - self._tables.pages_to_start(sequence, hit, self._limits.max_batch_tokens)
+
+    def _admit(self, request: Request, sequence: Sequence, hit: Hit | None, max_tokens: int, draft: _Draft) -> None:
+        self._running[sequence.id] = request.waiting.pop(sequence.id)
+        draft.shares.add(sequence)
+        if hit is None:
+            draft.plan.swaps_in.extend(self._tables.swap(sequence))
+        else:
+            self._tables.adopt(sequence, hit)
+        if not request.has_started:
+            request.has_started = True
+            self._started.append(Started(sequence.id, sequence.num_computed))
+        if request.unmade and len(sequence.token_ids) == sequence.history.num_prompt_tokens:
+            request.leader = sequence
+        self._waiting.update(request, self._num_steps, was_served=True)
+        self._schedule(sequence, min(sequence.num_to_compute, max_tokens, self._tables.room_for(sequence)), draft)
+        self._fork(draft)
 
     def _schedule(self, sequence: Sequence, count: int, draft: _Draft) -> None:
         start, token_ids = sequence.num_computed, sequence.next_token_ids(count)
@@ -198,37 +277,39 @@ class Scheduler:
         draft.num_samples += len(scored) + samples
         if samples:
             sequence.pending.append(draft.num_samples - 1)
+            if self._requests[sequence.id].leader is sequence:
+                draft.to_fork.append(sequence)
         draft.tokens_left -= count
         tables = [table[:] for table in sequence.tables]
-        segment = Segment(sequence.id, start, token_ids, tables, sequence.rule, scored, samples, sequence.history)
-        draft.plan.segments.append(segment)
+        draft.plan.segments.append(
+            Segment(
+                sequence.id, start, token_ids, tables, sequence.rule, scored, samples, sequence.history, sequence.tag
+            )
+        )
         for part in (array("q", (sequence.id, start, count, len(scored), samples)), token_ids, *tables):
             self._digest.update(part)
 
-    def _fork(self, plan: Plan) -> None:
-        """Start the further choices of the prefills that this step completes. Those that find no room queue."""
-        for segment in plan.segments:
-            parent = self._sequences[segment.sequence_id]
-            if not (parent.forks and segment.samples):
-                continue
-            for child in self._take_forks(parent):
-                has_pages = self._tables.pool.num_free >= len(parent.tables)
-                if has_pages and len(self._running) < self._limits.max_batch_requests:
-                    plan.copies.extend(self._tables.fork(parent, child))
-                    self._running[child.id] = child
-                else:
-                    self._waiting.add_resuming(child, at_front=False)
+    def _fork(self, draft: _Draft) -> None:
+        """Start the further choices of the prompts that this step completes. Those that find no room wait."""
+        for leader in draft.to_fork:
+            request = self._requests[leader.id]
+            for sequence_id in [sequence_id for sequence_id, output in request.unmade.items() if not output]:
+                # A page for each group, and as many again so that the oldest sequence still finds room for a token.
+                if self._tables.pool.num_free < 2 * len(leader.tables) or len(self._running) == self._num_slots:
+                    break
+                child = self._running[sequence_id] = request.make(sequence_id)
+                draft.plan.copies.extend(self._tables.fork(leader, child))
+                draft.shares.add(child)
+            request.leader = None
+            self._waiting.update(request, self._num_steps)
+        draft.to_fork.clear()
 
-    def _take_forks(self, parent: Sequence) -> list[Sequence]:
-        forks, parent.forks = parent.forks, []
-        return [child for child in forks if child.id in self._sequences]
-
-    def _end(self, sequence: Sequence, is_finished: bool) -> None:
-        del self._sequences[sequence.id]
-        was_running = self._running.pop(sequence.id, None)
-        self._waiting.discard(sequence)
-        for child in self._take_forks(sequence):
-            self._waiting.add(child, self._num_steps)
+    def _end(self, sequence_id: int, is_finished: bool) -> None:
+        request = self._requests.pop(sequence_id)
+        sequence, was_running = request.remove(sequence_id), self._running.pop(sequence_id, None)
+        self._waiting.update(request, self._num_steps)
+        if sequence is None:
+            return
         if is_finished and was_running and sequence.holds_pages:
             self._tables.tidy(sequence)
             self._held[sequence.id] = sequence

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_left
+from collections.abc import Iterable
 
 from shardstep.engine.core.history import History
-from shardstep.engine.core.messages import NO_TOKEN, Admit, FinishReason
+from shardstep.engine.core.messages import NO_TOKEN, Admit, FinishReason, RequestTag
 
 
 class Sequence:
     """Known tokens, and a count of how many of them planned steps have put in the cache."""
 
-    def __init__(self, command: Admit, choice: int, num_groups: int) -> None:
-        self.id = command.sequence_id + choice
+    def __init__(
+        self, command: Admit, sequence_id: int, output: Iterable[int], tag: RequestTag, num_groups: int
+    ) -> None:
+        choice = sequence_id - command.sequence_id
+        self.id, self.tag = sequence_id, tag
         self.rule = command.rule._replace(choice=command.rule.choice + choice)
-        self.priority = command.priority
         self.holds_pages = command.holds_pages
         self.history = History(command.token_ids, command.num_prompt_tokens, self.rule.cache_salt)
         self.token_ids = self.history.token_ids
+        self.token_ids.extend(output)
         self.num_computed = 0
-        self.has_started = choice > 0
-        self.forks: list[Sequence] = []
-        """The further choices, which wait for this one's prefill."""
         self.pending: list[int] = []
         """For each token that a planned step samples and that is not committed yet, its index in that step."""
         is_scored = self.rule.num_prompt_alternatives >= 0 and choice == 0
@@ -32,19 +34,23 @@ class Sequence:
         self.num_dropped = [0] * num_groups
         """How many entries at the start of each table have left the window."""
         self.num_published = 0
+        self.num_borrowed = 0
+        """How many of its pages other sequences were using already when it took them."""
         self.duplicates: list[tuple[int, int]] = []
         """The group and index of each full page for which an equal one was published already."""
         self.is_swapped = False
         """If so, the tables name pages of the swap space."""
 
-        self._max_length = command.max_length
-        self._needs_last_token = self.rule.runs_on_host
+        self.runs_on_host = self.rule.runs_on_host
+        """If so, its next token waits for the last, and rank 0 may put it off. The last is then computed again."""
+
+        self._max_length = min(command.max_length, len(self.token_ids) + (command.max_new_tokens or command.max_length))
 
     @property
     def num_to_compute(self) -> int:
         length = len(self.token_ids) + len(self.pending)
         # Nothing follows the last token, so it needs no place in the cache.
-        if length >= self._max_length or (self.pending and self._needs_last_token):
+        if length >= self._max_length or (self.pending and self.runs_on_host):
             return 0
         return length - self.num_computed
 
@@ -54,12 +60,18 @@ class Sequence:
             token_ids.append(~self.pending[-1])
         return token_ids
 
+    def retry(self) -> None:
+        """Drop the pending token, so that a later step samples it."""
+        del self.pending[0]
+        self.num_computed = min(self.num_computed, len(self.token_ids) - 1)
+
     def commit(self, token_id: int) -> FinishReason | None:
         """Take the oldest pending token, and say why the sequence ends with it, if it does."""
         del self.pending[0]
         if token_id == NO_TOKEN:
             return "error"
         self.token_ids.append(token_id)
-        if token_id in self.rule.stop_token_ids:
+        stop_ids = self.rule.stop_token_ids
+        if (place := bisect_left(stop_ids, token_id)) < len(stop_ids) and stop_ids[place] == token_id:
             return "stop"
         return "length" if len(self.token_ids) >= self._max_length else None

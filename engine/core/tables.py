@@ -44,7 +44,8 @@ class PageTables:
         for _ in range(self._shape.pages_for(sequence.num_computed) - len(sequence.tables[0])):
             for table in sequence.tables:
                 table.append(self.pool.allocate())
-        num_full = min(sequence.num_computed, len(sequence.token_ids)) // self._shape.page_size
+        # A token that may be computed again must lie in a page of the sequence's own.
+        num_full = min(sequence.num_computed, len(sequence.token_ids) - sequence.runs_on_host) // self._shape.page_size
         for index in range(sequence.num_published, num_full if self._shares_prefixes else 0):
             for group, table in enumerate(sequence.tables):
                 if table[index] != NO_PAGE and self._publish(sequence, group, index) != table[index]:
@@ -60,7 +61,8 @@ class PageTables:
             self.pool.release([sequence.tables[group][index]])
             sequence.tables[group][index] = published
         # Counted from the last full page, where a later request with this prefix would start.
-        num_full = sequence.num_computed // self._shape.page_size
+        may_retry = sequence.runs_on_host and bool(sequence.pending)
+        num_full = (sequence.num_computed - may_retry) // self._shape.page_size
         for group, window in self._sliding:
             table, first_seen = sequence.tables[group], num_full - self._shape.reach(window, num_full)
             for index in range(sequence.num_dropped[group], first_seen):
@@ -100,7 +102,14 @@ class PageTables:
         chunk = self._shape.pages_for(max_chunk) + 1
         return taken + sum(min(new, self._shape.reach(window, new) + chunk) for window in self._shape.windows)
 
+    def count_own(self, sequence: Sequence) -> int:
+        """About how many pages it has to itself, or would need if it has none."""
+        if not (length := len(sequence.tables[0])):
+            return self.pages_to_start(sequence, Hit(0, []), 0)
+        return max(length * len(sequence.tables) - sum(sequence.num_dropped) - sequence.num_borrowed, 0)
+
     def adopt(self, sequence: Sequence, hit: Hit) -> None:
+        sequence.num_borrowed = sum(len(pages) - self.pool.count_idle(pages) for pages in hit.pages)
         for group, pages in enumerate(hit.pages):
             self.pool.share(pages)
             sequence.num_dropped[group] = hit.length - len(pages)
@@ -132,6 +141,7 @@ class PageTables:
             table[index] = moves[-1][1]
         source.release([page for page, _ in moves])
         sequence.is_swapped = not sequence.is_swapped
+        sequence.num_borrowed = 0
         sequence.num_published = 0  # Back in the cache, its pages are published or merged anew.
         return moves
 

@@ -22,7 +22,11 @@ RULES = [
     {"repetition_penalty": 1.4, "presence_penalty": 0.3, "frequency_penalty": 0.5},
     {"temperature": 1.0, "n": 3, "seed": 2, "frequency_penalty": -0.7},
     {"temperature": 1.0, "seed": 3, "stop_token_ids": list(range(0, 256, 3)), "min_length": 9},
-    {"logit_bias": [(5, 2.0)], "processors": [("transformers:NoRepeatNGramLogitsProcessor", '{"ngram_size": 1}')]},
+    {
+        "bias_ids": [5],
+        "bias_values": [2.0],
+        "processors": [("transformers:NoRepeatNGramLogitsProcessor", '{"ngram_size": 1}')],
+    },
 ]
 CRAMPED = {"dtype": "float32", "page_size": 4, "max_batch_tokens": 13, "max_batch_requests": 7, "cache_tokens": 32}
 

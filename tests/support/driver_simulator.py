@@ -5,10 +5,12 @@ Commands and reports are delayed, and those under way are lost with the group.
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
 
-from shardstep import Sampling
+from shardstep import Overloaded, Sampling
 from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.api.handle import Handle
+from shardstep.cluster.requests.entry import Decoding
 from shardstep.cluster.requests.ledger import Ledger
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.limits import CacheShape, Limits
@@ -20,22 +22,32 @@ def decode(token_ids):
     return "".join("abcdefg"[token_id] for token_id in token_ids)
 
 
+DECODING = Decoding(decode)
+DECODING_STEPS = "every token but the first of a group"
+
+
 class Crash(Exception):
     pass
 
 
 class FakeGroup:
-    """`poisons` maps the seed of a request to the position at which it crashes a step."""
+    """`poisons` maps the seed of a request to the position at which it crashes a step, or to `DECODING_STEPS`."""
 
     def __init__(self, limits, shape, overlaps, poisons):
         self.rank, self.commands, self.reports = FakeRank(limits, shape, overlaps), deque(), deque()
+        self.decodable = set()
         execute, scheduler = self.rank.runner.execute, self.rank.scheduler
 
         def risky_execute(plan):
             self.reports.append(Report(scheduler.take_started(), [], [], scheduler.load))
             for segment in plan.segments:
-                if poisons.get(segment.rule.seed) in range(segment.start, segment.start + len(segment.token_ids)):
+                poison = poisons.get(segment.rule.seed)
+                if poison in range(segment.start, segment.start + len(segment.token_ids)):
                     raise Crash
+                if poison == DECODING_STEPS and (segment.sequence_id, segment.start) in self.decodable:
+                    raise Crash
+                if segment.samples:
+                    self.decodable.add((segment.sequence_id, segment.start + len(segment.token_ids)))
             return execute(plan)
 
         self.rank.runner.execute = risky_execute
@@ -76,7 +88,8 @@ class _Scenario:
         self.make_group = lambda: FakeGroup(limits, shape, overlaps, self.poisons)
         self.replicas = [_Replica(index) for index in range(rng.choice([1, 1, 2, 3]))]
         self.kills_in_a_row = 0
-        self.ledger = Ledger([replica.send for replica in self.replicas], decode, 1000)
+        self.owners, self.max_queue = rng.choice([[""], ["a", "b"]]), rng.choice([2, 1000])
+        self.ledger = Ledger([replica.send for replica in self.replicas], DECODING, self.max_queue)
         self.start(self.replicas[0], None)
 
     def run(self):
@@ -85,9 +98,9 @@ class _Scenario:
             if len(self.requests) < num_requests and rng.random() < 0.2:
                 self.submit()
             if self.requests and rng.random() < 0.01:
-                handle = rng.choice(self.requests)[0]
+                handle, admit, _ = rng.choice(self.requests)
                 self.cancelled |= set() if handle.done() else {handle}
-                self.ledger.cancel(handle, 0)
+                self.ledger.cancel(handle, 0, admit.owner)
             self.now += 1
             self.ledger.expire(self.now)
             for replica in self.replicas:
@@ -110,12 +123,23 @@ class _Scenario:
         hold = rng.choice([None, None, 5.0])
         admit = Admit(0, prompt, len(prompt), len(prompt) + rng.randint(1, 10), rule, rng.choice([1, 3]), 0, bool(hold))
         if rng.random() < 0.1:
-            self.poisons[seed] = rng.randrange(len(prompt) - 1, admit.max_length)
+            self.poisons[seed] = rng.choice([rng.randrange(len(prompt) - 1, admit.max_length), DECODING_STEPS])
         sampling = Sampling(stop=stop, prompt_logprobs=0 if is_scored else None)
         request = check_request(prompt, sampling, None, 0, rng.choice([None] * 7 + [60]), hold)
+        owner = rng.choice(self.owners)
+        request, admit = replace(request, owner=owner), admit._replace(owner=owner)
         handle = Handle(request.request_id, sampling, admit.num_choices, lambda: None)
+        waiting = Counter(entry.key[0] for entry in self.ledger._entries.values() if not entry.has_started)
+        try:
+            self.ledger.open(request, admit, handle, self.now)
+        except Overloaded:
+            assert waiting.total() >= self.max_queue, "refused with room in the queue"
+            assert waiting[owner] >= self.max_queue / len(self.owners), "refused within its share"
+            self.poisons.pop(seed, None)
+            self.reached["refused"] += 1
+            return
+        assert waiting[owner] < self.max_queue and waiting.total() < 2 * self.max_queue, "the queue is over its bound"
         self.requests.append((handle, admit, stop or ()))
-        self.ledger.open(request, admit, handle, self.now)
 
     def start(self, replica, probe_length):
         replica.group = self.make_group()
@@ -183,3 +207,4 @@ class _Scenario:
                 replica.group.step(999)
                 self.deliver(replica, 999)
         assert self.ledger.load.pages_in_use == 0, "leaked pages"
+        assert self.ledger._quota._waiting.total == self.ledger._quota._bytes.total == 0, "leaked quota"

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import Admit, Cancel, Sample, SamplingRule
+from shardstep.engine.core.messages import NO_TOKEN, Admit, Cancel, Sample, SamplingRule
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.core.tables import NO_PAGE
 
@@ -48,8 +48,10 @@ class FakeRunner:
     def __init__(self, shape):
         self.shape = shape
         self.pages, self.swapped, self.last = defaultdict(dict), {}, []
+        self.num_steps = self.num_put_off = 0
 
     def execute(self, plan):
+        self.num_steps += 1
         for source, destination in plan.swaps_out:
             assert destination < self.shape.num_swap_pages
             self.swapped[destination] = dict(self.pages[source])
@@ -61,7 +63,10 @@ class FakeRunner:
                 state = self.compute(segment, position, self.last[~token].token_id if token < 0 else token, written)
                 if position in segment.scored:
                     samples.append(Sample(segment.history.token_ids[position + 1], state))
-            if segment.samples:
+            if segment.samples and segment.rule.runs_on_host and mix(self.num_steps, segment.sequence_id) % 3 == 0:
+                samples.append(Sample(NO_TOKEN))  # Rank 0 has put the row off.
+                self.num_put_off += 1
+            elif segment.samples:
                 samples.append(Sample(pick(state, segment.rule, position + 1)))
         for source, destination in plan.copies:
             self.pages[destination] = dict(self.pages[source])
@@ -120,7 +125,7 @@ def _simulate(rng):
     windows = rng.choice([(None,), (None,), (5,), (None, 3), (8, 8, None), (1, 6)])
     shape = CacheShape(rng.choice([1, 2, 4]), windows, rng.randint(6, 14) * len(windows), rng.choice([0, 0, 8, 200]))
     policy, margin = rng.choice(["fifo", "prefill_first"]), rng.choice([0, 0.2])
-    limits = Limits(rng.choice([1, 3, 8, 64]), rng.randint(1, 8), rng.random() < 0.85, policy, margin)
+    limits = Limits(rng.choice([1, 3, 8, 64]), rng.choice([*range(1, 9), 16]), rng.random() < 0.85, policy, margin)
     overlaps = rng.random() < 0.5
     ranks = [FakeRank(limits, shape, overlaps) for _ in range(2)]
     admits, script = _random_script(rng, shape.max_length(40))
@@ -145,12 +150,13 @@ def _simulate(rng):
     ranks[0].step(everything)
     assert ranks[0].step().load.pages_in_use == 0, "leaked pages"
     assert ranks[0].scheduler._tables.swap_pool.num_in_use == 0, "leaked swap pages"
-    return trace.reached
+    return trace.reached + Counter(put_off=ranks[0].runner.num_put_off)
 
 
 def _random_script(rng, max_length):
     stems = [[rng.randrange(VOCABULARY) for _ in range(max_length)] for _ in range(2)]
     admits, script, next_id = [], defaultdict(list), 0
+    owners = rng.choice([[""], ["a", "b", "c"]])
     for _ in range(rng.randint(4, 14)):
         length = rng.randint(1, max_length - 1)
         prompt = rng.choice(stems)[: rng.choice([length, rng.randint(0, length)])]
@@ -161,8 +167,9 @@ def _random_script(rng, max_length):
             num_prompt_alternatives=rng.choice([-1, -1, -1, 0]),
             processors=rng.choice([(), (), (), (("needs its last token", ""),)]),
         )
-        limit, choices = rng.randint(length + 1, max_length), rng.choice([1, 1, 3])
-        admits.append(Admit(next_id, prompt, length, limit, rule, choices, rng.randint(0, 2), rng.random() < 0.2))
+        limit, choices = rng.randint(length + 1, max_length), rng.choice([1, 1, 3, 6])
+        priority, holds = rng.randint(0, 2), rng.random() < 0.2
+        admits.append(Admit(next_id, prompt, length, limit, rule, choices, priority, holds, rng.choice(owners)))
         arrival = rng.choice([0, rng.randrange(40)])
         script[arrival].append(admits[-1])
         for sequence_id in range(next_id, next_id + choices):

@@ -105,7 +105,7 @@ def command_for(folder, prompt="abc", **fields):
 
 def test_without_stated_defaults_a_request_samples_plainly_up_to_the_context(tiny):
     command = command_for(tiny("llama"))
-    assert (command.rule[:4], command.max_length, command.rule.stop_token_ids) == ((1.0, 0, 1.0, 0.0), 256, [EOS])
+    assert (command.rule[:4], command.max_length, list(command.rule.stop_token_ids)) == ((1.0, 0, 1.0, 0.0), 256, [EOS])
 
 
 def test_unset_fields_take_what_the_generation_config_states(changed):
@@ -113,8 +113,8 @@ def test_unset_fields_take_what_the_generation_config_states(changed):
     folder = changed(file="generation_config.json", do_sample=True, eos_token_id=[EOS, 5], **stated)
     command = command_for(folder, top_k=0, stop_token_ids=[9])
     assert (command.rule[:3], command.rule.repetition_penalty, command.max_length) == ((0.6, 0, 0.9), 1.1, 3 + 7)
-    assert command.rule.stop_token_ids == [5, 9, EOS]
-    assert command_for(folder, ignore_eos=True, stop_token_ids=[9]).rule.stop_token_ids == [9]
+    assert list(command.rule.stop_token_ids) == [5, 9, EOS]
+    assert list(command_for(folder, ignore_eos=True, stop_token_ids=[9]).rule.stop_token_ids) == [9]
     assert command_for(folder, do_sample=False).rule.temperature == 0
 
 
@@ -131,7 +131,7 @@ def test_a_model_may_switch_its_filters_off_in_other_engines_ways(changed):
 def test_numbers_from_arrays_and_data_frames_are_taken_for_what_they_are(tiny):
     fields = {"max_tokens": 4.0, "temperature": numpy.float32(0.5), "ignore_eos": numpy.True_, "stop_token_ids": {7}}
     command = command_for(tiny("llama"), **fields)
-    assert (command.max_length, command.rule.temperature, command.rule.stop_token_ids) == (7, 0.5, [7])
+    assert (command.max_length, command.rule.temperature, list(command.rule.stop_token_ids)) == (7, 0.5, [7])
 
 
 def test_a_stated_default_that_we_lack_is_warned_of_by_name(changed, caplog):
@@ -189,7 +189,7 @@ def test_every_end_id_that_the_files_state_counts(folder, edits, ids):
     for name, value in edits.items():
         edit_json(folder / name, eos_token_id=value)
     assert resolve_model(str(folder), Options()).defaults.eos_token_ids == ids
-    assert command_for(str(folder)).rule.stop_token_ids == sorted(ids)
+    assert list(command_for(str(folder)).rule.stop_token_ids) == sorted(ids)
 
 
 def test_both_of_a_tokenisers_files_may_state_an_end_token(folder):

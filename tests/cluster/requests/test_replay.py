@@ -13,7 +13,7 @@ from shardstep.cluster.requests.ledger import Ledger
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, SamplingRule
-from support.driver_simulator import decode, simulate_driver
+from support.driver_simulator import DECODING, DECODING_STEPS, Crash, FakeGroup, simulate_driver
 from support.simulator import FakeRank
 
 SEEDS = range(600)
@@ -21,15 +21,15 @@ SEEDS = range(600)
 
 def test_random_failures_change_no_output_and_blame_no_innocent():
     reached = sum(map(simulate_driver, SEEDS), Counter())
-    assert min(reached[path] for path in ("kills", "traced", "whole")) > 100 and reached["stranded"] > 50
+    assert min(reached[path] for path in ("kills", "traced", "whole", "refused")) > 100 and reached["stranded"] > 50
 
 
 def resume_from_the_prompt(_):
-    return lambda self: [self.command]
+    return lambda self: self.command
 
 
-def resume_as_choice_0(original):
-    return lambda self: [admit._replace(rule=admit.rule._replace(choice=0)) for admit in original(self)]
+def resume_as_another_choice(original):
+    return lambda self: (admit := original(self))._replace(rule=admit.rule._replace(choice=bool(admit.resumed)))
 
 
 def end_with_the_trial(original):
@@ -40,7 +40,7 @@ def end_with_the_trial(original):
     ("owner", "method", "plant"),
     [
         (Entry, "resume", resume_from_the_prompt),
-        (Entry, "resume", resume_as_choice_0),
+        (Entry, "resume", resume_as_another_choice),
         (Dispatch, "receive", end_with_the_trial),
     ],
 )
@@ -82,7 +82,7 @@ class Bench:
 
     def __init__(self, max_queue=9):
         self.commands = []
-        self.ledger = Ledger([self.commands.append], decode, max_queue)
+        self.ledger = Ledger([self.commands.append], DECODING, max_queue)
         self.renew()
         self.ledger.resume(0, 0, None)
         for _ in range(2):
@@ -121,3 +121,29 @@ def test_requests_that_a_failure_has_paused_do_not_fill_the_queue():
     bench.submit()
     with pytest.raises(Overloaded):
         bench.submit()
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("num_choices", [1, 3])
+def test_a_request_that_crashes_only_in_decoding_fails_alone_within_a_few_restarts(overlaps, num_choices):
+    groups, handles = [], []
+    ledger = Ledger([lambda command: groups[-1].commands.append(command)], DECODING, 9)
+    for seed in range(3):
+        request = check_request([1], Sampling(), None, 0, None, None)
+        handles.append(Handle(request.request_id, request.sampling, num_choices, lambda: None))
+        ledger.open(request, Admit(0, [1], 1, 101, SamplingRule(seed=seed), num_choices), handles[-1], 0)
+    while not ledger.is_empty:
+        groups.append(FakeGroup(Limits(64, 16), CacheShape(4, (None,), 999), overlaps, {1: DECODING_STEPS}))
+        ledger.resume(0, 0, 3 if groups[1:] else None)
+        has_crashed = False
+        while not (has_crashed or ledger.is_empty):
+            try:
+                groups[-1].step(99)
+            except Crash:
+                has_crashed = True
+            while groups[-1].reports:
+                ledger.record(0, groups[-1].reports.popleft(), 0)
+        if has_crashed:
+            ledger.interrupt(0, "Crash.", 0)
+    assert [handle.result(0).choices[0].finish_reason for handle in handles] == ["length", "error", "length"]
+    assert len(groups) - 1 == 4

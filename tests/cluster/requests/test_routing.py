@@ -6,7 +6,7 @@ from shardstep.cluster.api.handle import Handle
 from shardstep.cluster.requests.ledger import Ledger
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, SamplingRule
-from support.driver_simulator import FakeGroup, decode
+from support.driver_simulator import DECODING, FakeGroup
 
 A, B = [1] * 64, [2] * 64
 
@@ -15,7 +15,7 @@ class Fleet:
     def __init__(self, ready=(0, 1), max_batch_requests=64):
         shape = CacheShape(4, (None,), 9999)
         self.groups = [FakeGroup(Limits(512, max_batch_requests), shape, False, {}) for _ in range(2)]
-        self.ledger = Ledger([group.commands.append for group in self.groups], decode, 999)
+        self.ledger = Ledger([group.commands.append for group in self.groups], DECODING, 999)
         for index in ready:
             self.ledger.resume(index, 4096, None)
 

@@ -5,11 +5,15 @@ import tokenizers
 import transformers
 from tokenizers import decoders, normalizers, processors
 
-from shardstep import InvalidRequest
-from shardstep.cluster.api.checks import Chat
+from shardstep import InvalidRequest, Sampling
+from shardstep.cluster.api.checks import Chat, check_request
+from shardstep.cluster.api.handle import Feed, Handle
+from shardstep.cluster.requests.entry import Decoding, Entry
+from shardstep.cluster.requests.meter import Meter
 from shardstep.cluster.text.detokenizer import Detokenizer
-from shardstep.cluster.text.stops import StopFinder
+from shardstep.cluster.text.stops import StopFinder, Stops
 from shardstep.cluster.text.tokenizer import Tokenizer
+from shardstep.engine.core.messages import Admit, Output, Sample, SamplingRule
 from support.models import GPT2, byte_tokenizer
 
 TEXT = "the cat  sat, 世界的猫 🎉🎉 naïve the\nend 界"
@@ -101,10 +105,49 @@ def test_stop_strings_are_found_however_the_text_is_cut():
     rng = random.Random(0)
     for _ in range(2000):
         stops = ["".join(rng.choices("ab", k=rng.randint(2, 5))) for _ in range(2)]
-        finder, given, seen, has_stopped = StopFinder(stops), "", "", False
+        finder, given, seen, has_stopped = StopFinder(Stops(stops, {})), "", "", False
         while not has_stopped and len(seen) < 12:
             piece = "".join(rng.choices("abc", k=rng.randint(0, 3)))
-            text, has_stopped = finder.add(piece)
+            text, has_stopped = finder.add(0, piece)
             given, seen = given + text, seen + piece
             assert has_stopped == any(stop in seen for stop in stops)
         assert given + finder.flush() == seen[: min((seen.find(stop) for stop in stops if stop in seen), default=None)]
+
+
+def answer(tokenizer, prompt, output, **fields):
+    """The choice that a request gets if the ranks report those tokens."""
+    request = check_request(prompt, Sampling(**fields), None, 0, None, None)
+    handle, token_ids = Handle("a", request.sampling, 1, lambda: None), tokenizer.encode(request.prompt)
+    decoding = Decoding(tokenizer.decode, tokenizer.special_names)
+    entry = Entry(request, Admit(0, token_ids, len(token_ids), 999, SamplingRule()), Feed(handle), decoding, Meter(), 0)
+    for number, token_id in enumerate(output, 1):
+        if entry.add(Output(0, Sample(token_id), "length" if number == len(output) else None), 0):
+            return handle.result(0).choices[0]
+
+
+def test_a_reply_has_the_text_that_transformers_decodes_and_a_completion_keeps_its_space():
+    tokenizer = Tokenizer(reference := sentencepiece_style())
+    for text in ("the cat", " the", "世界 the"):
+        output = tokenizer.encode(text)[1:]
+        assert answer(tokenizer, [{"role": "user", "content": "the"}], output).text == reference.decode(output) == text
+        assert answer(tokenizer, "the", output).text == f" {text}"
+
+
+@pytest.mark.parametrize(
+    ("stop", "min_tokens", "text", "num_tokens"),
+    [
+        ("<|im_start|>", 0, "a\n", 3),
+        ("<|im_start|>", 4, "a\nbc\n", 8),
+        ("\n<|im_start|>user", 0, "a\nbc", 12),
+        ("<|im_start|>x", 0, "a\nbc\nuser<|im_start|>!", None),
+        ("<|im_start|>!", 0, "a\nbc\nuser", 25),
+        ("<eos>c", 0, "a\nb", 6),
+        ("bc", 0, "a\n", 6),
+    ],
+)
+def test_a_stop_string_may_name_special_tokens_which_never_show_in_the_text(stop, min_tokens, text, num_tokens):
+    (reference := byte_tokenizer()).add_special_tokens({"additional_special_tokens": ["<|im_start|>"]})
+    output = reference.encode("a\n<|im_start|>b<eos>c\n<|im_start|>user<") + reference.encode("|im_start|>!")
+    choice = answer(Tokenizer(reference), "a", output, stop=stop, min_tokens=min_tokens)
+    assert (choice.text, choice.token_ids) == (text, output[:num_tokens])
+    assert choice.finish_reason == ("stop" if num_tokens else "length")

@@ -51,14 +51,6 @@ def test_a_batch_has_no_more_requests_than_the_cap():
     assert list(batch(rank)) == [0, 1]
 
 
-def test_a_step_admits_only_as_many_grammars_as_are_quick_to_compile():
-    rank, costs = make_rank(), [("a", 0.2), ("a", 0.2), ("", 0), ("b", 0.02), ("c", 0.02), ("d", 0.02)]
-    commands = [
-        admit(i, 2, new=9)._replace(rule=SamplingRule(grammar=g, grammar_seconds=s)) for i, (g, s) in enumerate(costs)
-    ]
-    assert [len(rank.step(new).started) for new in (commands, [], [])] == [3, 2, 1]
-
-
 @pytest.mark.parametrize(("margin", "admitted"), [(0.0, [0, 1]), (0.3, [0])])
 def test_a_newcomer_leaves_the_margin_free(margin, admitted):
     rank = make_rank(pages=10, admission_margin=margin)

@@ -15,7 +15,7 @@ SEEDS = range(400)
 
 def test_random_scenarios_give_the_outputs_of_solo_runs():
     reached = sum(map(simulate, SEEDS), Counter())
-    assert min(reached[path] for path in ("hits", "preemptions", "swaps", "copies", "fed_forward")) > 100
+    assert min(reached[path] for path in ("hits", "preemptions", "swaps", "copies", "fed_forward", "put_off")) > 100
 
 
 def fork_without_copying(original):
@@ -34,6 +34,15 @@ def release_all_but_one(original):
     return lambda self, pages: original(self, pages[:-1] if len(pages) == 3 else pages)
 
 
+def publish_a_page_that_is_written_again(original):
+    def grow(self, sequence):
+        runs_on_host, sequence.runs_on_host = sequence.runs_on_host, False
+        original(self, sequence)
+        sequence.runs_on_host = runs_on_host
+
+    return grow
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "plant"),
     [
@@ -41,6 +50,7 @@ def release_all_but_one(original):
         (History, "prefix_hash", hash_without_the_prefix),
         (CacheShape, "reach", reach_one_page_short),
         (PagePool, "release", release_all_but_one),
+        (PageTables, "grow", publish_a_page_that_is_written_again),
     ],
 )
 def test_the_simulator_catches_a_planted_bug_and_names_the_seed(monkeypatch, owner, method, plant):

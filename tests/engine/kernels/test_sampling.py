@@ -10,7 +10,7 @@ import transformers
 from shardstep.engine.collectives.interface import Solo
 from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import NO_TOKEN, SamplingRule, Segment
+from shardstep.engine.core.messages import NO_TOKEN, RequestTag, SamplingRule, Segment
 from shardstep.engine.inputs import Inputs
 from shardstep.engine.sampler import Query, Sampler, read_samples
 from support.gpu import HAS_GPU
@@ -27,7 +27,9 @@ PROMPT, OUTPUT = [ORDER[0], ORDER[60]], [ORDER[1], ORDER[2], ORDER[2]]
 
 def sample(backend, logits, rules, given_id=None):
     history, last = History(PROMPT + OUTPUT, len(PROMPT)), array("i", OUTPUT[-1:])
-    segments = [Segment(0, len(history.token_ids) - 1, last, [], rule, range(0), True, history) for rule in rules]
+    segments = [
+        Segment(0, len(history.token_ids) - 1, last, [], rule, range(0), True, history, RequestTag()) for rule in rules
+    ]
     kernels, count = make_kernels(backend, "float32"), len(rules)
     inputs = Inputs(Limits(count, 1), CacheShape(1, (None,), 1), 1, count, kernels.device)
     sampler = Sampler(
@@ -60,7 +62,8 @@ def presence_and_frequency(_, scores):
         ),
         (
             {
-                "logit_bias": [(ORDER[60], 9.0)],
+                "bias_ids": [ORDER[60]],
+                "bias_values": [9.0],
                 "repetition_penalty": 1.6,
                 "temperature": 1.5,
                 "top_k": 20,
@@ -111,7 +114,13 @@ def test_rules_mixed_in_a_batch_give_what_each_gives_alone(backend):
     rules = [
         SamplingRule(temperature=float(seed % 3), seed=seed, num_alternatives=seed % 4 - 1, **extra)
         for seed, extra in enumerate(
-            [{}, {"top_p": 0.5}, {"repetition_penalty": 5.0}, {"logit_bias": [(3, 20.0)]}, {"frequency_penalty": 3.0}]
+            [
+                {},
+                {"top_p": 0.5},
+                {"repetition_penalty": 5.0},
+                {"bias_ids": [3], "bias_values": [20.0]},
+                {"frequency_penalty": 3.0},
+            ]
             * 3
         )
     ]
@@ -120,7 +129,9 @@ def test_rules_mixed_in_a_batch_give_what_each_gives_alone(backend):
 
 @every_backend
 def test_logprobs_are_the_models_own_whatever_the_rule(backend):
-    rule = SamplingRule(temperature=0.3, logit_bias=[(ORDER[40], 50.0)], num_alternatives=3, num_prompt_alternatives=0)
+    rule = SamplingRule(
+        temperature=0.3, bias_ids=[ORDER[40]], bias_values=[50.0], num_alternatives=3, num_prompt_alternatives=0
+    )
     (sampled,), (scored,) = sample(backend, LOGITS, [rule]), sample(backend, LOGITS, [rule], given_id=5)
     logprobs = LOGITS.log_softmax(0).tolist()
     assert sampled[:2] == (ORDER[40], pytest.approx(logprobs[ORDER[40]], abs=1e-5))

@@ -47,6 +47,12 @@ struct Candidates {
 
 float kth_largest(const float *values, long count, long k) {
     static thread_local Scratch scratch;
+    if (k > 256) {  // A heap of k values takes several times as long as the rest of the row when k is large.
+        float *all = scratch.floats(count);
+        std::copy_n(values, count, all);
+        std::nth_element(all, all + k - 1, all + count, std::greater<float>());
+        return all[k - 1];
+    }
     float *largest = scratch.floats(k);
     std::partial_sort_copy(values, values + count, largest, largest + k, std::greater<float>());
     return largest[k - 1];
