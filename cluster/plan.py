@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.resolve import Model, resolve_model
-from shardstep.cluster.options import Options
 from shardstep.cluster.startup import cache_budget, check_options
-from shardstep.engine.budget import RANK_OVERHEAD_BYTES, check_weights_fit, count_pages, count_swap_pages
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import EngineError
-from shardstep.engine.host import free_memory
-from shardstep.engine.model.groups import LayerGroups, group_layers
 from shardstep.engine.model.rehearsal import rehearse_load
-from shardstep.engine.model.sharding import Sharding
-from shardstep.engine.model.spec import DType, ModelSpec, dtype_bytes
+from shardstep.engine.spec.layer_groups import LayerGroups, group_layers
+from shardstep.engine.spec.memory import RANK_OVERHEAD_BYTES, check_weights_fit, count_pages, count_swap_pages
+from shardstep.engine.spec.model import DType, ModelSpec, dtype_bytes
+from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.system.host import free_memory
 
 _PAGE_SIZE = 16
 _GPU_STEP_BYTES = 2 << 30  # A pool measures this: CUDA's context, a step's buffers, the graphs and a reserve.

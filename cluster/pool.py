@@ -13,12 +13,12 @@ from shardstep.cluster.api.checks import Prompt, Request, check_prompt
 from shardstep.cluster.api.errors import Unavailable, as_unavailable
 from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle, waitable
+from shardstep.cluster.api.options import resolve_options
 from shardstep.cluster.api.results import State, Status
-from shardstep.cluster.fleet import Fleet
-from shardstep.cluster.options import resolve_options
-from shardstep.cluster.phases import Phases
-from shardstep.cluster.requests.entry import Decoding
+from shardstep.cluster.replicas.fleet import Fleet
+from shardstep.cluster.replicas.phases import Phases
 from shardstep.cluster.requests.ledger import Ledger
+from shardstep.cluster.requests.open_request import Decoding
 from shardstep.cluster.startup import make_admission, prepare
 from shardstep.worker.wire import Stop
 
@@ -46,9 +46,9 @@ class Pool(Frontend):
         self._pid = os.getpid()
         self._phases = Phases()
         with ExitStack() as cleanup:
-            loaded, self._blueprint = prepare(resolved, cleanup, self._phases)
+            loaded, self._layout = prepare(resolved, cleanup, self._phases)
             self._model_name, self._tokenizer = loaded.files.name, loaded.tokenizer
-            self._fleet = Fleet(self._blueprint, resolved.max_restarts, self)
+            self._fleet = Fleet(self._layout, resolved.max_restarts, self)
             decoding = Decoding(self._tokenizer.decode, self._tokenizer.special_names)
             self._ledger = Ledger(self._fleet.sends, decoding, resolved.max_queue)
             cleanup.callback(self._fleet.join)  # Ray must outlive the threads that wait on it.
@@ -56,7 +56,7 @@ class Pool(Frontend):
             self._fleet.launch()
             self._await_first_replica()
             self._phases.end_with(self._fleet.shown[0].phases)
-            self._admission = make_admission(loaded, self._blueprint, resolved)
+            self._admission = make_admission(loaded, self._layout, resolved)
             self._spawn(self._keep_time)
             self._cleanup = cleanup.pop_all()
         logger.debug("The pool started in %s.", self._phases)
@@ -77,7 +77,7 @@ class Pool(Frontend):
                 preemptions=load.preemptions,
                 swaps=load.swaps,
                 restarts=fleet.num_restarts,
-                exact=self._blueprint.is_exact,
+                exact=self._layout.is_exact,
                 workers=[worker for replica in fleet.shown for worker in replica.workers],
             )
 

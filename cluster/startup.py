@@ -1,25 +1,25 @@
-"""Starting a pool: from its options to the blueprint of its groups."""
+"""Starting a pool: from its options to the layout of its groups."""
 
 import logging
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from shardstep.cluster.admission.admitter import Admitter
+from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
-from shardstep.cluster.options import Options
-from shardstep.cluster.phases import Phases
-from shardstep.cluster.placement.blueprint import Blueprint
-from shardstep.cluster.placement.demand import Demand, choose_cpus_per_rank
-from shardstep.cluster.placement.devices import takes_gpus
-from shardstep.cluster.placement.runtime import Runtime
-from shardstep.cluster.requests.admission import Admission
-from shardstep.cluster.requests.structure import Structure
-from shardstep.engine.budget import CacheBudget, check_weights_fit
+from shardstep.cluster.api.options import Options
+from shardstep.cluster.launch.ray.demand import Demand, choose_cpus_per_rank
+from shardstep.cluster.launch.ray.devices import takes_gpus
+from shardstep.cluster.launch.ray.runtime import Runtime
+from shardstep.cluster.replicas.layout import PoolLayout
+from shardstep.cluster.replicas.phases import Phases
 from shardstep.engine.core.limits import Limits
 from shardstep.engine.errors import EngineError
-from shardstep.engine.host import free_memory
-from shardstep.engine.model.sharding import Sharding
-from shardstep.engine.model.spec import ModelSpec
-from shardstep.engine.processors import import_processor
+from shardstep.engine.sampling.processors import import_processor
+from shardstep.engine.spec.memory import CacheBudget, check_weights_fit
+from shardstep.engine.spec.model import ModelSpec
+from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.system.host import free_memory
 from shardstep.worker.config import GroupConfig, Ready
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Model, Blueprint]":
+def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Model, PoolLayout]":
     """All that is begun is put on `cleanup`, also if a later part fails."""
     if options.model is None:
         raise InvalidOption("No model is given. Name one on the Hugging Face hub, or a folder.")
@@ -52,28 +52,28 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Mode
     phases.end("fetch")
     config = group_config(model, options, demand.on_gpus)
     pinned = PinnedModel(model.files, ranks_read_config=not isinstance(model.spec, ModelSpec))
-    return model, Blueprint(runtime, config, pinned, demand, model.max_context, options.placement_timeout)
+    return model, PoolLayout(runtime, config, pinned, demand, model.max_context, options.placement_timeout)
 
 
-def make_admission(model: "Model", blueprint: Blueprint, options: Options) -> Admission:
+def make_admission(model: "Model", layout: PoolLayout, options: Options) -> Admitter:
     """Once the first group has loaded."""
-    _log_backends(blueprint.first, options)
-    max_cached = blueprint.max_cached
+    _log_backends(layout.first, options)
+    max_cached = layout.max_cached
     if max_cached < model.max_context and options.cache_tokens is None:
         logger.warning("The cache holds %d tokens, less than the context of %d.", max_cached, model.max_context)
-    return Admission(
+    return Admitter(
         model.tokenizer,
         model.defaults,
         model.spec.vocab_size,
         model.max_context,
         max_cached,
         options.logits_processors,
-        Structure(model.vocabulary),
+        GrammarCompiler(model.vocabulary),
     )
 
 
 def _size_up(options: Options, is_embedded: bool) -> Demand:
-    from shardstep.cluster.placement.reservation import free_resources
+    from shardstep.cluster.launch.ray.reservation import free_resources
 
     on_gpus, cpus = takes_gpus(options.device, options.tp, options.replicas, is_embedded), options.cpus_per_rank
     if cpus is None and not (on_gpus or is_embedded):

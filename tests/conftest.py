@@ -31,7 +31,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ray_runtime():
     """Keeps one embedded Ray for all the pools of this process."""
-    from shardstep.cluster.placement.runtime import Runtime
+    from shardstep.cluster.launch.ray.runtime import Runtime
 
     runtime = Runtime.acquire(None)
     runtime.connect()

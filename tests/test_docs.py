@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import shardstep
+from shardstep.cluster.api.options import OPTIONS, resolve_options
 from shardstep.cluster.cli import main as cli
 from shardstep.cluster.cli import serving as serve_command
-from shardstep.cluster.options import OPTIONS, resolve_options
 from support.pools import program, serving
 from support.surface import metric_names
 
@@ -29,8 +29,8 @@ def test_the_examples_run(page, pool, service, tiny, tmp_path, monkeypatch):
         resolve_options({"model": model, **options})
         return nullcontext(pool)
 
-    def serve_briefly(options, doors, drain_timeout):
-        with serving(pool, tls=doors.tls, keys=doors.keys):
+    def serve_briefly(options, listen_config, drain_timeout):
+        with serving(pool, tls=listen_config.tls, keys=listen_config.keys):
             pass
 
     monkeypatch.setattr(shardstep, "Pool", open_pool, raising=False)

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.flash.versions import FASTEST_FIRST, FLASH_2, FlashVersion, Needs
 from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.kernels.plain.kernels import PlainKernels
-from shardstep.engine.model.spec import ModelSpec
+from shardstep.engine.spec.model import ModelSpec
+from shardstep.engine.system.device import CPU
 from shardstep.worker.config import GroupConfig
 
 _FLASH = {version.name: version for version in FASTEST_FIRST}

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shardstep.engine.budget import CacheBudget
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.grammars import Vocabulary
-from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec
+from shardstep.engine.sampling.grammars import Vocabulary
+from shardstep.engine.spec.memory import CacheBudget
+from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec
 
 Attention = Literal["auto", "native", "triton", "flash_attention_2", "flash_attention_3", "sdpa", "eager"]
 
@@ -15,7 +15,7 @@ Attention = Literal["auto", "native", "triton", "flash_attention_2", "flash_atte
 class GroupConfig:
     """The same for every rank of a group."""
 
-    spec: ModelSpec | ForeignSpec
+    spec: ModelSpec | FallbackSpec
     weight_paths: tuple[str, ...]
     dtype: DType
     tp: int
@@ -42,7 +42,7 @@ class GroupConfig:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankPlacement:
     """Where one rank runs."""
 
     rank: int

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple, cast
 
-from shardstep.engine import progress
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.messages import Command
 from shardstep.engine.errors import EngineError
+from shardstep.engine.system import progress
 from shardstep.worker.link import DriverLink
 from shardstep.worker.wire import Reader, Stop, pack_command
 

@@ -4,7 +4,7 @@ import os
 import socket
 from contextlib import suppress
 
-from shardstep.engine.host import usable_cores
+from shardstep.engine.system.host import usable_cores
 
 _CLAIM_NAME = "shardstep-core"
 _claims: list[socket.socket] = []

@@ -2,13 +2,13 @@
 
 import torch
 
-from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
-from shardstep.engine.host import free_memory
-from shardstep.worker.config import Seat
+from shardstep.engine.system.device import CPU
+from shardstep.engine.system.host import free_memory
+from shardstep.worker.config import RankPlacement
 
 
-def open_device(seat: Seat) -> torch.device:
+def open_device(seat: RankPlacement) -> torch.device:
     """Also makes it this thread's current one."""
     if seat.gpu is None:
         return CPU

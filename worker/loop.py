@@ -4,7 +4,7 @@ from collections import deque
 
 from shardstep.engine.core.messages import Plan, Report
 from shardstep.engine.core.scheduler import Scheduler
-from shardstep.engine.runner import Launched, Runner
+from shardstep.engine.step.runner import Launched, Runner
 from shardstep.worker.control import Control
 from shardstep.worker.link import DriverLink
 from shardstep.worker.wire import Stop

@@ -8,27 +8,27 @@ from typing import Any
 
 import torch
 
-from shardstep.engine.budget import check_weights_fit, count_pages, count_swap_pages
-from shardstep.engine.cache import PagedCache, PageLayout, lay_out_page
+from shardstep.engine.cache.paged import PagedCache, PageLayout, lay_out_page
 from shardstep.engine.collectives.interface import Collectives, Solo
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.core.scheduler import Scheduler
-from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
-from shardstep.engine.grammars import Grammars
-from shardstep.engine.graphs import Capture, CudaGraphs
-from shardstep.engine.host import return_freed_memory, usable_cores
+from shardstep.engine.kernels.graphs import Capture, CudaGraphs
 from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.decoder import Decoder
-from shardstep.engine.model.sharding import Sharding
-from shardstep.engine.model.spec import ForeignSpec, ModelSpec
-from shardstep.engine.model.stamps import unchanged
 from shardstep.engine.model.weights import WeightLoader
-from shardstep.engine.processors import import_processor
-from shardstep.engine.runner import Model, Pace, Runner
+from shardstep.engine.sampling.grammars import Grammars
+from shardstep.engine.sampling.processors import import_processor
+from shardstep.engine.spec.memory import check_weights_fit, count_pages, count_swap_pages
+from shardstep.engine.spec.model import FallbackSpec, ModelSpec
+from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.step.runner import Model, Runner, RunnerConfig
+from shardstep.engine.system.device import CPU
+from shardstep.engine.system.host import return_freed_memory, usable_cores
+from shardstep.engine.system.stamps import unchanged
 from shardstep.worker.backend import Backend, choose_backend
-from shardstep.worker.config import GroupConfig, Ready, Rendezvous, Seat
+from shardstep.worker.config import GroupConfig, RankPlacement, Ready, Rendezvous
 from shardstep.worker.control import Control
 from shardstep.worker.devices import free_bytes, open_device
 from shardstep.worker.link import DriverLink, accept_members
@@ -42,12 +42,12 @@ _GPU_RESERVE_BYTES = 512 << 20  # For what depends on the requests: penalised lo
 class Rank:
     """Call `open` on rank 0, then `load` on all ranks at once, then `run` on all."""
 
-    def __init__(self, config: GroupConfig, seat: Seat) -> None:
+    def __init__(self, config: GroupConfig, seat: RankPlacement) -> None:
         self._config = config
         self._seat = seat
         self._host: Host | None = None
         overlaps = seat.gpu is not None if config.overlap is None else config.overlap
-        self._pace = Pace(overlaps, config.collective_timeout)
+        self._pace = RunnerConfig(overlaps, config.collective_timeout)
 
     def open(self) -> Rendezvous:
         self._host = Host(self._seat.host)
@@ -114,7 +114,7 @@ class Rank:
         obstacles = {
             "the device is a CPU": self._device == CPU,
             f"{backend.name} attention reads its inputs on the host": not backend.can_be_captured,
-            "the model runs on transformers' own modules": isinstance(self._config.spec, ForeignSpec),
+            "the model runs on transformers' own modules": isinstance(self._config.spec, FallbackSpec),
             "ranks share a GPU": not self._group.can_be_captured,
         }
         obstacle = next((text for text, holds in obstacles.items() if holds), None)
@@ -124,11 +124,11 @@ class Rank:
 
     def _load_model(self, kernels: Kernels[Any]) -> Model:
         config = self._config
-        if isinstance(config.spec, ForeignSpec):
-            from shardstep.engine.foreign.check import load_foreign  # Imports transformers, which takes seconds.
+        if isinstance(config.spec, FallbackSpec):
+            from shardstep.engine.step.fallback_check import load_fallback  # Imports transformers, which takes seconds.
 
             checkpoint = Checkpoint(config.weight_paths, (), config.weight_index)
-            return load_foreign(config.spec, checkpoint, config.dtype, kernels, config.compile)
+            return load_fallback(config.spec, checkpoint, config.dtype, kernels, config.compile)
         sharding = Sharding(config.spec, config.tp)
         weights = WeightLoader(self.open_checkpoint(config.spec), sharding, self._seat.rank, kernels).load()
         return Decoder(weights, sharding, kernels, self._group, config.limits.max_batch_tokens)

@@ -10,10 +10,10 @@ import torch
 from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.collectives.segment import create_segment, open_segment
-from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
+from shardstep.engine.system.device import CPU
 from shardstep.worker.backend import load_native_library
-from shardstep.worker.config import GroupConfig, Rendezvous, Seat
+from shardstep.worker.config import GroupConfig, RankPlacement, Rendezvous
 from shardstep.worker.link import listen
 from shardstep.worker.store import StoreClient, serve_store
 
@@ -35,7 +35,7 @@ class Host:
 
 
 def join_group(
-    config: GroupConfig, seat: Seat, rendezvous: Rendezvous, host: Host | None, device: torch.device
+    config: GroupConfig, seat: RankPlacement, rendezvous: Rendezvous, host: Host | None, device: torch.device
 ) -> Collectives:
     """On CPUs, shared memory if every rank can use it. On GPUs, NCCL if each has its own. Otherwise gloo."""
     timeout = config.collective_timeout
@@ -57,7 +57,7 @@ def join_group(
         return group
 
 
-def _share_memory(config: GroupConfig, seat: Seat, rendezvous: Rendezvous) -> Collectives | None:
+def _share_memory(config: GroupConfig, seat: RankPlacement, rendezvous: Rendezvous) -> Collectives | None:
     from shardstep.engine.collectives.shared_memory import SharedMemory  # It needs cffi, which a GPU does not.
 
     try:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, Unavailable
+from shardstep.cluster.api.options import OPTIONS
 from shardstep.cluster.batch.inputs import read_input
 from shardstep.cluster.batch.lines import LineWriter, finish_reasons, is_line_of
 from shardstep.cluster.batch.locations import Location, check_target, explaining
@@ -23,7 +24,6 @@ from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.batch.spool import Spool
 from shardstep.cluster.batch.state import Journal, Manifest
 from shardstep.cluster.models.identity import JobModel
-from shardstep.cluster.options import OPTIONS
 
 if TYPE_CHECKING:
     from shardstep.cluster.pool import Pool
@@ -85,7 +85,7 @@ class _Job:
 
     def record_model(self, pool: "Pool") -> None:
         """The files may have changed since the job looked at them, so what counts is what the pool loaded."""
-        self._manifest.model = self._model.record(pool._blueprint.model.identity)
+        self._manifest.model = self._model.record(pool._layout.model.identity)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, describe
-from shardstep.cluster.placement.ray_internals import WORKING_DIR_COPY
+from shardstep.cluster.launch.ray.internals import WORKING_DIR_COPY
 
 _NOT_WRITTEN = (".csv", ".tsv", ".xlsx", ".arrow", ".feather", ".gz", ".zip", ".zst", ".bz2", ".xz")
 

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.batch.locations import Location
-from shardstep.cluster.placement.processes import Process
+from shardstep.cluster.launch.processes import Process
 
 logger = logging.getLogger(__name__)
 

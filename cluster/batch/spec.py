@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.api.sampling import Sampling
-from shardstep.cluster.options import Options
 
 
 @dataclass(frozen=True)

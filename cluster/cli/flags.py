@@ -14,10 +14,10 @@ import click
 
 from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
+from shardstep.cluster.api.options import DEFAULT_MODEL, OPTIONS, Options, read_text, resolve_options
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.batch.spec import InputFlags
 from shardstep.cluster.cli import logs
-from shardstep.cluster.options import DEFAULT_MODEL, OPTIONS, Options, read_text, resolve_options
 
 logger = logging.getLogger(__name__)
 Command = TypeVar("Command", bound=Callable[..., Any])

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.cli.flags import (
     FILE,
@@ -30,7 +31,6 @@ from shardstep.cluster.cli.flags import (
     sampling_flags,
 )
 from shardstep.cluster.cli.logs import start_logs
-from shardstep.cluster.options import Options
 
 if TYPE_CHECKING:
     from shardstep.cluster.api.frontend import Frontend
@@ -116,13 +116,13 @@ def serve(host: str, port: int, http_port: int | None, drain_timeout: float, **f
     if math.isnan(drain_timeout):
         raise InvalidOption("--drain-timeout must be a number.")
     from shardstep.cluster.cli.serving import serve_pool
-    from shardstep.cluster.serving.doors import Doors
-    from shardstep.cluster.serving.keys import Keys
-    from shardstep.cluster.serving.tls import Tls
+    from shardstep.cluster.serve.keys import Keys
+    from shardstep.cluster.serve.listen_config import ListenConfig
+    from shardstep.cluster.transport.tls import Tls
 
     tls = Tls.checked(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])
-    doors = Doors(host, port, http_port, tls, Keys.load(flags["api_keys_file"]))
-    serve_pool(vars(read_options(flags)), doors, drain_timeout)
+    listen_config = ListenConfig(host, port, http_port, tls, Keys.load(flags["api_keys_file"]))
+    serve_pool(vars(read_options(flags)), listen_config, drain_timeout)
 
 
 @commands.command()
@@ -199,7 +199,7 @@ def status(server: str, as_json: bool, watch: bool, **flags: Any) -> None:
     shardstep status --server 127.0.0.1:50052 --json
     """
     from shardstep.cluster.cli.status import print_status, watch_status
-    from shardstep.cluster.rpc.client import Client
+    from shardstep.cluster.client import Client
 
     with Client(server, **read_client_options(flags)) as client:
         watch_status(client, as_json) if watch else print_status(client.status(), as_json)
@@ -242,7 +242,7 @@ def bench(server: str | None, rates: list[float], as_json: bool, **flags: Any) -
 
 def _open(server: str | None, flags: dict[str, Any]) -> "Frontend":
     if server is not None:
-        from shardstep.cluster.rpc.client import Client
+        from shardstep.cluster.client import Client
 
         refuse_pool_flags(flags)
         return Client(server, **read_client_options(flags))

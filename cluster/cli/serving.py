@@ -13,16 +13,16 @@ import uvloop
 
 from shardstep.cluster.api.errors import ShardstepError, Unavailable
 from shardstep.cluster.pool import Pool
-from shardstep.cluster.serving.doors import Doors
-from shardstep.cluster.serving.server import Server, warm_up
-from shardstep.cluster.serving.tracing import choose_protocol
+from shardstep.cluster.serve.listen_config import ListenConfig
+from shardstep.cluster.serve.server import Server, warm_up
+from shardstep.cluster.serve.tracing import choose_protocol
 
 logger = logging.getLogger(__name__)
 
 
-def serve_pool(options: dict[str, Any], doors: Doors, drain_timeout: float) -> None:
+def serve_pool(options: dict[str, Any], listen_config: ListenConfig, drain_timeout: float) -> None:
     choose_protocol()
-    if warning := doors.check():
+    if warning := listen_config.check():
         logger.warning("%s", warning)
     # The pool comes first: it forks, and forking beside a live gRPC server can abort.
     with Pool(**options) as pool:
@@ -31,16 +31,16 @@ def serve_pool(options: dict[str, Any], doors: Doors, drain_timeout: float) -> N
         with suppress(ValueError, OSError):  # Each HTTP stream takes a descriptor, and the usual limit is 1,024.
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         gc.freeze()  # Else the collector walks all of transformers' objects now and then, and every stream waits.
-        signals = uvloop.run(_serve(pool, doors, drain_timeout))
+        signals = uvloop.run(_serve(pool, listen_config, drain_timeout))
         if pool.status().state == "failed":
             raise ShardstepError("The pool has failed, so the server has stopped.")
     if signal.SIGINT in signals:
         raise KeyboardInterrupt
 
 
-async def _serve(pool: Pool, doors: Doors, drain_timeout: float) -> list[signal.Signals]:
+async def _serve(pool: Pool, listen_config: ListenConfig, drain_timeout: float) -> list[signal.Signals]:
     """Returns the signals that stopped the server."""
-    server, signals = Server(pool, doors), list[signal.Signals]()
+    server, signals = Server(pool, listen_config), list[signal.Signals]()
 
     def stop(received: signal.Signals) -> None:
         signals.append(received)

@@ -8,8 +8,8 @@ from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.cluster.models.families import FAMILIES
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.rotary import merge_rope_scaling, stable_positions
-from shardstep.engine.foreign.decoder import outline_modules
-from shardstep.engine.model.spec import ForeignSpec, ModelSpec
+from shardstep.engine.model.fallback import outline_modules
+from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # The check at load sees only short prompts, and some of these take effect only after thousands of tokens.
@@ -24,7 +24,7 @@ _UNSUPPORTED = (
 )
 
 
-def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpec | ForeignSpec, Any]:
+def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpec | FallbackSpec, Any]:
     """The spec, and transformers' config."""
     stored = files.read_json("config.json")
     model_type = str(stored.get("model_type"))
@@ -76,7 +76,7 @@ def _checked(spec: ModelSpec, name: str) -> ModelSpec:
     return spec
 
 
-def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool, has_mended_rope: bool) -> ForeignSpec:
+def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool, has_mended_rope: bool) -> FallbackSpec:
     is_remote = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     text = config.get_text_config()
     # transformers has a causal class for BERT and its kin too, which attends both ways unless is_decoder is set.
@@ -95,7 +95,7 @@ def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool, has_mended
     model = outline_modules(config, trust_remote_code)
     _refuse_own_attention(model, files.name)
     sizes = text.vocab_size, stable_positions(text), model.num_parameters()
-    return ForeignSpec(str(files.folder), trust_remote_code, *sizes, text.rope_parameters if has_mended_rope else None)
+    return FallbackSpec(str(files.folder), trust_remote_code, *sizes, text.rope_parameters if has_mended_rope else None)
 
 
 def _refuse_own_attention(model: Any, name: str) -> None:

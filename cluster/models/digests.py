@@ -14,7 +14,7 @@ import xxhash
 
 from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.engine.errors import EngineError
-from shardstep.engine.model.stamps import read_stamp, unchanged
+from shardstep.engine.system.stamps import read_stamp, unchanged
 
 _HASHES: dict[str, Callable[[], Any]] = {"xxh3": xxhash.xxh3_128, "sha256": hashlib.sha256}
 _MIN_REMEMBERED_BYTES = 1 << 20

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.models.rotary import read_rotary, stable_positions
-from shardstep.engine.model.spec import Activation, ActivationKind, Experts, LayerSpec, ModelSpec, Names
+from shardstep.engine.spec.model import Activation, ActivationKind, Experts, LayerSpec, ModelSpec, Names
 
 Config = Any
 """A transformers config of the family's own class, which has filled in the family's defaults."""

@@ -18,7 +18,7 @@ from shardstep.cluster.models.layout import (
     refuse_adapter,
     refuse_two_checkpoints,
 )
-from shardstep.cluster.placement.weights import HubModel
+from shardstep.cluster.models.node_copy import HubModel
 
 
 class ModelFiles:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardstep.cluster.api.errors import ShardstepError
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.models import hub
 from shardstep.cluster.models.digests import FileDigest, digest_files
 from shardstep.cluster.models.files import ModelFiles
-from shardstep.cluster.options import Options
 
 _MAX_NAMED_FILES = 3
 

@@ -7,7 +7,7 @@ from shardstep.cluster.api.errors import Unavailable
 from shardstep.cluster.models.digests import digest_files
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.identity import Identity, identify
-from shardstep.cluster.placement.weights import NodeCopy, WantedFiles
+from shardstep.cluster.models.node_copy import NodeCopy, WantedFiles
 
 
 class PinnedModel:

@@ -7,18 +7,18 @@ from typing import Any, Literal
 
 import transformers
 
+from shardstep.cluster.admission.admitter import Defaults
 from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest, ShardstepError, describe
 from shardstep.cluster.api.generation_config import read_settings
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.describe import describe_model
 from shardstep.cluster.models.end_ids import find_end_ids
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.layout import VOCABULARIES, matches
-from shardstep.cluster.options import Options
-from shardstep.cluster.requests.admission import Defaults
 from shardstep.cluster.text.tokenizer import Tokenizer
-from shardstep.engine.grammars import Vocabulary
-from shardstep.engine.model.spec import DType, ForeignSpec, ModelSpec
+from shardstep.engine.sampling.grammars import Vocabulary
+from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Model:
     files: ModelFiles
-    spec: ModelSpec | ForeignSpec
+    spec: ModelSpec | FallbackSpec
     config: Any
     """transformers' own."""
     max_context: int
@@ -53,7 +53,7 @@ def resolve_model(name: str, options: Options) -> Model:
     """No weights are fetched or read."""
     files = ModelFiles(name, options.revision, options.trust_remote_code)
     spec, config = describe_model(files, options.trust_remote_code)
-    if isinstance(spec, ForeignSpec) and options.tp > 1:
+    if isinstance(spec, FallbackSpec) and options.tp > 1:
         raise InvalidOption(f"{config.model_type} runs on transformers' own modules, so only tp=1 works.")
     max_context, stated = options.max_context or spec.max_positions, config.get_text_config().max_position_embeddings
     if max_context > spec.max_positions:

@@ -6,7 +6,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shardstep.cluster.api.errors import ShardstepError
-from shardstep.engine.model.spec import Rotary
+from shardstep.engine.spec.model import Rotary
 
 _SCALED = ("linear", "llama3", "yarn", "dynamic", "longrope")
 _PARTIAL_FAMILIES = ("phi3",)

@@ -9,8 +9,8 @@ from typing import Any
 
 from shardstep.cluster.api.checks import MAX_CHOICES, check_sampling
 from shardstep.cluster.api.errors import InvalidRequest, brief
+from shardstep.cluster.api.options import suggestion
 from shardstep.cluster.api.sampling import Sampling
-from shardstep.cluster.options import suggestion
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MAX_REPLY_TOKENS = 1 << 23

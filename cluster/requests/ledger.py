@@ -10,10 +10,10 @@ from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError
 from shardstep.cluster.api.handle import Feed, Handle
 from shardstep.cluster.api.results import Error, FinishReason
-from shardstep.cluster.requests.entry import Decoding, Entry, Key
-from shardstep.cluster.requests.lane import Lane
 from shardstep.cluster.requests.meter import Meter
+from shardstep.cluster.requests.open_request import Decoding, Key, OpenRequest
 from shardstep.cluster.requests.quota import MAX_OPEN_BYTES, Quota
+from shardstep.cluster.requests.replica_queue import ReplicaQueue
 from shardstep.cluster.requests.restarts import Blame
 from shardstep.cluster.requests.routing import Router
 from shardstep.cluster.requests.timers import Timers
@@ -34,9 +34,9 @@ class Ledger:
         self._lanes, self._of_sequence = self._router.lanes, self._router.of_sequence
         self._decoding = decoding
         self.max_queue = max_queue
-        self._entries: dict[Key, Entry] = {}
+        self._entries: dict[Key, OpenRequest] = {}
         self._quota = Quota(max_queue, max_bytes)
-        self._held: dict[Key, list[tuple[Lane, range]]] = {}
+        self._held: dict[Key, list[tuple[ReplicaQueue, range]]] = {}
         self._deadlines = Timers()
         self._hold_ends = Timers()
 
@@ -66,7 +66,7 @@ class Ledger:
         self._quota.check_place(owner, num_arriving)
 
     def open(self, request: Request, command: Admit, handle: Handle, now: float) -> None:
-        entry = Entry(request, command, Feed(handle), self._decoding, self.meter, now)
+        entry = OpenRequest(request, command, Feed(handle), self._decoding, self.meter, now)
         if entry.key in self._entries:
             raise InvalidRequest(f"A request with the id {request.request_id!r} is still open.")
         self._quota.open(request.owner, entry.num_bytes)
@@ -154,7 +154,7 @@ class Ledger:
         for lane in self._lanes:
             lane.note_loss()
 
-    def _add(self, lane: Lane, entry: Entry, output: Output, now: float) -> None:
+    def _add(self, lane: ReplicaQueue, entry: OpenRequest, output: Output, now: float) -> None:
         if output.finish_reason == "error":
             message = output.sample.error or ""
             kind = InvalidRequest if message.startswith(GRAMMAR_FAULT) else ShardstepError
@@ -167,20 +167,20 @@ class Ledger:
             if entry.feed.handle.done():
                 self._keep_pages(self._close(entry), entry, now)
 
-    def _keep_pages(self, lane: Lane, entry: Entry, now: float) -> None:
+    def _keep_pages(self, lane: ReplicaQueue, entry: OpenRequest, now: float) -> None:
         if entry.hold:
             self._held.setdefault(entry.key, []).append((lane, entry.sequence_ids))
             self._hold_ends.set(entry.key, now + entry.hold)
         elif entry.command.holds_pages:
             lane.cancel(entry.sequence_ids)
 
-    def _cut_short(self, entry: Entry, reason: FinishReason, now: float, error: Error | None = None) -> None:
+    def _cut_short(self, entry: OpenRequest, reason: FinishReason, now: float, error: Error | None = None) -> None:
         lane = self._close(entry)
         lane.cancel(entry.sequence_ids)
         lane.dispatch.forget(entry)
         entry.end(reason, now, error)
 
-    def _close(self, entry: Entry) -> Lane:
+    def _close(self, entry: OpenRequest) -> ReplicaQueue:
         del self._entries[entry.key]
         self._quota.close(entry.key[0], entry.num_bytes, entry.has_started)
         self._deadlines.clear(entry.key)

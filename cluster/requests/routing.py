@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from shardstep.cluster.requests.entry import Entry, Key
-from shardstep.cluster.requests.lane import BLOCK_TOKENS, Lane
+from shardstep.cluster.requests.open_request import Key, OpenRequest
+from shardstep.cluster.requests.replica_queue import BLOCK_TOKENS, ReplicaQueue
 from shardstep.engine.core.messages import Command
 
 # A wholly cached prompt outweighs this many sequences, plus this share of the lightest replica's.
@@ -15,13 +15,13 @@ class Router:
     """Each open request is in one lane. It waits in a lane that is not open only while it has nowhere else to go."""
 
     def __init__(self, sends: Sequence[Callable[[Command], object]]) -> None:
-        self.lanes = [Lane(send, self._take_ids) for send in sends]
-        self.of_sequence: dict[int, Entry] = {}
+        self.lanes = [ReplicaQueue(send, self._take_ids) for send in sends]
+        self.of_sequence: dict[int, OpenRequest] = {}
         """The choices that have not ended."""
-        self._lane_of: dict[Key, Lane] = {}
+        self._lane_of: dict[Key, ReplicaQueue] = {}
         self._next_id = 0
 
-    def place(self, entry: Entry, lane: Lane | None = None) -> None:
+    def place(self, entry: OpenRequest, lane: ReplicaQueue | None = None) -> None:
         """Under new sequence ids, so that whatever another replica still says of it is dropped."""
         blocks = _hash_blocks(entry.command.token_ids, entry.command.owner) if len(self.lanes) > 1 else []
         lane = self._lane_of[entry.key] = lane or self._choose(blocks)
@@ -29,7 +29,7 @@ class Router:
         self.of_sequence.update(dict.fromkeys(entry.open_ids, entry))
         lane.add(entry, blocks)
 
-    def remove(self, entry: Entry) -> Lane:
+    def remove(self, entry: OpenRequest) -> ReplicaQueue:
         lane = self._lane_of.pop(entry.key)
         lane.remove(entry)
         for sequence_id in entry.sequence_ids:
@@ -45,7 +45,7 @@ class Router:
                         self.remove(entry)
                         self.place(entry)
 
-    def level(self, busy: Lane) -> None:
+    def level(self, busy: ReplicaQueue) -> None:
         """A replica that has begun all it has takes over some of what waits on a busier one."""
         for lane in self.lanes:
             if lane.dispatch.is_open and not lane.has_waiting and busy.dispatch.is_open and busy.has_backlog:
@@ -55,7 +55,7 @@ class Router:
                         self.remove(entry).cancel(entry.sequence_ids)
                         self.place(entry, lane)
 
-    def _choose(self, blocks: Sequence[int]) -> Lane:
+    def _choose(self, blocks: Sequence[int]) -> ReplicaQueue:
         lanes = [lane for lane in self.lanes if lane.dispatch.is_open]
         if not lanes:
             return min(self.lanes, key=lambda lane: lane.is_stranded)

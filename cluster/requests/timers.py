@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Iterator
 
-from shardstep.cluster.requests.entry import Key
+from shardstep.cluster.requests.open_request import Key
 
 
 class Timers:

@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from shardstep.engine.errors import GroupBroken
 from shardstep.engine.kernels.interface import Op
-from shardstep.engine.model.sharding import Split
+from shardstep.engine.spec.sharding import Split
 
 
 class Distributed:

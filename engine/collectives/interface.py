@@ -6,9 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shardstep.engine.device import CPU
 from shardstep.engine.kernels.interface import Op
-from shardstep.engine.model.sharding import Split
+from shardstep.engine.spec.sharding import Split
+from shardstep.engine.system.device import CPU
 
 MAX_WORDS = 8
 

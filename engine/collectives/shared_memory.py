@@ -14,7 +14,7 @@ from torch import Tensor
 from shardstep.engine.collectives.interface import MAX_WORDS
 from shardstep.engine.kernels.interface import Op
 from shardstep.engine.kernels.native.library import Library, NativeOp
-from shardstep.engine.model.sharding import Split
+from shardstep.engine.spec.sharding import Split
 
 _MAILBOX_BYTES = 1 << 20
 

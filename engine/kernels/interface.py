@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from shardstep.engine.model.spec import IDENTITY, Activation, Rotary
+from shardstep.engine.spec.model import IDENTITY, Activation, Rotary
 
 Op = Callable[[int], None]
 Matrix = TypeVar("Matrix")

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Self, cast
 
-from shardstep.engine import progress
 from shardstep.engine.kernels.interface import Op
+from shardstep.engine.system import progress
 
 
 class Fusible(ABC):

@@ -7,8 +7,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from shardstep.engine import progress
 from shardstep.engine.errors import EngineError
+from shardstep.engine.system import progress
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 

@@ -7,12 +7,12 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from shardstep.engine.cache import PagedCache
+from shardstep.engine.cache.paged import PagedCache
 from shardstep.engine.collectives.interface import Collectives, Solo
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, CacheView, Kernels, Matrix, Norm, Op, Routes
-from shardstep.engine.model.sharding import Sharding, Split, scaled
-from shardstep.engine.model.spec import IDENTITY, Activation, Experts
 from shardstep.engine.model.weights import AttentionWeights, MlpWeights, Weights
+from shardstep.engine.spec.model import IDENTITY, Activation, Experts
+from shardstep.engine.spec.sharding import Sharding, Split, scaled
 
 
 class Decoder(Generic[Matrix]):

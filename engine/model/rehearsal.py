@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from shardstep.engine.device import CPU
 from shardstep.engine.model.checkpoint import Checkpoint
-from shardstep.engine.model.sharding import Sharding
-from shardstep.engine.model.spec import ForeignSpec, ModelSpec
 from shardstep.engine.model.weights import WeightLoader
+from shardstep.engine.spec.model import FallbackSpec, ModelSpec
+from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.system.device import CPU
 
 
 class _EmptyRuns(Checkpoint):
@@ -26,9 +26,9 @@ class _NoKernels:
         """Nothing is kept."""
 
 
-def rehearse_load(spec: ModelSpec | ForeignSpec, paths: Sequence[str], index: Mapping[str, int]) -> None:
+def rehearse_load(spec: ModelSpec | FallbackSpec, paths: Sequence[str], index: Mapping[str, int]) -> None:
     """Raises what a rank would. Of a model on transformers' own modules, the files are only opened."""
-    if isinstance(spec, ForeignSpec):
+    if isinstance(spec, FallbackSpec):
         Checkpoint(paths, (), index)
         return
     kernels: Any = _NoKernels()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardstep.engine.kernels.interface import Kernels, Matrix, Norm
 from shardstep.engine.model.checkpoint import Checkpoint
-from shardstep.engine.model.sharding import Sharding, scaled, shifted
+from shardstep.engine.spec.sharding import Sharding, scaled, shifted
 
 
 @dataclass(frozen=True)

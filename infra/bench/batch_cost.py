@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from shardstep import Pool, Sampling
+from shardstep.cluster.api.options import DEFAULT_MODEL, resolve_options
 from shardstep.cluster.batch.job import run_job
 from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.cli.main import run
-from shardstep.cluster.options import DEFAULT_MODEL, resolve_options
 from workloads import build_workloads
 
 _TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}

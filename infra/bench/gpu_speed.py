@@ -19,13 +19,13 @@ import torch
 import transformers
 
 from shardstep.cluster.models.families import FAMILIES
-from shardstep.cluster.placement.channel import Channel
-from shardstep.engine.budget import CacheBudget
+from shardstep.cluster.replicas.channel import Channel
 from shardstep.engine.core.limits import Limits
 from shardstep.engine.core.messages import Admit, Report, SamplingRule
 from shardstep.engine.model.checkpoint import Checkpoint
-from shardstep.engine.model.spec import ModelSpec
-from shardstep.worker.config import GroupConfig, Seat
+from shardstep.engine.spec.memory import CacheBudget
+from shardstep.engine.spec.model import ModelSpec
+from shardstep.worker.config import GroupConfig, RankPlacement
 from shardstep.worker.rank import Rank
 from shardstep.worker.wire import Stop
 
@@ -120,7 +120,7 @@ class Engine:
         spec, limits = FAMILIES["llama"](model.config), Limits(2048, 256, admission_margin=0.02)
         budget = CacheBudget(0.9, 4096 if size.device == "cpu" else None)
         config = GroupConfig(spec, (), "bfloat16", 1, "auto", limits, budget, None, **options)
-        rank = RankFromMemory(config, Seat(0, "127.0.0.1", (0,), gpu=0 if size.device == "cuda" else None))
+        rank = RankFromMemory(config, RankPlacement(0, "127.0.0.1", (0,), gpu=0 if size.device == "cuda" else None))
         rendezvous = rank.open()
         self.ready = rank.load(rendezvous)
         self._thread = threading.Thread(target=rank.run, daemon=True)

@@ -11,8 +11,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from shardstep import Pool, Sampling
-from shardstep.cluster.placement import group
-from shardstep.cluster.placement.actor import RankActor
+from shardstep.cluster.launch.ray import group
+from shardstep.cluster.launch.ray.actor import RankActor
 
 _REQUESTS = 64
 

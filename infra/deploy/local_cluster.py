@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from shardstep.cluster.placement.head import PR_SET_CHILD_SUBREAPER, end_descendants
-from shardstep.cluster.placement.ray_internals import (
+from shardstep.cluster.launch.ray.head import PR_SET_CHILD_SUBREAPER, end_descendants
+from shardstep.cluster.launch.ray.internals import (
     LOOPBACK_ONLY,
     OBJECT_STORE_BYTES,
     QUIET_CLUSTER,

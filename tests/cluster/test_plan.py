@@ -5,8 +5,8 @@ import pytest
 from safetensors.torch import load_file
 
 from shardstep import Pool
+from shardstep.cluster.api.options import resolve_options
 from shardstep.cluster.cli import main as cli
-from shardstep.cluster.options import resolve_options
 from shardstep.cluster.plan import make_plan
 from support.models import SMOL
 

@@ -14,7 +14,7 @@ import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardstep import Client, Pool, Sampling, ShardstepError, Unavailable
-from shardstep.cluster.placement import group
+from shardstep.cluster.launch.ray import group
 from support import models
 from support.faults import POISON, Cues
 from support.pools import PROCESSORS, SCHEMA, greedy, is_empty, serving, wait_until

@@ -3,13 +3,13 @@ import os
 import psutil
 import pytest
 
-from shardstep.engine.budget import CacheBudget, count_pages
-from shardstep.engine.cache import PagedCache, PageLayout
+from shardstep.engine.cache.paged import PagedCache, PageLayout
 from shardstep.engine.core.limits import CacheShape
-from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
-from shardstep.engine.host import free_memory, usable_cores
-from shardstep.engine.model.groups import group_layers
+from shardstep.engine.spec.layer_groups import group_layers
+from shardstep.engine.spec.memory import CacheBudget, count_pages
+from shardstep.engine.system.device import CPU
+from shardstep.engine.system.host import free_memory, usable_cores
 from support.ranks import running_group
 
 MIB = 1 << 20

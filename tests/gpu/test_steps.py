@@ -10,7 +10,7 @@ import torch
 from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.core.messages import Cancel
 from shardstep.engine.errors import EngineError
-from shardstep.engine.graphs import bucket_sizes
+from shardstep.engine.kernels.graphs import bucket_sizes
 from shardstep.engine.kernels.triton.kernels import TritonKernels
 from support.gpu import HAS_GPU, HostRead, as_one_kernel, record
 from support.models import random_ids

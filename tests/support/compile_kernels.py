@@ -17,7 +17,7 @@ from shardstep.engine.kernels.flash.kernels import _locate_keys
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes, SamplerBuffers, Sequences
 from shardstep.engine.kernels.triton.kernels import TritonKernels
 from shardstep.engine.kernels.triton.tiles import Gpu
-from shardstep.engine.model.spec import Activation, Rotary
+from shardstep.engine.spec.model import Activation, Rotary
 
 TARGETS = {
     "sm80": (GPUTarget("cuda", 80, 32), Gpu(163 << 10, 108)),

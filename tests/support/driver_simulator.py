@@ -10,8 +10,8 @@ from dataclasses import replace
 from shardstep import Overloaded, Sampling
 from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.requests.entry import Decoding
 from shardstep.cluster.requests.ledger import Ledger
+from shardstep.cluster.requests.open_request import Decoding
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, Report, SamplingRule

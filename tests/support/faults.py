@@ -7,7 +7,7 @@ import time
 from itertools import count
 from pathlib import Path
 
-from shardstep.cluster.placement.actor import RankActor
+from shardstep.cluster.launch.ray.actor import RankActor
 
 POISON = 250
 """A token that the tests' prompts have nowhere else."""

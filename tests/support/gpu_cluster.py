@@ -9,13 +9,13 @@ import ray
 from ray.cluster_utils import Cluster
 
 from shardstep import Pool, ShardstepError
-from shardstep.cluster.placement.connection import Connection
-from shardstep.cluster.placement.demand import Demand
-from shardstep.cluster.placement.devices import takes_gpus
-from shardstep.cluster.placement.group import Group
-from shardstep.cluster.placement.reservation import Reservation
-from shardstep.cluster.placement.watch import Patience
-from shardstep.cluster.placement.weights import NodeCopy
+from shardstep.cluster.launch.ray.connection import Connection
+from shardstep.cluster.launch.ray.demand import Demand
+from shardstep.cluster.launch.ray.devices import takes_gpus
+from shardstep.cluster.launch.ray.group import Group
+from shardstep.cluster.launch.ray.reservation import Reservation
+from shardstep.cluster.launch.watch import Patience
+from shardstep.cluster.models.node_copy import NodeCopy
 from shardstep.worker.config import GroupConfig
 
 

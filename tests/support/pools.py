@@ -11,8 +11,8 @@ import pytest
 import uvloop
 
 from shardstep import Sampling
-from shardstep.cluster.serving.doors import Doors
-from shardstep.cluster.serving.server import Server
+from shardstep.cluster.serve.listen_config import ListenConfig
+from shardstep.cluster.serve.server import Server
 
 PROCESSORS = [
     "support.processors:force",
@@ -71,12 +71,12 @@ def is_empty(pool):
 
 
 @contextmanager
-def serving(pool, **doors):
+def serving(pool, **listen_config):
     """The real server on free loopback ports, on a thread of its own. The pool's meter is its own for that long."""
     meter = pool._ledger.meter
 
     async def start():
-        server = Server(pool, Doors(http_port=0, **doors))
+        server = Server(pool, ListenConfig(http_port=0, **listen_config))
         await server.start()
         return server
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.resolve import resolve_model
-from shardstep.cluster.options import Options
-from shardstep.cluster.placement.channel import Channel
+from shardstep.cluster.replicas.channel import Channel
 from shardstep.cluster.startup import group_config
 from shardstep.engine.core.messages import Admit, Load, SamplingRule
-from shardstep.worker.config import Seat
+from shardstep.worker.config import RankPlacement
 from shardstep.worker.rank import Rank
 from shardstep.worker.wire import Stop
 from support import rank_process
@@ -33,7 +33,9 @@ def make_config(model, on_gpu=False, **options):
 def make_seats(tp, on_one_node=True, gpus=None, cores=1):
     # One core each: the native thread pool belongs to the process, and here the ranks share one.
     return [
-        Seat(rank, "127.0.0.1", tuple(range(tp)) if on_one_node else (rank,), cores, gpus[rank] if gpus else None)
+        RankPlacement(
+            rank, "127.0.0.1", tuple(range(tp)) if on_one_node else (rank,), cores, gpus[rank] if gpus else None
+        )
         for rank in range(tp)
     ]
 

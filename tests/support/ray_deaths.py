@@ -18,7 +18,7 @@ from shardstep import Pool, Sampling, Unavailable
 from support.pools import PROCESSORS, wait_until
 
 OPTIONS = {"cache_tokens": 1024, "logits_processors": PROCESSORS[1:2]}
-PROGRAMS = {"raylet": "raylet", "gcs": "gcs_server", "head": "shardstep.cluster.placement.head", "agent": "agent.py"}
+PROGRAMS = {"raylet": "raylet", "gcs": "gcs_server", "head": "shardstep.cluster.launch.ray.head", "agent": "agent.py"}
 
 
 def find(victim, ancestor=None):

@@ -6,13 +6,13 @@ from dataclasses import fields, is_dataclass
 import click
 
 import shardstep
+from shardstep.cluster.api.options import OPTIONS
 from shardstep.cluster.api.results import Choice, Error, Timings, Usage, Worker
 from shardstep.cluster.cli.bench import Figures
 from shardstep.cluster.cli.main import commands
-from shardstep.cluster.http.app import make_app
 from shardstep.cluster.openai import calls
-from shardstep.cluster.options import OPTIONS
 from shardstep.cluster.plan import Plan, RankPlan
+from shardstep.cluster.serve.http.app import make_app
 from shardstep.proto.v1 import generation_pb2 as pb
 from support.clients import scrape
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from shardstep.engine.host import usable_cores
+from shardstep.engine.system.host import usable_cores
 
 CORES = sorted(os.sched_getaffinity(0))[:2]
 # Under a name of its own, so that ranks elsewhere on this host change nothing.

@@ -13,7 +13,7 @@ from shardstep.engine.kernels.flash.versions import FLASH_2, FlashVersion, Needs
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Op
 from shardstep.engine.kernels.triton.cache_write import write_cache
 from shardstep.engine.kernels.triton.kernels import TritonKernels
-from shardstep.engine.model.spec import DType
+from shardstep.engine.spec.model import DType
 
 _BLOCK = 256
 

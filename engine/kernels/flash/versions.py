@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardstep.engine.errors import EngineError
-from shardstep.engine.model.spec import DType
+from shardstep.engine.spec.model import DType
 
 
 class Needs(NamedTuple):

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardstep.engine.device import CPU
-from shardstep.engine.host import reserve
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Op, Routes, SamplerBuffers
 from shardstep.engine.kernels.native.library import Library, NativeOp, StructArray
-from shardstep.engine.model.spec import IDENTITY, Activation, DType, Rotary
+from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
+from shardstep.engine.system.device import CPU
+from shardstep.engine.system.host import reserve
 
 PackedMatrix = dict[str, object]
 """The fields of abi.h's Matrix."""

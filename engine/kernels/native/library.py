@@ -9,11 +9,11 @@ from typing import Any, Self
 from cffi import FFI
 from torch import Tensor
 
-from shardstep.engine import progress
 from shardstep.engine.errors import GroupBroken
 from shardstep.engine.kernels.interface import Op
 from shardstep.engine.kernels.native.build import SOURCES
 from shardstep.engine.kernels.program import Fusible
+from shardstep.engine.system import progress
 
 Library = Any
 """The functions and constants of abi.h."""

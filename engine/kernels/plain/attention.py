@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardstep.engine import progress
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView
 from shardstep.engine.kernels.plain.layers import normalise
+from shardstep.engine.system import progress
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, AttentionLayer], Tensor]
 """From queries, keys and values as [head, token, dimension], and a mask of the keys each query sees."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardstep.engine.kernels.interface import Norm
 from shardstep.engine.kernels.plain.layers import PlainMatrix, finish, normalise
-from shardstep.engine.model.spec import Activation
+from shardstep.engine.spec.model import Activation
 
 _MAX_VARIANTS = 64  # Each kind of matmul is one, and another for a single row.
 

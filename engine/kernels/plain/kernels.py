@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardstep.engine.device import CPU
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Draw, Norm, Op, Routes, SamplerBuffers
 from shardstep.engine.kernels.plain.attention import attend, attend_eager, attend_sdpa
 from shardstep.engine.kernels.plain.compiled import compiled_linear
 from shardstep.engine.kernels.plain.layers import PlainMatrix, apply_linear, normalise
 from shardstep.engine.kernels.plain.sampling import sample_row
-from shardstep.engine.model.spec import IDENTITY, Activation, DType, Rotary
+from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
+from shardstep.engine.system.device import CPU
 
 
 class PlainKernels:

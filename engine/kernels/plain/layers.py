@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardstep.engine.kernels.interface import Norm
-from shardstep.engine.model.spec import Activation, ActivationKind
+from shardstep.engine.spec.model import Activation, ActivationKind
 
 _ACTIVATIONS: dict[ActivationKind, Callable[[Tensor, Activation], Tensor]] = {
     "identity": lambda x, _: x,

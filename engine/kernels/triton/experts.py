@@ -11,7 +11,7 @@ from shardstep.engine.kernels.interface import Routes
 from shardstep.engine.kernels.plain.layers import PlainMatrix
 from shardstep.engine.kernels.triton.matmul import finish_arguments, store_tile, sum_tile, tile_arguments
 from shardstep.engine.kernels.triton.tiles import Gpu, matmul_tile
-from shardstep.engine.model.spec import Activation
+from shardstep.engine.spec.model import Activation
 
 _BLOCK = 1024
 

@@ -11,7 +11,7 @@ from shardstep.engine.kernels.plain.layers import PlainMatrix
 from shardstep.engine.kernels.triton import attention, experts, matmul, rows, sampling
 from shardstep.engine.kernels.triton.cache_write import write_cache
 from shardstep.engine.kernels.triton.tiles import Gpu
-from shardstep.engine.model.spec import IDENTITY, Activation, DType, Rotary
+from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
 
 _LIBRARY_ROWS = 64  # Up to here a matmul is bound by its weights, and ours saves the launch that finishes it.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from shardstep.engine.kernels.plain.layers import PlainMatrix
 from shardstep.engine.kernels.triton.elements import activate, clamp, dot
 from shardstep.engine.kernels.triton.tiles import Gpu, MatmulTile, matmul_tile
-from shardstep.engine.model.spec import IDENTITY, Activation
+from shardstep.engine.spec.model import IDENTITY, Activation
 
 _FINISHED_COLUMNS = 2048
 

@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from shardstep.cluster.api.handle import Handle
     from shardstep.cluster.api.results import Chunk, Result, Status
     from shardstep.cluster.api.sampling import Sampling
+    from shardstep.cluster.client import Client
     from shardstep.cluster.pool import Pool
-    from shardstep.cluster.rpc.client import Client
 
 __all__ = [
     "Chunk",
@@ -32,7 +32,7 @@ _MODULES = {
     "api.results": ("Chunk", "Result", "Status"),
     "api.sampling": ("Sampling",),
     "pool": ("Pool",),
-    "rpc.client": ("Client",),
+    "client": ("Client",),
 }
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from shardstep import InvalidRequest, Sampling
 from shardstep.cluster.api.checks import Chat, check_prompt, check_request
-from shardstep.cluster.rpc.convert import request_from_proto, request_to_proto
+from shardstep.cluster.transport.convert import request_from_proto, request_to_proto
 
 PARTS = [{"type": "text", "text": "12"}, {"type": "text", "text": "345"}]
 

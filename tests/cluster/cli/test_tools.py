@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
+from shardstep.cluster import client
 from shardstep.cluster.cli import main as cli
 from shardstep.cluster.cli import status
 from shardstep.cluster.cli.bench import _percentiles
-from shardstep.cluster.rpc import client
 from support.clients import scrape
 
 SMALL = ["--requests", "6", "--prompt-tokens", "9", "--max-tokens", "4"]

@@ -6,9 +6,9 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from shardstep import ShardstepError
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.resolve import resolve_model
-from shardstep.cluster.options import Options
 from shardstep.cluster.plan import make_plan
 from support.hub import NAME
 

@@ -10,10 +10,10 @@ import pytest
 from huggingface_hub import constants
 
 from shardstep import ShardstepError
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.models import digests
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.identity import JobModel, identify
-from shardstep.cluster.options import Options
 from support import models
 from support.hub import NAME
 from support.models import edit_json, rewrite_middle

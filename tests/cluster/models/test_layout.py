@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardstep import ShardstepError
-from shardstep.cluster.options import Options
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.plan import make_plan
 from shardstep.engine.errors import EngineError
 from support import models

@@ -7,11 +7,11 @@ import numpy
 import pytest
 
 from shardstep import Sampling, ShardstepError
+from shardstep.cluster.admission.admitter import Admitter
+from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
 from shardstep.cluster.api.checks import check_request
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.resolve import resolve_model
-from shardstep.cluster.options import Options
-from shardstep.cluster.requests.admission import Admission
-from shardstep.cluster.requests.structure import Structure
 from shardstep.cluster.startup import _check_before_fetching, check_options
 from support import models
 from support.models import EOS, edit_json, rope
@@ -99,7 +99,7 @@ def test_a_name_that_is_neither_folder_nor_repository_is_refused(name):
 
 def command_for(folder, prompt="abc", **fields):
     model = resolve_model(folder, Options())
-    admission = Admission(model.tokenizer, model.defaults, model.spec.vocab_size, 256, 256, (), Structure(None))
+    admission = Admitter(model.tokenizer, model.defaults, model.spec.vocab_size, 256, 256, (), GrammarCompiler(None))
     return admission.resolve(check_request(prompt, Sampling(**fields), None, 0, None, None))[1]
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from shardstep import InvalidRequest, Overloaded, Sampling
+from shardstep.cluster.admission import admitter as admission
 from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.requests import admission
 from shardstep.cluster.requests.ledger import Ledger
 from shardstep.engine.core.messages import Admit, Load, Output, Report, Sample, SamplingRule
 from shardstep.worker.wire import pack_command

@@ -7,9 +7,9 @@ import pytest
 from shardstep import Overloaded, Sampling
 from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.requests.dispatch import Dispatch
-from shardstep.cluster.requests.entry import Entry
+from shardstep.cluster.requests.crash_isolation import CrashIsolation
 from shardstep.cluster.requests.ledger import Ledger
+from shardstep.cluster.requests.open_request import OpenRequest
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, SamplingRule
@@ -39,9 +39,9 @@ def end_with_the_trial(original):
 @pytest.mark.parametrize(
     ("owner", "method", "plant"),
     [
-        (Entry, "resume", resume_from_the_prompt),
-        (Entry, "resume", resume_as_another_choice),
-        (Dispatch, "receive", end_with_the_trial),
+        (OpenRequest, "resume", resume_from_the_prompt),
+        (OpenRequest, "resume", resume_as_another_choice),
+        (CrashIsolation, "receive", end_with_the_trial),
     ],
 )
 def test_the_simulator_catches_a_planted_bug(monkeypatch, owner, method, plant):

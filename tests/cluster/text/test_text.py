@@ -8,8 +8,8 @@ from tokenizers import decoders, normalizers, processors
 from shardstep import InvalidRequest, Sampling
 from shardstep.cluster.api.checks import Chat, check_request
 from shardstep.cluster.api.handle import Feed, Handle
-from shardstep.cluster.requests.entry import Decoding, Entry
 from shardstep.cluster.requests.meter import Meter
+from shardstep.cluster.requests.open_request import Decoding, OpenRequest
 from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder, Stops
 from shardstep.cluster.text.tokenizer import Tokenizer
@@ -119,7 +119,9 @@ def answer(tokenizer, prompt, output, **fields):
     request = check_request(prompt, Sampling(**fields), None, 0, None, None)
     handle, token_ids = Handle("a", request.sampling, 1, lambda: None), tokenizer.encode(request.prompt)
     decoding = Decoding(tokenizer.decode, tokenizer.special_names)
-    entry = Entry(request, Admit(0, token_ids, len(token_ids), 999, SamplingRule()), Feed(handle), decoding, Meter(), 0)
+    entry = OpenRequest(
+        request, Admit(0, token_ids, len(token_ids), 999, SamplingRule()), Feed(handle), decoding, Meter(), 0
+    )
     for number, token_id in enumerate(output, 1):
         if entry.add(Output(0, Sample(token_id), "length" if number == len(output) else None), 0):
             return handle.result(0).choices[0]

@@ -7,7 +7,7 @@ import pytest
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, Cancel, SamplingRule
 from shardstep.engine.core.queue import OVERDUE_TURN, PATIENCE_STEPS
-from shardstep.engine.model.groups import group_layers
+from shardstep.engine.spec.layer_groups import group_layers
 from support.simulator import FakeRank
 
 

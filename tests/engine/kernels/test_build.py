@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from shardstep.cluster.options import Options
+from shardstep.cluster.api.options import Options
 from shardstep.cluster.startup import _log_backends
-from shardstep.engine.device import CPU
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.native.build import VARIANTS, BuildError, build
+from shardstep.engine.system.device import CPU
 from shardstep.worker.backend import choose_backend
 from support.ranks import make_config, running_group
 

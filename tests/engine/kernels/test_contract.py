@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from shardstep.engine.cache import OVERREAD
+from shardstep.engine.cache.paged import OVERREAD
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.flash.versions import Needs
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes, Sequences
-from shardstep.engine.model.spec import IDENTITY, Activation, Rotary
+from shardstep.engine.spec.model import IDENTITY, Activation, Rotary
 from support.gpu import DEVICE, HAS_GPU
 from support.kernels import BACKENDS, FLASH, GPU_PATH, NATIVE, make_kernels, marked
 

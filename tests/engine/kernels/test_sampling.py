@@ -11,8 +11,8 @@ from shardstep.engine.collectives.interface import Solo
 from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import NO_TOKEN, RequestTag, SamplingRule, Segment
-from shardstep.engine.inputs import Inputs
-from shardstep.engine.sampler import Query, Sampler, read_samples
+from shardstep.engine.sampling.sampler import Query, Sampler, read_samples
+from shardstep.engine.step.inputs import Inputs
 from support.gpu import HAS_GPU
 from support.kernels import BACKENDS, NATIVE, make_kernels, marked
 

@@ -1,0 +1,1 @@
+"""The launcher that uses Ray. No other folder imports Ray."""

@@ -1,0 +1,54 @@
+"""Starting and stopping an embedded Ray, from the driver's side. head.py is the program that holds it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+
+from shardstep.cluster.api.errors import ShardstepError
+from shardstep.cluster.launch.processes import end_processes, session_members
+
+_MAX_TEMP_PATH = 24  # Ray puts Unix sockets some 65 characters below it, and their paths end at 107.
+_EXIT_SECONDS = 30.0
+
+
+class EmbeddedRay:
+    """It starts in the background."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        parent = tempfile.gettempdir()
+        self._folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= _MAX_TEMP_PATH else "/tmp")
+        # The ranks must find the same modules as this process: ours, and any logits processors.
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        self._head = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.head", self._folder],
+            env={**inherited, **variables, "PYTHONPATH": path},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # Ctrl-C is for the driver to handle.
+        )
+
+    def await_address(self) -> str:
+        for line in self._head.stdout or ():
+            kind, _, rest = line.strip().partition(" ")
+            if kind == "address":
+                return rest
+            if kind == "error":
+                raise ShardstepError(f"The embedded Ray did not start: {rest}")
+        raise ShardstepError(f"The embedded Ray ended with code {self._head.wait()} as it started.")
+
+    def stop(self) -> None:
+        """Returns when its processes and its folder have gone."""
+        with suppress(subprocess.TimeoutExpired):
+            # A byte as well as the end of input: a forked child of this process may hold the pipe open.
+            self._head.communicate("\n", _EXIT_SECONDS)
+        if self._head.returncode != 0:  # The head was killed or is stopped, so it has not cleaned up.
+            end_processes(session_members(self._head.pid), _EXIT_SECONDS)
+            self._head.wait()
+            shutil.rmtree(self._folder, ignore_errors=True)

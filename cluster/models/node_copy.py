@@ -1,0 +1,61 @@
+"""Finding a model's weights on the node of a rank."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from shardstep.cluster.models.digests import FileDigest, digest_files
+from shardstep.engine.errors import EngineError
+from shardstep.engine.spec.model import FallbackSpec
+from shardstep.worker.config import GroupConfig
+
+
+@dataclass(frozen=True)
+class HubModel:
+    name: str
+    commit: str
+    token: str | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class WantedFiles:
+    """The files that a rank reads: those of the weights first, and in their order."""
+
+    folder: str
+    """The driver's."""
+    names: tuple[str, ...]
+    hub: HubModel | None
+    known: dict[str, FileDigest]
+    """Those of the driver's files, once a group has been accepted."""
+
+
+@dataclass(frozen=True)
+class NodeCopy:
+    folder: str
+    files: dict[str, FileDigest]
+    """In the order in which they were wanted."""
+
+
+def find_copy(wanted: WantedFiles) -> NodeCopy:
+    """Runs on the node of a rank. Weights that are read for their digest are then in the page cache for the load."""
+    folder, names, hub = Path(wanted.folder), wanted.names, wanted.hub
+    missing = [name for name in names if not os.path.exists(folder / name)]
+    if missing and hub:
+        from shardstep.cluster.models.hub import fetch_snapshot  # A rank that has its files need not import it.
+
+        # The hub's cache fetches each file once for all the ranks of the node.
+        folder = fetch_snapshot(hub.name, hub.commit, names, hub.token)
+    elif missing and wanted.known and os.path.exists(folder / "config.json"):
+        # The folder is mounted, so it has been saved anew. The driver names what is gone, and does not try again.
+        names = tuple(name for name in names if name not in missing)
+    elif missing:
+        path = folder / missing[0]
+        raise EngineError(f"Its node has no {path}. A model's folder must be at the same path on every node.")
+    return NodeCopy(str(folder), digest_files(folder, names, hub is not None, wanted.known))
+
+
+def reading_from(config: GroupConfig, copy: NodeCopy) -> GroupConfig:
+    """The config for a rank that must load this copy, as it was when its digests were taken."""
+    stamps = {os.path.join(copy.folder, name): file.stamp for name, file in copy.files.items()}
+    spec = replace(config.spec, folder=copy.folder) if isinstance(config.spec, FallbackSpec) else config.spec
+    return replace(config, spec=spec, weight_paths=tuple(stamps)[: len(config.weight_paths)], stamps=stamps)

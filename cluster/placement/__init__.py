@@ -1,1 +1,0 @@
-"""Putting a group of ranks on Ray, and talking to it."""

@@ -1,0 +1,88 @@
+"""A pool's replicas together, each with a supervisor on a thread of its own."""
+
+import logging
+import threading
+import time
+from functools import partial
+from typing import TYPE_CHECKING
+
+from shardstep.cluster.api.errors import as_unavailable
+from shardstep.cluster.replicas.layout import PoolLayout
+from shardstep.cluster.replicas.supervisor import Owner, Supervisor
+from shardstep.worker.wire import Stop
+
+if TYPE_CHECKING:
+    from shardstep.cluster.replicas.replica import Replica
+
+logger = logging.getLogger(__name__)
+
+_ABORT_SECONDS = 2.0  # How long the ranks get to finish their step before they are killed.
+
+
+class Fleet:
+    def __init__(self, layout: PoolLayout, max_restarts: int, owner: Owner) -> None:
+        from shardstep.cluster.replicas.replica import Replica  # It imports Ray.
+
+        self.has_served = False
+        self.replicas = [Replica(index, layout) for index in range(layout.demand.replicas)]
+        self.sends = [replica.send for replica in self.replicas]
+        self._supervisors = [
+            Supervisor(replica, max_restarts, owner, partial(self._others_have_room, replica))
+            for replica in self.replicas
+        ]
+        self._owner = owner
+        self._threads: list[threading.Thread] = []
+
+    @property
+    def num_serving(self) -> int:
+        return sum(each.is_serving for each in self._supervisors)
+
+    @property
+    def is_loading(self) -> bool:
+        return any(each.has_room and not each.is_serving for each in self._supervisors)
+
+    @property
+    def shown(self) -> list["Replica"]:
+        """Those that serve. If none does, all, as they last were."""
+        return [each.replica for each in self._supervisors if each.is_serving] or self.replicas
+
+    @property
+    def num_restarts(self) -> int:
+        return sum(each.num_restarts for each in self._supervisors)
+
+    def launch(self) -> None:
+        for supervisor in self._supervisors:
+
+            def supervise(supervisor: Supervisor = supervisor) -> None:
+                self._supervise(supervisor)
+
+            self._threads.append(self._owner._spawn(supervise))
+
+    def stop(self, how: Stop) -> None:
+        for each in self._supervisors:
+            each.replica.send(how)
+            if not each.is_serving:
+                each.replica.stopping.set()
+
+    def join(self) -> None:
+        """After `stop`. Returns when every process has gone."""
+        deadline = time.monotonic() + _ABORT_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        for replica in self.replicas:
+            replica.stopping.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _supervise(self, supervisor: Supervisor) -> None:
+        """The pool fails with its last replica, or with any that fails before one has served."""
+        try:
+            supervisor.run()
+        except Exception as error:
+            if not self.has_served or all(each.has_given_up for each in self._supervisors):
+                raise
+            if not self._owner._has_ended():
+                logger.error("%s%s The other replicas go on.", supervisor.replica.label, as_unavailable(error))
+
+    def _others_have_room(self, replica: "Replica") -> bool:
+        return any(each.has_room for each in self._supervisors if each.replica is not replica)

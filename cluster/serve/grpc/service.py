@@ -1,0 +1,133 @@
+"""The Generation service."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable, error_of
+from shardstep.cluster.api.results import Chunk
+from shardstep.cluster.serve.gateway import STALLED_READER_SECONDS, UPLOAD_SECONDS, Caller, Gateway
+from shardstep.cluster.serve.grpc.shedding import Shedder
+from shardstep.cluster.transport import convert
+from shardstep.cluster.transport.trailers import trailers_of
+from shardstep.proto.v1 import generation_pb2 as pb
+
+if TYPE_CHECKING:
+    Context = grpc.aio.ServicerContext[Any, Any]
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Generation"].full_name
+_FEW_LOGPROBS = 256  # The logprobs of more tokens take too long for the event loop.
+_MAX_STATUS_CHARACTERS = 600  # A status travels in headers, which clients cap at 8 KB after percent-encoding.
+
+
+class GenerationService:
+    def __init__(self, gateway: Gateway, shedder: Shedder) -> None:
+        self._gateway, self._shedder = gateway, shedder
+        self._pool = gateway.pool
+
+    def handlers(self) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
+        """They read their one message themselves, as bytes: after the key is checked, and within a time limit."""
+        unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        return {
+            name: kind(partial(self._answer, name, request_type, method), None, lambda reply: reply.SerializeToString())
+            for name, kind, request_type, method in (
+                ("Generate", stream, pb.GenerateRequest, self._generate),
+                ("Cancel", unary, pb.CancelRequest, self._cancel),
+                ("Release", unary, pb.ReleaseRequest, self._release),
+                ("Tokenize", unary, pb.TokenizeRequest, self._tokenize),
+                ("GetStatus", unary, pb.StatusRequest, self._get_status),
+            )
+        }
+
+    async def _answer(self, name: str, request_type: Any, method: Any, _: object, context: "Context") -> Any:
+        """Checks the key, and turns our errors into statuses."""
+        metadata: Any = context.invocation_metadata() or ()
+        try:
+            caller = self._gateway.identify(f"{SERVICE_NAME}/{name}", dict(metadata))
+            with self._gateway.admitting(self._shedder.carrying_call(context.peer(), caller.owner)):
+                return await method(request_type.FromString(await _read_message(context)), caller, context)
+        except DecodeError:
+            code, message = grpc.StatusCode.INVALID_ARGUMENT, f"The message is no valid {request_type.__name__}."
+        except ShardstepError as error:
+            code, message = convert.STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)
+            context.set_trailing_metadata(trailers_of(error))
+        except TimeoutError:
+            code, message = grpc.StatusCode.CANCELLED, "The client stopped reading."
+        await context.abort(code, message[:_MAX_STATUS_CHARACTERS])
+
+    async def _generate(self, request: pb.GenerateRequest, caller: Caller, context: "Context") -> None:
+        has_grammar = bool(request.sampling.json_schema or request.sampling.regex)
+        make = partial(convert.request_from_proto, request)
+        async with self._gateway.open(make, caller, request.ByteSize(), has_grammar) as handle:
+            await context.send_initial_metadata(((convert.CHOICES_HEADER, str(handle._num_choices)),))
+            async with _timed_writes(context) as write:
+                async for chunk in handle:
+                    await write(await self._encode(chunk, caller))
+            if chunk.error:
+                raise error_of(chunk.error.code, chunk.error.message)
+
+    async def _encode(self, chunk: Chunk, caller: Caller) -> pb.Chunk:
+        if len(chunk.top_logprobs or ()) + len(chunk.prompt_top_logprobs or ()) <= _FEW_LOGPROBS:
+            return convert.chunk_to_proto(chunk)
+        return await self._gateway.encode_reply(partial(convert.chunk_to_proto, chunk), caller)
+
+    async def _cancel(self, request: pb.CancelRequest, caller: Caller, _: "Context") -> pb.CancelReply:
+        self._gateway.cancel(request.request_id, caller)
+        return pb.CancelReply()
+
+    async def _release(self, request: pb.ReleaseRequest, caller: Caller, _: "Context") -> pb.ReleaseReply:
+        self._pool._release(request.request_id, caller.owner)
+        return pb.ReleaseReply()
+
+    async def _tokenize(self, request: pb.TokenizeRequest, caller: Caller, _: "Context") -> pb.Tokens:
+        def tokenize() -> pb.Tokens:
+            return pb.Tokens(ids=self._pool._tokenize(convert.prompt_from_proto(request)))
+
+        return await self._gateway.prepare(tokenize, caller, request.ByteSize())
+
+    async def _get_status(self, *_: object) -> pb.Status:
+        return convert.status_to_proto(self._pool.status())
+
+
+async def _read_message(context: "Context") -> bytes:
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            data = await context.read()
+    except TimeoutError:
+        raise Unavailable(f"The request's message did not arrive within {UPLOAD_SECONDS:g} s.") from None
+    if not isinstance(data, bytes):
+        raise InvalidRequest("The call has no message.")
+    return data
+
+
+@asynccontextmanager
+async def _timed_writes(context: "Context") -> AsyncIterator[Callable[[pb.Chunk], Awaitable[None]]]:
+    """Raises TimeoutError if a write stalls. One timer watches them all, since a timer each would slow every token."""
+    loop, began = asyncio.get_running_loop(), math.inf
+    timer: asyncio.TimerHandle
+
+    async def write(message: pb.Chunk) -> None:
+        nonlocal began
+        began = loop.time()
+        await context.write(message)
+        began = math.inf
+
+    def check() -> None:
+        nonlocal timer
+        if (due := min(began, loop.time()) + STALLED_READER_SECONDS) <= loop.time():
+            limit.reschedule(due)
+        else:
+            timer = loop.call_at(due, check)
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_later(STALLED_READER_SECONDS, check)
+        try:
+            yield write
+        finally:
+            timer.cancel()

@@ -1,0 +1,89 @@
+"""API keys, and whose request is whose."""
+
+import hmac
+import os
+import re
+from collections.abc import Iterable
+from hashlib import sha256
+from pathlib import Path
+
+from shardstep.cluster.api.errors import InvalidOption, KeyRefused
+from shardstep.cluster.api.options import read_text
+
+KEY_VARIABLE, KEYS_VARIABLE = "SHARDSTEP_API_KEY", "SHARDSTEP_API_KEYS"
+_MIN_KEY_LENGTH = 16
+_KEY = re.compile(r"""((?![,"'])[!-~]){1,1024}""")
+_NOT_KEYS = {
+    # An = at the end is base64's padding.
+    r"[a-z_][\w.-]*=+[^=].*|[a-z_.-]+[:|].+|.*;.*": "looks like a name with a value, or like a row of a table",
+    r"[\W_]+|\[.*]|<.*>|\$\{.*}|\$[a-z_]+|\D*:|\D*(api.?(key|token)|_key|_token|_secret|keys|tokens)(.here)?\W*": (
+        "looks like a heading or a placeholder"
+    ),
+    f".{{,{_MIN_KEY_LENGTH - 1}}}": f"has fewer than {_MIN_KEY_LENGTH} characters, so it could be guessed",
+}
+"""What lies beside keys in people's files, and must never open a server."""
+
+
+class Keys:
+    """With none, everyone is let in, as one owner."""
+
+    def __init__(self, keys: Iterable[str] = ()) -> None:
+        self._digests = sorted({_digest(key) for key in keys})
+
+    def __len__(self) -> int:
+        return len(self._digests)
+
+    @classmethod
+    def load(cls, path: Path | None) -> "Keys":
+        """Those of the file, one a line, and of both variables. A source that is given but has none is an error."""
+        sources = {}
+        if path is not None:
+            lines = read_text(path, "API keys file").splitlines()
+            sources[str(path)] = ["" if line.lstrip().startswith("#") else line for line in lines]
+        if KEYS_VARIABLE in os.environ:
+            sources[KEYS_VARIABLE] = re.split("[,\n]", os.environ[KEYS_VARIABLE])
+        if os.environ.get(KEY_VARIABLE):  # It is for clients, but a server that passed over it would stand open.
+            sources[KEY_VARIABLE] = [os.environ[KEY_VARIABLE]]
+        keys = []
+        for source, entries in sources.items():
+            numbered = [(number, entry.strip()) for number, entry in enumerate(entries, 1) if entry.strip()]
+            if not numbered:
+                raise InvalidOption(f"{source} has no API key.")
+            unit = "Entry" if source in (KEY_VARIABLE, KEYS_VARIABLE) else "Line"
+            keys += [_check_server_key(entry, f"{unit} {number} of {source}") for number, entry in numbered]
+        return cls(keys)
+
+    def owner_of(self, authorization: str | None) -> str:
+        """Digests of one length are compared, with every key, so the time taken says nothing about any."""
+        if not self._digests:
+            return ""
+        scheme, _, key = (authorization or "").strip().partition(" ")
+        offered = _digest(key.strip())
+        matches = [number for number, digest in enumerate(self._digests) if hmac.compare_digest(digest, offered)]
+        if not matches or scheme.lower() != "bearer":
+            raise KeyRefused("The API key is missing or wrong. Send it as `authorization: Bearer KEY`.")
+        return f"key {matches[0]}"
+
+
+def check_key(key: str, name: str) -> str:
+    """What a client may send. No message quotes a key."""
+    if not _KEY.fullmatch(key):
+        raise InvalidOption(
+            f"{name} must be a bare key of at most 1,024 printable ASCII characters, with no space, comma or quote."
+        )
+    return key
+
+
+def _check_server_key(key: str, name: str) -> str:
+    check_key(key, name)
+    for pattern, fault in _NOT_KEYS.items():
+        if re.fullmatch(pattern, key, re.IGNORECASE):
+            raise InvalidOption(
+                f"{name} {fault}. Give only bare keys, such as `openssl rand -hex 24` makes. "
+                "In a file, a line that begins with # is a comment."
+            )
+    return key
+
+
+def _digest(key: str) -> bytes:
+    return sha256(key.encode(errors="replace")).digest()

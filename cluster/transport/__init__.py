@@ -1,0 +1,1 @@
+"""What the gRPC client and the servers have in common."""

@@ -1,0 +1,141 @@
+"""A transformers model whose attention calls are answered from the paged cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from shardstep.engine.cache.paged import PagedCache
+from shardstep.engine.errors import EngineError
+from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Op
+from shardstep.engine.model.checkpoint import Checkpoint
+from shardstep.engine.spec.model import DType, FallbackSpec
+from shardstep.engine.system import progress
+
+_NAME = "shardstep"
+
+
+def load_modules(spec: FallbackSpec, checkpoint: Checkpoint, dtype: DType, device: torch.device) -> Any:
+    """transformers is handed the tensors. Given the folder, it would choose files itself, and could choose others."""
+    transformers.logging.set_verbosity_error()
+    config = transformers.AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
+    config.return_dict = config.get_text_config().return_dict = True
+    if spec.rope_parameters:
+        config.get_text_config().rope_parameters = spec.rope_parameters
+    outline = outline_modules(config, spec.trust_remote_code)
+    model, report = type(outline).from_pretrained(
+        None,
+        config=outline.config,
+        state_dict=checkpoint.read_all(),
+        dtype=getattr(torch, dtype),
+        attn_implementation="eager",
+        experts_implementation="eager",  # The grouped kind takes only some sizes on a CPU.
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise checkpoint.explain_missing(missing[0])
+    # A tensor that needed no conversion is still a view of the mapped file, and would change with that file.
+    for tensor in (*model.parameters(), *model.buffers()) if device.type == "cpu" else ():
+        tensor.data = tensor.data.clone()
+        progress.tick()
+    return model.requires_grad_(False).to(device)
+
+
+def outline_modules(config: Any, trust_remote_code: bool) -> Any:
+    """The model, with no memory for its weights."""
+    with torch.device("meta"):
+        auto_model: Any = transformers.AutoModelForCausalLM
+        return auto_model.from_config(config, trust_remote_code=trust_remote_code, attn_implementation="eager")
+
+
+class FallbackDecoder:
+    """Layers are known by the order of their calls. Their shapes and windows are learnt from one short forward pass."""
+
+    def __init__(self, model: Any, spec: FallbackSpec, kernels: Kernels[Any]) -> None:
+        self.layers: list[AttentionLayer] = []
+        self._model = model
+        self._kernels = kernels
+        self._max_positions = spec.max_positions
+        self._attend: Callable[..., Tensor] = self._survey
+        self._wanted = torch.arange(1, device=kernels.device)
+        self._logits = torch.empty(0)
+        transformers.AttentionInterface.register(_NAME, lambda _, *args, **named: (self._attend(*args, **named), None))
+        # In place of a mask, a layer is handed the rule that the model would have built the mask from.
+        transformers.AttentionMaskInterface.register(_NAME, lambda *_, mask_function, **__: mask_function)
+        model.set_attn_implementation(_NAME)
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][..., self._wanted, :])
+        self._forward(torch.zeros(2, device=kernels.device), torch.arange(2, device=kernels.device))
+        if not self.layers:
+            raise EngineError("its layers do not use transformers' attention registry")
+
+    def compile(self) -> None:
+        """The modules between the attention calls, which stay as they are: the feed-forward blocks and the norms."""
+        for module in self._model.modules():
+            if type(module).__name__.endswith(("MLP", "Norm")):
+                module.compile(dynamic=True)
+
+    def body(self, batch: Batch, cache: PagedCache) -> list[Op]:
+        max_rows = len(batch.token_ids)
+        buffers: dict[tuple[int, int], Tensor] = {}
+        bound = []
+        for index, layer in enumerate(self.layers):
+            counts = enumerate((layer.num_heads + 2 * layer.num_kv_heads, layer.num_heads))
+            widths = [(role, count * layer.head_size) for role, count in counts]
+            qkv, out = (
+                buffers.setdefault(key, torch.empty(max_rows, key[1], device=self._kernels.device)) for key in widths
+            )
+            bound.append((qkv, self._kernels.attention(qkv, layer, cache.view(index, batch), out), out))
+
+        def run(rows: int) -> None:
+            calls = iter(bound)
+
+            def attend(q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object) -> Tensor:
+                qkv, op, out = next(calls)
+                size = max(q.shape[3], v.shape[3])  # Zeros make up for keys or values that are the shorter.
+                heads = torch.cat([functional.pad(part[0], (0, size - part.shape[3])) for part in (q, k, v)])
+                qkv[:rows] = heads.transpose(0, 1).flatten(1)
+                op(rows)
+                progress.tick()
+                return out[:rows].view(1, rows, -1, size)[..., : v.shape[3]].to(q.dtype, copy=True).contiguous()
+
+            self._attend = attend
+            (self._wanted,) = torch.where(batch.wants_logits[:rows] != 0)
+            self._forward(batch.token_ids[:rows], batch.positions[:rows])
+
+        return [run]
+
+    def head(self, indices: Tensor, logits: Tensor) -> list[Op]:
+        def run(rows: int) -> None:
+            logits[:rows] = self._logits[torch.searchsorted(self._wanted, indices[:rows].long())]
+
+        return [run]
+
+    def _forward(self, token_ids: Tensor, positions: Tensor) -> None:
+        inputs = {"input_ids": token_ids[None].long(), "position_ids": positions[None].long()}
+        self._logits = self._model(**inputs, use_cache=False).logits[0]
+
+    def _survey(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: object = None, **named: Any) -> Tensor:
+        sinks = named.get("s_aux")
+        layer = AttentionLayer(
+            num_heads=q.shape[1],
+            num_kv_heads=k.shape[1],
+            head_size=max(q.shape[3], v.shape[3]),
+            scale=named.get("scaling") or q.shape[3] ** -0.5,
+            window=self._window_of(attention_mask) if callable(attention_mask) else named.get("sliding_window"),
+            soft_cap=named.get("softcap"),
+            sinks=None if sinks is None else sinks.detach().float().flatten(),
+        )
+        self.layers.append(layer)
+        return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3])
+
+    def _window_of(self, is_visible: Callable[..., Tensor]) -> int | None:
+        keys = torch.arange(self._max_positions, device=self._kernels.device)
+        zero = keys[0]
+        window = int(is_visible(zero, zero, keys[-1], keys).sum())
+        for query in (keys[0], keys[len(keys) // 2], keys[-2], keys[-1]):
+            if not torch.equal(is_visible(zero, zero, query, keys), (keys <= query) & (keys > query - window)):
+                raise EngineError("its attention mask is neither causal nor a sliding window")
+        return window if window < len(keys) else None

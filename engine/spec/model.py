@@ -1,0 +1,129 @@
+"""A model as plain data. The driver makes it from the model's config, so that a rank need not import transformers."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+DType = Literal["bfloat16", "float16", "float32"]
+ActivationKind = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "soft_cap", "clamped_silu"]
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`soft_cap` is limit * tanh(x / limit).
+
+    `clamped_silu` is g * sigmoid(slope * g) for g = min(x, limit), and it gates 1 + the other half clamped to ±limit.
+    """
+
+    kind: ActivationKind = "identity"
+    limit: float = 0.0
+    slope: float = 0.0
+
+
+IDENTITY = Activation()
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    """One for each pair of a head's first dimensions; any further dimensions are not rotated."""
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    normalises: bool
+    """Whether the weights of a token's experts are scaled to sum to one."""
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    window: int | None
+    rotary: Rotary | None
+    attention_scale: float
+    mlp_size: int
+    """Of each expert, if there are experts."""
+    experts: Experts | None = None
+
+
+@dataclass(frozen=True)
+class Names:
+    """Where a checkpoint keeps each part, less `.weight` or `.bias`. The defaults are Llama's.
+
+    A part that is None does not exist. Those after `layer` lie inside a layer.
+    """
+
+    prefixes: tuple[str, ...] = ("model.",)
+    """What a checkpoint may or may not put before a name."""
+    embedding: str = "embed_tokens"
+    position_embedding: str | None = None
+    final_norm: str = "norm"
+    head: str = "lm_head"
+    layer: str = "layers.{}."
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    """Three matrices, or one that holds all three."""
+    query_key_norms: tuple[str, str] | None = None
+    sinks: str | None = None
+    attention_out: str = "self_attn.o_proj"
+    after_attention_norm: str | None = None
+    mlp_norm: str = "post_attention_layernorm"
+    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    """A gate and the matrix it gates, or one matrix that holds both or has no gate."""
+    mlp_out: str = "mlp.down_proj"
+    after_mlp_norm: str | None = None
+    router: str = "mlp.gate"
+    expert_in: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj")
+    expert_out: str = "mlp.experts.{}.down_proj"
+    """Without a place for the expert's number, one tensor holds all experts as [expert, input, output], a gate's
+    columns alternate with those it gates, and the bias is named with `_bias`."""
+    is_transposed: bool = False
+    """Whether a layer's matrices are stored as [input, output]."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    names: Names
+    vocab_size: int
+    max_positions: int
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    layers: tuple[LayerSpec, ...]
+    activation: Activation
+    norm_epsilon: float
+    has_tied_head: bool
+    is_gated: bool = True
+    has_layer_norms: bool = False
+    """Else RMS norms."""
+    norm_offset: float = 0.0
+    """Added to every norm's weights."""
+    embedding_scale: float = 1.0
+    has_qkv_bias: bool = False
+    has_attention_out_bias: bool = False
+    has_mlp_bias: bool = False
+    attention_soft_cap: float | None = None
+    logit_soft_cap: float | None = None
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(layer.window for layer in self.layers)
+
+
+@dataclass(frozen=True)
+class FallbackSpec:
+    """A decoder that runs on transformers' own modules, at tp=1."""
+
+    folder: str
+    trust_remote_code: bool
+    vocab_size: int
+    max_positions: int
+    num_parameters: int
+    rope_parameters: dict[str, Any] | None = None
+    """Where the driver reads them otherwise than transformers would."""
+
+
+def dtype_bytes(dtype: DType) -> int:
+    return 4 if dtype == "float32" else 2

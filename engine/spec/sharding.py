@@ -1,0 +1,103 @@
+"""Which part of the model each rank holds.
+
+Every matrix is split by output columns, and activations are gathered between matrices. No sum ever crosses ranks, so
+the result has the same bits at every `tp`, and the shares need not be equal.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+from shardstep.engine.errors import EngineError
+from shardstep.engine.spec.layer_groups import LayerGroups, group_layers
+from shardstep.engine.spec.model import DType, ModelSpec, dtype_bytes
+
+Split = list[range]
+"""Each rank's run of some axis, in rank order."""
+
+_COLUMN_UNIT = 16  # A cache line of fp32, so that two ranks do not write to the same line.
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: range
+    kv: range
+
+
+@dataclass(frozen=True)
+class Sharding:
+    spec: ModelSpec
+    tp: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.tp <= self.spec.num_heads:
+            raise EngineError(
+                f"tp={self.tp} cannot split this model: every rank needs one of its {self.spec.num_heads} attention "
+                f"heads. Any tp from 1 to {self.spec.num_heads} works."
+            )
+
+    @cached_property
+    def hidden(self) -> Split:
+        return self._columns(self.spec.hidden_size)
+
+    @cached_property
+    def groups(self) -> LayerGroups:
+        return group_layers(self.spec.windows)
+
+    @cached_property
+    def vocabulary(self) -> Split:
+        return self._columns(self.spec.vocab_size)
+
+    @cached_property
+    def positions(self) -> Split:
+        return self._columns(self.spec.max_positions)
+
+    def mlp(self, layer: int) -> Split:
+        return self._columns(self.spec.layers[layer].mlp_size)
+
+    def heads(self, layer: int) -> list[Heads]:
+        """Whole KV groups for each rank or, with more ranks than groups, a copy of a KV head and some of its queries.
+
+        What does not divide moves on from one slot of the pages to the next, which evens out weights and cache.
+        """
+        num_kv_heads, slot = self.spec.num_kv_heads, self.groups.places[layer].slot
+        group = self.spec.num_heads // num_kv_heads
+        if self.tp <= num_kv_heads:
+            return [Heads(scaled(kv, group), kv) for kv in _split(num_kv_heads, self.tp, slot)]
+        return [
+            Heads(shifted(queries, kv_head * group), range(kv_head, kv_head + 1))
+            for kv_head, ranks in enumerate(_split(self.tp, num_kv_heads, slot))
+            for queries in _split(group, len(ranks), slot)
+        ]
+
+    def weight_bytes(self, rank: int, dtype: DType) -> int:
+        """The size of a rank's matrices, from the spec alone. Norms, routers and padding add a little."""
+        spec = self.spec
+        columns = len(self.vocabulary[rank]) * (1 if spec.has_tied_head else 2)
+        columns += len(self.positions[rank]) if spec.names.position_embedding else 0
+        depth = 0  # Of the matrices that write to the hidden state.
+        for index, layer in enumerate(spec.layers):
+            heads, copies = self.heads(index)[rank], layer.experts.count if layer.experts else 1
+            columns += (len(heads.queries) + 2 * len(heads.kv)) * spec.head_size
+            columns += copies * len(self.mlp(index)[rank]) * (2 if spec.is_gated else 1)
+            depth += spec.num_heads * spec.head_size + copies * layer.mlp_size
+        return (columns * spec.hidden_size + depth * len(self.hidden[rank])) * dtype_bytes(dtype)
+
+    def _columns(self, width: int) -> Split:
+        unit = _COLUMN_UNIT if width >= 4 * _COLUMN_UNIT * self.tp else 1
+        return [range(run.start * unit, min(run.stop * unit, width)) for run in _split(-(-width // unit), self.tp)]
+
+
+def scaled(run: range, factor: int) -> range:
+    return range(run.start * factor, run.stop * factor)
+
+
+def shifted(run: range, offset: int) -> range:
+    return range(run.start + offset, run.stop + offset)
+
+
+def _split(count: int, parts: int, turn: int = 0) -> Split:
+    """Runs whose lengths differ by one at most. `turn` chooses which are the longer ones."""
+    base, spare = divmod(count, parts)
+    lengths = [base + ((part - turn * spare) % parts < spare) for part in range(parts)]
+    return [range(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))]

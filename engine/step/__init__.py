@@ -1,0 +1,1 @@
+"""Carrying out one plan of the scheduler on the device."""

@@ -1,0 +1,1 @@
+"""The host and the device on which a rank runs."""

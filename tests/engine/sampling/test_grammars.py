@@ -1,0 +1,59 @@
+"""Masks on a rank, with a real vocabulary."""
+
+from array import array
+
+import numpy
+import pytest
+import transformers
+
+from shardstep import Sampling
+from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
+from shardstep.engine.core.history import History
+from shardstep.engine.core.messages import RequestTag, SamplingRule, Segment
+from shardstep.engine.errors import EngineError
+from shardstep.engine.sampling import grammars as grammars_module
+from shardstep.engine.sampling.grammars import Grammars, Vocabulary
+from support.models import EOS, SMOL, byte_tokenizer
+
+
+def walk(grammars, grammar, count, choose=max):
+    """Yields the allowed ids before each token of a new request."""
+    history, rule = History([0], 1), SamplingRule(grammar=grammar)
+    segment = Segment(0, 0, array("i"), [], rule, range(0), True, history, RequestTag())
+    for _ in range(count):
+        yield (allowed := numpy.flatnonzero(~grammars.banned(segment)).tolist())
+        history.token_ids.append(choose(allowed))
+
+
+def test_a_request_that_outgrows_its_lexer_fails_no_other_with_the_same_grammar():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str(), len(tokenizer), (2,))
+    grammar, _ = GrammarCompiler(vocabulary).grammar_of(Sampling(regex=r"(\w{1,40}\s?){1,400}"))
+    grammars, word = Grammars(vocabulary), tokenizer.encode("international")[0]
+    alone = list(walk(grammars, grammar, 4, lambda _: word))
+    beside = walk(grammars, grammar, 4, lambda _: word)
+    masks = [next(beside)]
+    with pytest.raises(EngineError, match="cannot be held"):
+        list(walk(grammars, grammar, 200, lambda _: word))
+    assert [*masks, *beside] == alone == list(walk(grammars, grammar, 4, lambda _: word))
+
+
+@pytest.mark.parametrize("size", [257, 258, 300])
+def test_a_tokeniser_may_have_more_ids_than_the_model_or_fewer(size):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["aa", "aaa"])
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str(), size, (EOS,))
+    grammar, _ = GrammarCompiler(vocabulary).grammar_of(Sampling(regex="a{3}"))
+    (a,) = tokenizer.encode("a")
+    masks = list(walk(Grammars(vocabulary), grammar, 4, min))
+    assert (masks[0], masks[-1]) == ([token for token in (a, 257, 258) if token < size], [EOS])
+
+
+def test_a_lexer_that_is_dropped_for_its_size_catches_up(monkeypatch):
+    vocabulary = Vocabulary(byte_tokenizer().backend_tokenizer.to_str(), 257, (EOS,))
+    grammar, _ = GrammarCompiler(vocabulary).grammar_of(Sampling(regex="[a-c]{2}-[0-9]x"))
+    expected = list(walk(Grammars(vocabulary), grammar, 6))
+    monkeypatch.setattr(grammars_module, "_BUILDING_SECONDS", -1)
+    monkeypatch.setattr(grammars_module, "_MAX_BUILT_SECONDS", -1)
+    grammars = Grammars(vocabulary)
+    assert [mask for mask in walk(grammars, grammar, 6) if not grammars._compiled] == expected
