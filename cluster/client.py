@@ -8,10 +8,11 @@ from typing import Any, cast
 
 import grpc
 
+from shardstep.cluster.api.buffer import ResultBuffer
 from shardstep.cluster.api.checks import MAX_REQUEST_BYTES, Request
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable
 from shardstep.cluster.api.frontend import Frontend
-from shardstep.cluster.api.handle import Feed, Handle, waitable
+from shardstep.cluster.api.handle import Handle, waitable
 from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, Usage
 from shardstep.cluster.serve.keys import KEY_VARIABLE, check_key
 from shardstep.cluster.transport import convert
@@ -96,9 +97,11 @@ class Client(Frontend):
         num_choices = dict(call.initial_metadata() or ()).get(convert.CHOICES_HEADER)
         if num_choices is None:
             raise self._translate(call)
-        handle = Handle(request.request_id, request.sampling, int(num_choices), lambda: self._cancel(handle, call))
+        handle = Handle(
+            ResultBuffer(request.request_id, request.sampling, int(num_choices)), lambda: self._cancel(handle, call)
+        )
         with self._lock:
-            reader = self._readers[handle] = threading.Thread(target=self._read, args=(call, Feed(handle)), daemon=True)
+            reader = self._readers[handle] = threading.Thread(target=self._read, args=(call, handle), daemon=True)
             reader.start()
         return handle
 
@@ -109,17 +112,18 @@ class Client(Frontend):
             handle.result(_CANCEL_SECONDS)
         call.cancel()
 
-    def _read(self, call: Any, feed: Feed) -> None:
+    def _read(self, call: Any, handle: Handle) -> None:
+        buffer = handle.buffer
         with suppress(grpc.RpcError):
             for message in call:
-                _record(message, feed)
-        if not feed.handle.done():
+                _record(message, buffer)
+        if not handle.done():
             was_cancelled = call.cancelled() or (self._is_closed and call.code() == grpc.StatusCode.CANCELLED)
-            usage = Usage(completion_tokens=sum(len(log.token_ids) for log in feed.logs))
+            usage = Usage(completion_tokens=sum(len(log.token_ids) for log in buffer.logs))
             error = None if was_cancelled else Error.of(self._translate(call))
-            feed.finish(Summary(usage=usage, error=error), "error" if error else "cancelled")
+            buffer.finish(Summary(usage=usage, error=error), "error" if error else "cancelled")
         with self._lock:
-            del self._readers[feed.handle]
+            del self._readers[handle]
 
     def _call(self, method: Any, message: object) -> Any:
         self._check_open()
@@ -143,9 +147,9 @@ class Client(Frontend):
         return Unavailable(f"{self._address} is unavailable: {call.details()}{hint}")
 
 
-def _record(message: pb.Chunk, feed: Feed) -> None:
+def _record(message: pb.Chunk, buffer: ResultBuffer) -> None:
     reason = cast(FinishReason, message.finish_reason)
-    with feed.writing() as logs:
+    with buffer.writing() as logs:
         log = logs[message.index]
         log.texts.append(message.text)
         log.token_ids += message.token_ids
@@ -155,4 +159,4 @@ def _record(message: pb.Chunk, feed: Feed) -> None:
         log.timestamps += message.timestamps
         log.finish_reason = reason or None
         if message.HasField("usage"):
-            feed.finish(convert.summary_from_proto(message), reason)
+            buffer.finish(convert.summary_from_proto(message), reason)

@@ -55,7 +55,7 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Mode
     return model, PoolLayout(runtime, config, pinned, demand, model.max_context, options.placement_timeout)
 
 
-def make_admission(model: "Model", layout: PoolLayout, options: Options) -> Admitter:
+def make_admitter(model: "Model", layout: PoolLayout, options: Options) -> Admitter:
     """Once the first group has loaded."""
     _log_backends(layout.first, options)
     max_cached = layout.max_cached

@@ -34,7 +34,7 @@ def test_the_examples_run(page, pool, service, tiny, tmp_path, monkeypatch):
             pass
 
     monkeypatch.setattr(shardstep, "Pool", open_pool, raising=False)
-    monkeypatch.setattr(cli, "_open_pool", lambda _: nullcontext(pool))
+    monkeypatch.setattr(cli, "_open_pool", lambda _: nullcontext(pool._driver))
     monkeypatch.setattr(serve_command, "serve_pool", serve_briefly)
     monkeypatch.setenv("SHARDSTEP_MODEL", tiny("llama"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -75,7 +75,7 @@ class Frontend(ABC):
                         started = self._start_patiently(prompts[index], samplings[index], bool(results or running))
                         if isinstance(started, Handle):
                             running[started] = index
-                            started._when_done(partial(finished.put, started))
+                            started.buffer.when_done(partial(finished.put, started))
                             continue
                         results[index] = started
                     else:

@@ -73,6 +73,10 @@ class Options:
         5, "Restarts in a row before the pool fails. Tracing a bad request may take more.", ge=0
     )
 
+    @property
+    def max_open_requests(self) -> int:
+        return self.max_queue + self.max_batch_requests * self.replicas
+
 
 OPTIONS = {option.name: option for option in fields(Options)}
 

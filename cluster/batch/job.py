@@ -26,7 +26,7 @@ from shardstep.cluster.batch.state import Journal, Manifest
 from shardstep.cluster.models.identity import JobModel
 
 if TYPE_CHECKING:
-    from shardstep.cluster.pool import Pool
+    from shardstep.cluster.driver import Driver
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 _DECISIVE_OPTIONS = ("dtype", "device", "attention", "exact", "compile", "max_context", "logits_processors")
 
 
-def run_job(spec: JobSpec, open_pool: Callable[[], AbstractContextManager["Pool"]]) -> Totals:
+def run_job(spec: JobSpec, open_pool: Callable[[], AbstractContextManager["Driver"]]) -> Totals:
     """Nothing that exists is changed until the input has been read and, if a row needs it, the pool has started."""
     target = Location.of(spec.target)
     shards = find_shards(Location.of(spec.source), target)
@@ -83,9 +83,9 @@ class _Job:
         if stored:
             self._resume(stored)
 
-    def record_model(self, pool: "Pool") -> None:
+    def record_model(self, pool: "Driver") -> None:
         """The files may have changed since the job looked at them, so what counts is what the pool loaded."""
-        self._manifest.model = self._model.record(pool._layout.model.identity)
+        self._manifest.model = self._model.record(pool.layout.model.identity)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -112,7 +112,7 @@ class _Job:
         if self.totals.done < self.totals.rows:
             self._manifest.write(self._folder)
 
-    def run(self, pool: "Pool") -> None:
+    def run(self, pool: "Driver") -> None:
         totals, options = self.totals, self._spec.options
         writer = LineWriter(pool, self._manifest.created, self._survey.has_openai and not self._survey.has_own)
         rows = group_for_hits(map(self._seeded, self._spool.rows(self._output.num_written)))

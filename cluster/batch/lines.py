@@ -14,12 +14,12 @@ from shardstep.cluster.openai.encoding import to_json
 from shardstep.cluster.openai.replies import Reply
 
 if TYPE_CHECKING:
-    from shardstep.cluster.pool import Pool
+    from shardstep.cluster.driver import Driver
 
 
 @dataclass(frozen=True)
 class LineWriter:
-    pool: "Pool"
+    pool: "Driver"
     created: int
     prefers_openai: bool
     """For a row that could not be read."""
@@ -38,8 +38,8 @@ class LineWriter:
                 fault["finish_reasons"] = reasons
             return line | {"error": fault}
         assert row.call
-        prompt_ids = [self.pool._tokenize(prompt) if row.call.needs_prompt_ids else [] for prompt in row.prompts]
-        reply = Reply(row.call, self.pool._model_name, self.pool._tokenizer, key, self.created)
+        prompt_ids = [self.pool.tokenize(prompt) if row.call.needs_prompt_ids else [] for prompt in row.prompts]
+        reply = Reply(row.call, self.pool.model_name, self.pool.tokenizer, key, self.created)
         body = reply.whole(results, list(zip(row.prompts, prompt_ids, strict=True)))
         return line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}}
 

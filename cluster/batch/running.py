@@ -36,7 +36,7 @@ def run_rows(pool: Frontend, rows: Iterable[tuple[int, Row]], max_open: int) -> 
                 (task, index), upcoming = upcoming, next(todo, None)
                 if isinstance(started, Handle):
                     running[started] = task, index
-                    started._when_done(partial(finished.put, started))
+                    started.buffer.when_done(partial(finished.put, started))
                     continue
                 result = started
             else:

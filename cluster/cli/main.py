@@ -34,7 +34,7 @@ from shardstep.cluster.cli.logs import start_logs
 
 if TYPE_CHECKING:
     from shardstep.cluster.api.frontend import Frontend
-    from shardstep.cluster.pool import Pool
+    from shardstep.cluster.driver import Driver
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ def serve(host: str, port: int, http_port: int | None, drain_timeout: float, **f
 
     tls = Tls.checked(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])
     listen_config = ListenConfig(host, port, http_port, tls, Keys.load(flags["api_keys_file"]))
-    serve_pool(vars(read_options(flags)), listen_config, drain_timeout)
+    serve_pool(read_options(flags), listen_config, drain_timeout)
 
 
 @commands.command()
@@ -251,10 +251,10 @@ def _open(server: str | None, flags: dict[str, Any]) -> "Frontend":
     return _open_pool(read_options(flags))
 
 
-def _open_pool(options: Options) -> "Pool":
-    from shardstep.cluster.pool import Pool
+def _open_pool(options: Options) -> "Driver":
+    from shardstep.cluster.driver import Driver
 
-    return Pool(**vars(options))
+    return Driver(options)
 
 
 def run(arguments: list[str]) -> int:

@@ -7,12 +7,12 @@ import resource
 import signal
 import threading
 from contextlib import suppress
-from typing import Any
 
 import uvloop
 
 from shardstep.cluster.api.errors import ShardstepError, Unavailable
-from shardstep.cluster.pool import Pool
+from shardstep.cluster.api.options import Options
+from shardstep.cluster.driver import Driver
 from shardstep.cluster.serve.listen_config import ListenConfig
 from shardstep.cluster.serve.server import Server, warm_up
 from shardstep.cluster.serve.tracing import choose_protocol
@@ -20,14 +20,14 @@ from shardstep.cluster.serve.tracing import choose_protocol
 logger = logging.getLogger(__name__)
 
 
-def serve_pool(options: dict[str, Any], listen_config: ListenConfig, drain_timeout: float) -> None:
+def serve_pool(options: Options, listen_config: ListenConfig, drain_timeout: float) -> None:
     choose_protocol()
     if warning := listen_config.check():
         logger.warning("%s", warning)
     # The pool comes first: it forks, and forking beside a live gRPC server can abort.
-    with Pool(**options) as pool:
+    with Driver(options) as pool:
         warm_up(pool)
-        logger.info("Ready after %s.", pool._phases)
+        logger.info("Ready after %s.", pool.phases)
         with suppress(ValueError, OSError):  # Each HTTP stream takes a descriptor, and the usual limit is 1,024.
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         gc.freeze()  # Else the collector walks all of transformers' objects now and then, and every stream waits.
@@ -38,7 +38,7 @@ def serve_pool(options: dict[str, Any], listen_config: ListenConfig, drain_timeo
         raise KeyboardInterrupt
 
 
-async def _serve(pool: Pool, listen_config: ListenConfig, drain_timeout: float) -> list[signal.Signals]:
+async def _serve(pool: Driver, listen_config: ListenConfig, drain_timeout: float) -> list[signal.Signals]:
     """Returns the signals that stopped the server."""
     server, signals = Server(pool, listen_config), list[signal.Signals]()
 
@@ -48,7 +48,7 @@ async def _serve(pool: Pool, listen_config: ListenConfig, drain_timeout: float) 
         logger.info(f"Letting open requests finish, for up to {grace:g} s." if grace else "Stopping.")
         server.deliver_within(grace)
         retry = Unavailable("The server is shutting down. Retry the request on another, or later.")
-        threading.Thread(target=pool._close, args=(grace, retry)).start()
+        threading.Thread(target=pool.close, args=(True, grace, retry)).start()
 
     for each in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(each, stop, each)

@@ -3,12 +3,13 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from shardstep.cluster.api.errors import as_unavailable
 from shardstep.cluster.replicas.layout import PoolLayout
-from shardstep.cluster.replicas.supervisor import Owner, Supervisor
+from shardstep.cluster.replicas.supervisor import FleetState, ReplicaListener, Supervisor
 from shardstep.worker.wire import Stop
 
 if TYPE_CHECKING:
@@ -16,21 +17,21 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_STRAGGLER_SECONDS = 2.0  # Replicas that start together are ready together, and the first requests should see them all.
 _ABORT_SECONDS = 2.0  # How long the ranks get to finish their step before they are killed.
 
 
 class Fleet:
-    def __init__(self, layout: PoolLayout, max_restarts: int, owner: Owner) -> None:
+    def __init__(self, layout: PoolLayout, max_restarts: int) -> None:
         from shardstep.cluster.replicas.replica import Replica  # It imports Ray.
 
-        self.has_served = False
+        self._state = FleetState()
         self.replicas = [Replica(index, layout) for index in range(layout.demand.replicas)]
         self.sends = [replica.send for replica in self.replicas]
         self._supervisors = [
-            Supervisor(replica, max_restarts, owner, partial(self._others_have_room, replica))
+            Supervisor(replica, max_restarts, self._state, partial(self._others_have_room, replica))
             for replica in self.replicas
         ]
-        self._owner = owner
         self._threads: list[threading.Thread] = []
 
     @property
@@ -38,8 +39,8 @@ class Fleet:
         return sum(each.is_serving for each in self._supervisors)
 
     @property
-    def is_loading(self) -> bool:
-        return any(each.has_room and not each.is_serving for each in self._supervisors)
+    def has_served(self) -> bool:
+        return self._state.has_served
 
     @property
     def shown(self) -> list["Replica"]:
@@ -50,19 +51,34 @@ class Fleet:
     def num_restarts(self) -> int:
         return sum(each.num_restarts for each in self._supervisors)
 
-    def launch(self) -> None:
+    def launch(self, listener: ReplicaListener, spawn: Callable[[Callable[[], None]], threading.Thread]) -> None:
+        """`spawn` runs a function on a new thread. The function raises if the pool cannot go on."""
         for supervisor in self._supervisors:
 
             def supervise(supervisor: Supervisor = supervisor) -> None:
-                self._supervise(supervisor)
+                self._supervise(supervisor, listener)
 
-            self._threads.append(self._owner._spawn(supervise))
+            self._threads.append(spawn(supervise))
+
+    def await_first_replica(self) -> None:
+        """Returns when one serves, or after `stop`."""
+
+        def none_is_loading() -> bool:
+            return all(each.is_serving or not each.has_room for each in self._supervisors)
+
+        state = self._state
+        with state.changed:
+            state.changed.wait_for(lambda: state.has_served or state.is_stopped)
+            state.changed.wait_for(lambda: none_is_loading() or state.is_stopped, _STRAGGLER_SECONDS)
 
     def stop(self, how: Stop) -> None:
-        for each in self._supervisors:
-            each.replica.send(how)
-            if not each.is_serving:
-                each.replica.stopping.set()
+        with self._state.changed:
+            self._state.is_stopped = True
+            for each in self._supervisors:
+                each.replica.send(how)
+                if not each.is_serving:
+                    each.replica.stopping.set()
+            self._state.changed.notify_all()
 
     def join(self) -> None:
         """After `stop`. Returns when every process has gone."""
@@ -74,14 +90,14 @@ class Fleet:
         for thread in self._threads:
             thread.join()
 
-    def _supervise(self, supervisor: Supervisor) -> None:
+    def _supervise(self, supervisor: Supervisor, listener: ReplicaListener) -> None:
         """The pool fails with its last replica, or with any that fails before one has served."""
         try:
-            supervisor.run()
+            supervisor.run(listener)
         except Exception as error:
             if not self.has_served or all(each.has_given_up for each in self._supervisors):
                 raise
-            if not self._owner._has_ended():
+            if not self._state.is_stopped:
                 logger.error("%s%s The other replicas go on.", supervisor.replica.label, as_unavailable(error))
 
     def _others_have_room(self, replica: "Replica") -> bool:

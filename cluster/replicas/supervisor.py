@@ -1,16 +1,16 @@
-"""Keeping a replica serving: one group after another, until the pool ends or no restart is left."""
+"""Keeping one replica serving: one group of ranks after another, until the pool ends or no restart is left."""
 
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from shardstep.cluster.api.errors import Unavailable
 from shardstep.cluster.launch.faults import GroupFailed, Stopping
-from shardstep.cluster.requests.ledger import Ledger
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.messages import Report
 
@@ -20,26 +20,34 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class Owner(Protocol):
-    """What the supervisors need of their pool."""
+class ReplicaListener(Protocol):
+    """Whoever is told what happens to each replica. The ledger's methods say what each call means."""
 
-    def _changing_ledger(self) -> AbstractContextManager[Ledger]: ...
-    def _has_ended(self) -> bool: ...
-    def _has_served(self) -> bool: ...
-    def _note_serving(self) -> None: ...
-    def _spawn(self, work: Callable[[], None]) -> threading.Thread: ...
+    def note_serving(self, replica: int, cache_tokens: int, probe_length: int | None) -> None: ...
+    def note_report(self, replica: int, report: Report) -> bool: ...
+    def note_failure(self, replica: int, cause: str) -> Blame: ...
+    def note_stranded(self, replica: int) -> None: ...
+
+
+@dataclass
+class FleetState:
+    """What the supervisors of a pool share. It changes only under `changed`."""
+
+    changed: threading.Condition = field(default_factory=threading.Condition)
+    has_served: bool = False
+    is_stopped: bool = False
 
 
 class Supervisor:
     def __init__(
-        self, replica: "Replica", max_restarts: int, owner: Owner, others_have_room: Callable[[], bool]
+        self, replica: "Replica", max_restarts: int, fleet: FleetState, others_have_room: Callable[[], bool]
     ) -> None:
         self.replica = replica
         self.is_serving = False
         self.has_given_up = False
         self.num_restarts = 0
         self._restarts = Restarts(max_restarts)
-        self._owner = owner
+        self._fleet = fleet
         self._others_have_room = others_have_room
         self._has_failed = False
 
@@ -47,11 +55,12 @@ class Supervisor:
     def has_room(self) -> bool:
         return not (self.has_given_up or self.replica.reservation.is_waiting)
 
-    def run(self) -> None:
+    def run(self, listener: ReplicaListener) -> None:
         """However this ends, the replica's processes have gone."""
+        self._listener = listener
         with closing(self.replica), suppress(Stopping):
             try:
-                while not self._owner._has_ended():
+                while not self._fleet.is_stopped:
                     self._run_group()
             except Exception:
                 self.has_given_up = True
@@ -66,39 +75,42 @@ class Supervisor:
             self.replica.serve(self._record)
             cause = "The connection to rank 0 was lost"
         except GroupFailed as failure:
-            if not self._owner._has_served():
+            if not self._fleet.has_served:
                 raise
             cause = str(failure).rstrip(".")
-        if not self._owner._has_ended():
+        if not self._fleet.is_stopped:
             self._recover(cause, time.monotonic() - serving_since)
 
     def _start(self) -> None:
+        replica = self.replica
         self.num_restarts += self._has_failed
-        self.replica.start(self._others_have_room, self._strand)
-        with self._owner._changing_ledger() as ledger:
-            if self._owner._has_ended():
+        replica.start(self._others_have_room, self._strand)
+        with self._fleet.changed:
+            if self._fleet.is_stopped:
                 raise Stopping
-            self.is_serving = True
-            probe_length = self.replica.probe_length if self._has_failed else None
-            ledger.resume(self.replica.index, self.replica.cache_tokens, probe_length)
-            self._owner._note_serving()
+            probe_length = replica.probe_length if self._has_failed else None
+            self._listener.note_serving(replica.index, replica.cache_tokens, probe_length)
+            self.is_serving = self._fleet.has_served = True
+            self._fleet.changed.notify_all()
         if self._has_failed:
-            logger.info("%sThe new group is serving, after %s.", self.replica.label, self.replica.phases)
+            logger.info("%sThe new group is serving, after %s.", replica.label, replica.phases)
 
     def _record(self, report: Report) -> None:
-        with self._owner._changing_ledger() as ledger:
-            if ledger.record(self.replica.index, report, time.monotonic()):
-                self._restarts.note_progress()
+        if self._listener.note_report(self.replica.index, report):
+            self._restarts.note_progress()
 
     def _strand(self) -> None:
-        with self._owner._changing_ledger() as ledger:
+        self._stop_serving()
+        self._listener.note_stranded(self.replica.index)
+
+    def _stop_serving(self) -> None:
+        with self._fleet.changed:
             self.is_serving = False
-            ledger.strand(self.replica.index)
 
     def _recover(self, cause: str, uptime: float) -> None:
-        with self._owner._changing_ledger() as ledger:
-            self.is_serving, self._has_failed = False, True
-            blame = ledger.interrupt(self.replica.index, f"{cause}.", time.monotonic())
+        self._stop_serving()
+        self._has_failed = True
+        blame = self._listener.note_failure(self.replica.index, f"{cause}.")
         wait = self._restarts.wait_after(blame, uptime)
         if wait is None:
             raise Unavailable(f"{cause}. No restart is left (max_restarts).")

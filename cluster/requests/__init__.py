@@ -1,1 +1,1 @@
-"""The driver's bookkeeping: from a request to a command, and from reports to results. No I/O and no clock."""
+"""The driver's bookkeeping, as a state machine with no I/O, clock or lock. Start with ledger.py."""

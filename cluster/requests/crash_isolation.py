@@ -18,7 +18,7 @@ _TRIAL_TOKENS = 2
 
 @dataclass
 class _Trial:
-    entry: OpenRequest | None
+    request: OpenRequest | None
     """None for the probe."""
     awaited: set[int]
     is_cut_short: bool = False
@@ -27,11 +27,11 @@ class _Trial:
 
 class CrashIsolation:
     def __init__(
-        self, send: Callable[[Command], object], entries: Collection[OpenRequest], take_ids: Callable[[int], int]
+        self, send: Callable[[Command], object], requests: Collection[OpenRequest], take_ids: Callable[[int], int]
     ) -> None:
-        """`entries` is a live view of the replica's requests, oldest first."""
+        """`requests` is a live view of the replica's requests, oldest first."""
         self._send = send
-        self._entries = entries
+        self._requests = requests
         self._take_ids = take_ids
         self._is_open = False
         self._trial: _Trial | None = None
@@ -42,37 +42,37 @@ class CrashIsolation:
         """Whether the group is given every request."""
         return self._is_open
 
-    def is_trying(self, entry: OpenRequest) -> bool:
-        return self._trial is not None and self._trial.entry is entry
+    def is_trying(self, request: OpenRequest) -> bool:
+        return self._trial is not None and self._trial.request is request
 
-    def admit(self, entry: OpenRequest) -> None:
+    def admit(self, request: OpenRequest) -> None:
         if self._is_open:
-            self._send(entry.resume())
+            self._send(request.resume())
 
     def open(self) -> None:
         """Give the group every request."""
         self._trial, self._is_open = None, True
-        for entry in self._entries:
-            self.admit(entry)
+        for request in self._requests:
+            self.admit(request)
 
     def close(self) -> None:
         self._trial, self._is_open = None, False
 
     def interrupt(self) -> tuple[Blame, OpenRequest | None]:
         """The group has gone. Returns the blame, and the request that has it, if one does."""
-        tried, was_open = self._trial.entry if self._trial else None, self._is_open
+        tried, was_open = self._trial.request if self._trial else None, self._is_open
         self.close()
         # If none had started, the fault may yet lie in scheduling one.
-        running = [entry for entry in self._entries if entry.is_running] or list(self._entries)
-        for entry in self._entries:
-            entry.is_running = False
+        running = [request for request in self._requests if request.is_running] or list(self._requests)
+        for request in self._requests:
+            request.is_running = False
         if not (was_open or tried):
             return Blame.GROUP, None
-        for entry in [tried] if tried else running:
-            entry.strikes += 1
+        for request in [tried] if tried else running:
+            request.strikes += 1
         if tried and tried.strikes >= _STRIKES_TO_FAIL:
-            for entry in self._entries:
-                entry.strikes = min(entry.strikes, STRIKES_FOR_TRIAL - 1)
+            for request in self._requests:
+                request.strikes = min(request.strikes, STRIKES_FOR_TRIAL - 1)
             return Blame.REQUEST, tried
         return Blame.UNKNOWN if running else Blame.IDLE, None
 
@@ -81,9 +81,9 @@ class CrashIsolation:
         self._probe_length = max(probe_length, 2)
         self._probe()
 
-    def forget(self, entry: OpenRequest) -> None:
+    def forget(self, request: OpenRequest) -> None:
         """It was cut short. If it was on trial, its step may yet fail, and the next suspect must not be blamed."""
-        if self.is_trying(entry):
+        if self.is_trying(request):
             self._probe()
 
     def note_stop_string(self, sequence_id: int) -> None:
@@ -97,7 +97,7 @@ class CrashIsolation:
         if not (trial and output.finish_reason and output.sequence_id in trial.awaited):
             return output
         trial.awaited.remove(output.sequence_id)
-        if trial.entry and output.finish_reason == "length" and trial.entry.tokens_left(output.sequence_id) > 1:
+        if trial.request and output.finish_reason == "length" and trial.request.tokens_left(output.sequence_id) > 1:
             return output._replace(finish_reason=None)
         return output
 
@@ -107,7 +107,7 @@ class CrashIsolation:
             return
         if self._trial.is_cut_short:
             return self._probe()
-        suspect = next((entry for entry in self._entries if entry.is_suspect), None)
+        suspect = next((request for request in self._requests if request.is_suspect), None)
         if not suspect:
             return self.open()
         self._trial = _Trial(suspect, set(suspect.open_ids))

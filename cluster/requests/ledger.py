@@ -1,192 +1,203 @@
-"""The open requests of a pool. Reports and times go in, commands come out; the caller holds the lock and the clock.
+"""The open requests of a pool, as a state machine.
+
+In go the callers' requests, the replicas' reports and failures, and the time. Out come commands for each replica and
+events for each request, which `take_effects` hands over. The ledger sends nothing, reads no clock, takes no lock and
+knows no text, so a simulator can drive it as it drives the scheduler.
 
 A sequence id is never used twice. So a request can end here at once, and its id can be used again, while the ranks are
 still a few tokens ahead: what they then send names a sequence that is no longer listed, and is dropped.
 """
 
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError
-from shardstep.cluster.api.handle import Feed, Handle
 from shardstep.cluster.api.results import Error, FinishReason
-from shardstep.cluster.requests.meter import Meter
-from shardstep.cluster.requests.open_request import Decoding, Key, OpenRequest
-from shardstep.cluster.requests.quota import MAX_OPEN_BYTES, Quota
+from shardstep.cluster.requests.events import Began, CutShort, Event, PromptScored, TokenSampled
+from shardstep.cluster.requests.open_request import Key, OpenRequest
+from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.requests.replica_queue import ReplicaQueue
 from shardstep.cluster.requests.restarts import Blame
 from shardstep.cluster.requests.routing import Router
 from shardstep.cluster.requests.timers import Timers
-from shardstep.engine.core.messages import GRAMMAR_FAULT, Admit, Cancel, Command, Load, Output, Report
+from shardstep.engine.core.messages import GRAMMAR_FAULT, Cancel, Command, Load, Output, Report
+
+
+class Effects(NamedTuple):
+    commands: list[tuple[int, Command]]
+    """Each with the index of its replica, in the order in which they must be sent."""
+    events: list[Event]
 
 
 class Ledger:
-    def __init__(
-        self,
-        sends: Sequence[Callable[[Command], object]],
-        decoding: Decoding,
-        max_queue: int,
-        max_bytes: int = MAX_OPEN_BYTES,
-    ) -> None:
-        """With a function for each replica that sends it a command. A replica gets none until `resume`."""
-        self.meter = Meter()
-        self._router = Router(sends)
-        self._lanes, self._of_sequence = self._router.lanes, self._router.of_sequence
-        self._decoding = decoding
-        self.max_queue = max_queue
-        self._entries: dict[Key, OpenRequest] = {}
-        self._quota = Quota(max_queue, max_bytes)
+    def __init__(self, num_replicas: int, quota: Quota) -> None:
+        """A replica gets no commands until `resume`."""
+        self._quota = quota
+        self._router = Router(num_replicas)
+        self._queues, self._of_sequence = self._router.queues, self._router.of_sequence
+        self._requests: dict[Key, OpenRequest] = {}
         self._held: dict[Key, list[tuple[ReplicaQueue, range]]] = {}
-        self._deadlines = Timers()
-        self._hold_ends = Timers()
+        self._deadlines, self._hold_ends = Timers(), Timers()
+        self._events: list[Event] = []
 
     @property
     def is_empty(self) -> bool:
-        return not self._entries
+        return not self._requests
 
     @property
     def load(self) -> Load:
-        """Of all replicas together."""
-        return Load(*map(sum, zip(*(lane.load for lane in self._lanes), strict=True)))
+        """Of all replicas together. A replica's last report may count choices that have ended since."""
+        load = Load(*map(sum, zip(*(queue.load for queue in self._queues), strict=True)))
+        return load._replace(running=min(load.running, self.num_choices))
 
     @property
-    def num_running(self) -> int:
-        return min(self.load.running, len(self._of_sequence))
-
-    @property
-    def num_waiting(self) -> int:
-        return len(self._of_sequence) - self.num_running
+    def num_choices(self) -> int:
+        """Those that run or wait."""
+        return len(self._of_sequence)
 
     @property
     def next_due(self) -> float:
         """When `expire` should next be called. May be infinite."""
         return min(self._deadlines.next_due, self._hold_ends.next_due)
 
-    def check_room(self, num_arriving: int, owner: str) -> None:
-        self._quota.check_place(owner, num_arriving)
+    def take_effects(self) -> Effects:
+        events, self._events = self._events, []
+        commands = [(index, command) for index, queue in enumerate(self._queues) for command in queue.take_commands()]
+        return Effects(commands, events)
 
-    def open(self, request: Request, command: Admit, handle: Handle, now: float) -> None:
-        entry = OpenRequest(request, command, Feed(handle), self._decoding, self.meter, now)
-        if entry.key in self._entries:
-            raise InvalidRequest(f"A request with the id {request.request_id!r} is still open.")
-        self._quota.open(request.owner, entry.num_bytes)
-        self._entries[entry.key] = entry
-        if request.timeout is not None:
-            self._deadlines.set(entry.key, now + request.timeout)
-        self._router.place(entry)
+    def open(self, request: OpenRequest, deadline: float | None) -> None:
+        owner, request_id = request.key
+        if request.key in self._requests:
+            raise InvalidRequest(f"A request with the id {request_id!r} is still open.")
+        self._quota.open(owner, request.num_bytes)
+        self._requests[request.key] = request
+        if deadline is not None:
+            self._deadlines.set(request.key, deadline)
+        self._router.place(request)
 
     def record(self, replica: int, report: Report, now: float) -> bool:
         """Returns whether the group has decoded a token or ended a choice. In a trial, that proves too little."""
-        lane, has_gained = self._lanes[replica], False
-        lane.note_load(report.load)
-        if report.num_prefilled or report.num_decoded:
-            self.meter.note_step(report.num_prefilled, report.num_decoded)
+        queue, has_progressed = self._queues[replica], False
+        queue.note_load(report.load)
         for sequence_id, num_cached in report.started:
-            if entry := self._of_sequence.get(sequence_id):
-                if not entry.has_started:
-                    self._quota.start(entry.key[0])
-                entry.start(num_cached, now)
-                lane.note_start(entry)
+            if request := self._of_sequence.get(sequence_id):
+                self._start(queue, request, num_cached)
         for sequence_id, sample in report.scored:
-            if entry := self._of_sequence.get(sequence_id):
-                entry.add_score(sample)
-        for output in map(lane.dispatch.receive, report.outputs):
-            if entry := self._of_sequence.get(output.sequence_id):
-                self._add(lane, entry, output, now)
-                if lane.dispatch.is_open and output.finish_reason != "error" and not has_gained:
-                    has_gained = output.sequence_id not in self._of_sequence or entry.is_decoding(output.sequence_id)
-        if lane.dispatch.is_open:
-            self._router.level(lane)
-        else:
-            lane.dispatch.advance()
-            self._router.evacuate()
-        return has_gained
+            if (request := self._of_sequence.get(sequence_id)) and request.count_score():
+                self._events.append(PromptScored(request, sample))
+        for output in map(queue.isolation.receive, report.outputs):
+            if request := self._of_sequence.get(output.sequence_id):
+                has_progressed |= self._add(request, output, now)
+        if queue.isolation.is_open:
+            self._router.level(queue)
+            return has_progressed
+        queue.isolation.advance()
+        self._router.evacuate()
+        return False
 
-    def interrupt(self, replica: int, cause: str, now: float) -> Blame:
-        """Its group has gone, and all its reports are recorded. Its requests move on, or wait for `resume`."""
-        lane = self._lanes[replica]
-        lane.note_loss()
-        blame, culprit = lane.dispatch.interrupt()
+    def interrupt(self, replica: int, cause: str) -> Blame:
+        """The replica's group has gone, and all its reports are recorded. Its requests move, or wait for `resume`."""
+        queue = self._queues[replica]
+        queue.note_loss()
+        blame, culprit = queue.isolation.interrupt()
         if culprit:
             message = f"This request made its group fail, also when it ran alone. {cause}"
-            self._cut_short(culprit, "error", now, Error(ShardstepError.code, message))
-        lane.is_stranded = blame is Blame.GROUP
+            self.cut_short(culprit, "error", Error(ShardstepError.code, message))
+        queue.is_stranded = blame is Blame.GROUP
         self._router.evacuate()
         return blame
 
     def strand(self, replica: int) -> None:
-        """It will have no group soon, if ever."""
-        lane = self._lanes[replica]
-        lane.note_loss()
-        lane.dispatch.close()
-        lane.is_stranded = True
+        """The replica will have no group soon, if ever."""
+        queue = self._queues[replica]
+        queue.note_loss()
+        queue.isolation.close()
+        queue.is_stranded = True
         self._router.evacuate()
 
     def resume(self, replica: int, cache_tokens: int, probe_length: int | None) -> None:
-        """It has a new group. One that replaces a failed group must first pass a probe of that length."""
-        lane = self._lanes[replica]
-        lane.note_group(cache_tokens)
+        """The replica has a new group. One that replaces a failed group must first pass a probe of that length."""
+        queue = self._queues[replica]
+        queue.note_group(cache_tokens)
         if probe_length is None:
-            lane.dispatch.open()
+            queue.isolation.open()
         else:
-            lane.dispatch.begin(probe_length)
+            queue.isolation.begin(probe_length)
         self._router.evacuate()
 
-    def cancel(self, handle: Handle, now: float, owner: str = "") -> None:
-        if not handle.done():
-            self._cut_short(self._entries[owner, handle.request_id], "cancelled", now)
+    def stop_choice(self, request: OpenRequest, choice: int, now: float) -> None:
+        """The choice's text has reached a stop string, of which the ranks know nothing."""
+        if choice in request.open_choices and self._requests.get(request.key) is request:
+            queue, sequence_id = self._router.queue_of(request), request.sequence_ids[choice]
+            queue.send(Cancel(sequence_id, as_finished=True))
+            queue.isolation.note_stop_string(sequence_id)
+            del request.open_choices[choice]
+            self._end_choice(request, sequence_id, now)
 
-    def release(self, request_id: str, owner: str = "") -> None:
-        """For a request that is still open, this gives up its hold in advance."""
-        self._release_held((owner, request_id))
-        if entry := self._entries.get((owner, request_id)):
-            entry.hold = None
+    def cut_short(self, request: OpenRequest, reason: FinishReason, error: Error | None = None) -> None:
+        """Does nothing if the request has ended."""
+        if self._requests.get(request.key) is request:
+            queue = self._close(request)
+            queue.cancel(request.sequence_ids)
+            queue.isolation.forget(request)
+            self._events.append(CutShort(request, reason, error))
+
+    def release(self, key: Key) -> None:
+        """Free the pages that a request holds. One that is still open gives up its hold in advance."""
+        self._release_held(key)
+        if request := self._requests.get(key):
+            request.hold = None
 
     def expire(self, now: float) -> None:
         for key in self._deadlines.pop_due(now):
-            self._cut_short(self._entries[key], "timeout", now)
+            self.cut_short(self._requests[key], "timeout")
         for key in self._hold_ends.pop_due(now):
             self._release_held(key)
 
-    def end_all(self, error: ShardstepError | None, now: float) -> None:
-        for entry in list(self._entries.values()):
-            self._cut_short(entry, "error" if error else "cancelled", now, Error.of(error) if error else None)
-        for lane in self._lanes:
-            lane.note_loss()
+    def end_all(self, error: ShardstepError | None) -> None:
+        for request in list(self._requests.values()):
+            self.cut_short(request, "error" if error else "cancelled", Error.of(error) if error else None)
+        for queue in self._queues:
+            queue.note_loss()
 
-    def _add(self, lane: ReplicaQueue, entry: OpenRequest, output: Output, now: float) -> None:
-        if output.finish_reason == "error":
-            message = output.sample.error or ""
+    def _start(self, queue: ReplicaQueue, request: OpenRequest, num_cached: int) -> None:
+        if not request.has_started:
+            self._quota.start(request.key[0])
+            self._events.append(Began(request, num_cached))
+        request.has_started = request.is_running = True
+        queue.note_start(request)
+
+    def _add(self, request: OpenRequest, output: Output, now: float) -> bool:
+        sequence_id, sample, reason = output
+        if reason == "error":
+            message = sample.error or ""
             kind = InvalidRequest if message.startswith(GRAMMAR_FAULT) else ShardstepError
-            self._cut_short(entry, "error", now, Error(kind.code, message))
-        elif entry.add(output, now):
-            del self._of_sequence[output.sequence_id]
-            if not output.finish_reason:  # A stop string, of which the ranks know nothing.
-                lane.send(Cancel(output.sequence_id, as_finished=True))
-                lane.dispatch.note_stop_string(output.sequence_id)
-            if entry.feed.handle.done():
-                self._keep_pages(self._close(entry), entry, now)
+            self.cut_short(request, "error", Error(kind.code, message))
+            return False
+        choice = sequence_id - request.command.sequence_id
+        self._events.append(TokenSampled(request, choice, sample, reason))
+        is_progress = request.add_token(choice, sample.token_id, reason is not None)
+        if reason:
+            self._end_choice(request, sequence_id, now)
+        return is_progress
 
-    def _keep_pages(self, lane: ReplicaQueue, entry: OpenRequest, now: float) -> None:
-        if entry.hold:
-            self._held.setdefault(entry.key, []).append((lane, entry.sequence_ids))
-            self._hold_ends.set(entry.key, now + entry.hold)
-        elif entry.command.holds_pages:
-            lane.cancel(entry.sequence_ids)
+    def _end_choice(self, request: OpenRequest, sequence_id: int, now: float) -> None:
+        del self._of_sequence[sequence_id]
+        if request.open_choices:
+            return
+        queue = self._close(request)
+        if request.hold:
+            self._held.setdefault(request.key, []).append((queue, request.sequence_ids))
+            self._hold_ends.set(request.key, now + request.hold)
+        elif request.command.holds_pages:
+            queue.cancel(request.sequence_ids)
 
-    def _cut_short(self, entry: OpenRequest, reason: FinishReason, now: float, error: Error | None = None) -> None:
-        lane = self._close(entry)
-        lane.cancel(entry.sequence_ids)
-        lane.dispatch.forget(entry)
-        entry.end(reason, now, error)
-
-    def _close(self, entry: OpenRequest) -> ReplicaQueue:
-        del self._entries[entry.key]
-        self._quota.close(entry.key[0], entry.num_bytes, entry.has_started)
-        self._deadlines.clear(entry.key)
-        return self._router.remove(entry)
+    def _close(self, request: OpenRequest) -> ReplicaQueue:
+        del self._requests[request.key]
+        self._quota.close(request.key[0], request.num_bytes, request.has_started)
+        self._deadlines.clear(request.key)
+        return self._router.remove(request)
 
     def _release_held(self, key: Key) -> None:
         self._hold_ends.clear(key)
-        for lane, sequence_ids in self._held.pop(key, []):
-            lane.cancel(sequence_ids)
+        for queue, sequence_ids in self._held.pop(key, []):
+            queue.cancel(sequence_ids)

@@ -49,7 +49,7 @@ class _Pot:
 class Quota:
     """Nothing that was accepted is ever dropped to make room, so sharing fairly can take a total to twice its limit."""
 
-    def __init__(self, max_queue: int, max_bytes: int) -> None:
+    def __init__(self, max_queue: int, max_bytes: int = MAX_OPEN_BYTES) -> None:
         self._waiting, self._bytes = _Pot(max_queue), _Pot(max_bytes)
 
     def check_place(self, owner: str, num_arriving: int = 0) -> None:

@@ -14,10 +14,10 @@ _STUCK_REPORTS = 8  # A request that was merely on its way has begun by then.
 
 
 class ReplicaQueue:
-    def __init__(self, send: Callable[[Command], object], take_ids: Callable[[int], int]) -> None:
-        self.send = send
-        self.entries: dict[Key, OpenRequest] = {}
-        self.dispatch = CrashIsolation(send, self.entries.values(), take_ids)
+    def __init__(self, take_ids: Callable[[int], int]) -> None:
+        self._commands: list[Command] = []
+        self.requests: dict[Key, OpenRequest] = {}
+        self.isolation = CrashIsolation(self.send, self.requests.values(), take_ids)
         self.num_sequences = 0
         self.load = Load()
         self.is_stranded = True
@@ -37,23 +37,31 @@ class ReplicaQueue:
         return self._num_reports - next(iter(self._waiting.values()), self._num_reports) >= _STUCK_REPORTS
 
     def newest_waiting(self) -> Iterable[OpenRequest]:
-        return (self.entries[key] for key in reversed(self._waiting))
+        return (self.requests[key] for key in reversed(self._waiting))
 
-    def add(self, entry: OpenRequest, blocks: Sequence[int]) -> None:
-        self.entries[entry.key] = entry
-        self._waiting[entry.key] = self._num_reports
-        self.num_sequences += len(entry.sequence_ids)
+    def add(self, request: OpenRequest, blocks: Sequence[int]) -> None:
+        self.requests[request.key] = request
+        self._waiting[request.key] = self._num_reports
+        self.num_sequences += len(request.sequence_ids)
         for block in reversed(blocks):  # A prefix must outlast what follows it.
             self._blocks[block] = None
             self._blocks.move_to_end(block)
         while len(self._blocks) > self._max_blocks:
             self._blocks.popitem(last=False)
-        self.dispatch.admit(entry)
+        self.isolation.admit(request)
 
-    def remove(self, entry: OpenRequest) -> None:
-        del self.entries[entry.key]
-        self._waiting.pop(entry.key, None)
-        self.num_sequences -= len(entry.sequence_ids)
+    def remove(self, request: OpenRequest) -> None:
+        del self.requests[request.key]
+        self._waiting.pop(request.key, None)
+        self.num_sequences -= len(request.sequence_ids)
+
+    def send(self, command: Command) -> None:
+        """It leaves with the next `take_commands`."""
+        self._commands.append(command)
+
+    def take_commands(self) -> list[Command]:
+        commands, self._commands = self._commands, []
+        return commands
 
     def cancel(self, sequence_ids: Iterable[int]) -> None:
         for sequence_id in sequence_ids:
@@ -62,8 +70,8 @@ class ReplicaQueue:
     def count_cached(self, blocks: Sequence[int]) -> int:
         return sum(1 for _ in takewhile(self._blocks.__contains__, blocks))
 
-    def note_start(self, entry: OpenRequest) -> None:
-        self._waiting.pop(entry.key, None)
+    def note_start(self, request: OpenRequest) -> None:
+        self._waiting.pop(request.key, None)
 
     def note_load(self, load: Load) -> None:
         earlier = self._earlier_load

@@ -1,66 +1,68 @@
 """Which replica a request goes to, and when it moves to another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from shardstep.cluster.requests.open_request import Key, OpenRequest
 from shardstep.cluster.requests.replica_queue import BLOCK_TOKENS, ReplicaQueue
-from shardstep.engine.core.messages import Command
 
 # A wholly cached prompt outweighs this many sequences, plus this share of the lightest replica's.
 _CACHED_SEQUENCES, _CACHED_SHARE = 4, 0.25
 
 
 class Router:
-    """Each open request is in one lane. It waits in a lane that is not open only while it has nowhere else to go."""
+    """Each open request is in one queue. It waits in a queue that is not open only while it has nowhere else to go."""
 
-    def __init__(self, sends: Sequence[Callable[[Command], object]]) -> None:
-        self.lanes = [ReplicaQueue(send, self._take_ids) for send in sends]
+    def __init__(self, num_replicas: int) -> None:
+        self.queues = [ReplicaQueue(self._take_ids) for _ in range(num_replicas)]
         self.of_sequence: dict[int, OpenRequest] = {}
         """The choices that have not ended."""
-        self._lane_of: dict[Key, ReplicaQueue] = {}
+        self._queue_of: dict[Key, ReplicaQueue] = {}
         self._next_id = 0
 
-    def place(self, entry: OpenRequest, lane: ReplicaQueue | None = None) -> None:
+    def place(self, request: OpenRequest, queue: ReplicaQueue | None = None) -> None:
         """Under new sequence ids, so that whatever another replica still says of it is dropped."""
-        blocks = _hash_blocks(entry.command.token_ids, entry.command.owner) if len(self.lanes) > 1 else []
-        lane = self._lane_of[entry.key] = lane or self._choose(blocks)
-        entry.renumber(self._take_ids(entry.command.num_choices))
-        self.of_sequence.update(dict.fromkeys(entry.open_ids, entry))
-        lane.add(entry, blocks)
+        blocks = _hash_blocks(request.command.token_ids, request.command.owner) if len(self.queues) > 1 else []
+        queue = self._queue_of[request.key] = queue or self._choose(blocks)
+        request.command = request.command._replace(sequence_id=self._take_ids(request.command.num_choices))
+        self.of_sequence.update(dict.fromkeys(request.open_ids, request))
+        queue.add(request, blocks)
 
-    def remove(self, entry: OpenRequest) -> ReplicaQueue:
-        lane = self._lane_of.pop(entry.key)
-        lane.remove(entry)
-        for sequence_id in entry.sequence_ids:
+    def queue_of(self, request: OpenRequest) -> ReplicaQueue:
+        return self._queue_of[request.key]
+
+    def remove(self, request: OpenRequest) -> ReplicaQueue:
+        queue = self._queue_of.pop(request.key)
+        queue.remove(request)
+        for sequence_id in request.sequence_ids:
             self.of_sequence.pop(sequence_id, None)
-        return lane
+        return queue
 
     def evacuate(self) -> None:
-        """Empty the lanes that are not open. A suspect stays for its trial, lest it bring down every group."""
-        if any(lane.dispatch.is_open for lane in self.lanes):
-            for lane in self.lanes:
-                for entry in [] if lane.dispatch.is_open else list(lane.entries.values()):
-                    if lane.is_stranded or not (entry.is_suspect or lane.dispatch.is_trying(entry)):
-                        self.remove(entry)
-                        self.place(entry)
+        """Empty the queues that are not open. A suspect stays for its trial, lest it bring down every group."""
+        if any(queue.isolation.is_open for queue in self.queues):
+            for queue in self.queues:
+                for request in [] if queue.isolation.is_open else list(queue.requests.values()):
+                    if queue.is_stranded or not (request.is_suspect or queue.isolation.is_trying(request)):
+                        self.remove(request)
+                        self.place(request)
 
     def level(self, busy: ReplicaQueue) -> None:
         """A replica that has begun all it has takes over some of what waits on a busier one."""
-        for lane in self.lanes:
-            if lane.dispatch.is_open and not lane.has_waiting and busy.dispatch.is_open and busy.has_backlog:
-                spare = (busy.num_sequences - lane.num_sequences) // 2
-                for entry in reversed(list(islice(busy.newest_waiting(), max(spare, 0)))):
-                    if (spare := spare - len(entry.sequence_ids)) >= 0:
-                        self.remove(entry).cancel(entry.sequence_ids)
-                        self.place(entry, lane)
+        for queue in self.queues:
+            if queue.isolation.is_open and not queue.has_waiting and busy.isolation.is_open and busy.has_backlog:
+                spare = (busy.num_sequences - queue.num_sequences) // 2
+                for request in reversed(list(islice(busy.newest_waiting(), max(spare, 0)))):
+                    if (spare := spare - len(request.sequence_ids)) >= 0:
+                        self.remove(request).cancel(request.sequence_ids)
+                        self.place(request, queue)
 
     def _choose(self, blocks: Sequence[int]) -> ReplicaQueue:
-        lanes = [lane for lane in self.lanes if lane.dispatch.is_open]
-        if not lanes:
-            return min(self.lanes, key=lambda lane: lane.is_stranded)
-        worth = (_CACHED_SEQUENCES + _CACHED_SHARE * min(lane.num_sequences for lane in lanes)) / max(len(blocks), 1)
-        return min(lanes, key=lambda lane: lane.num_sequences - worth * lane.count_cached(blocks))
+        queues = [queue for queue in self.queues if queue.isolation.is_open]
+        if not queues:
+            return min(self.queues, key=lambda queue: queue.is_stranded)
+        worth = (_CACHED_SEQUENCES + _CACHED_SHARE * min(queue.num_sequences for queue in queues)) / max(len(blocks), 1)
+        return min(queues, key=lambda queue: queue.num_sequences - worth * queue.count_cached(blocks))
 
     def _take_ids(self, count: int) -> int:
         self._next_id += count

@@ -18,7 +18,7 @@ from shardstep.cluster.serve.shares import FairThreads, Quota
 from shardstep.cluster.serve.tracing import Tracing
 
 if TYPE_CHECKING:
-    from shardstep.cluster.pool import Pool
+    from shardstep.cluster.driver import Driver
 
 T = TypeVar("T")
 
@@ -43,11 +43,11 @@ class Gateway:
     Threads, places in the queue and the bytes that are arriving are all shared out between the keys.
     """
 
-    def __init__(self, pool: "Pool", keys: Keys) -> None:
+    def __init__(self, pool: "Driver", keys: Keys) -> None:
         self.pool = pool
         self.metrics = Metrics(pool)
         self._keys = keys
-        self._tracing = Tracing(pool._model_name)
+        self._tracing = Tracing(pool.model_name)
         self._quick = FairThreads("quick", num_threads=4, most_for_one=2)
         self._large = FairThreads("large", num_threads=4, most_for_one=2)
         self._grammars = FairThreads("grammars", num_threads=4, most_for_one=2)
@@ -80,7 +80,7 @@ class Gateway:
     def holding(self, caller: Caller) -> Iterator[Callable[[int], None]]:
         """Refuses at once if the queue is full. Yields a function that is told how many bytes have arrived so far."""
         with self.counting_refusals(), self._arriving_bytes.holding(caller.owner) as hold:
-            self.pool._check_room(len(self._arrivals[caller.owner]), caller.owner)
+            self.pool.dispatcher.check_room(caller.owner, len(self._arrivals[caller.owner]))
             yield lambda num_bytes: hold(num_bytes if num_bytes > _SMALL_BYTES else 0)
 
     async def prepare(self, function: Callable[[], T], caller: Caller, num_bytes: int) -> T:
@@ -100,7 +100,7 @@ class Gateway:
 
         def start(place: object) -> Handle:
             self._arrivals[caller.owner].discard(place)  # Else it would count twice for a moment.
-            return self.pool._start(replace(make_request(), owner=caller.owner))
+            return self.pool.start(replace(make_request(), owner=caller.owner))
 
         with self._tracing.span(caller.route, caller.headers) as note_handle:
             with self._arriving(caller, num_bytes) as place:

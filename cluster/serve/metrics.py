@@ -14,11 +14,11 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from shardstep.cluster.api.errors import InvalidRequest, KeyRefused, Overloaded, Unavailable
+from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.api.results import FinishReason
-from shardstep.cluster.requests.meter import Meter
 
 if TYPE_CHECKING:
-    from shardstep.cluster.pool import Pool
+    from shardstep.cluster.driver import Driver
 
 _SECONDS = [float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1000]
 _TOKENS = [0, *(2**power for power in range(17))]
@@ -26,12 +26,12 @@ _SHARES = [0.01, 0.02, 0.05, *(tenths / 10 for tenths in range(1, 11))]
 
 
 class Metrics(Meter):
-    def __init__(self, pool: "Pool") -> None:
+    def __init__(self, pool: "Driver") -> None:
         """From here on, the pool reports to it."""
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._pool = pool
         self._registry = CollectorRegistry()
-        self._max_batch_tokens = pool._layout.config.limits.max_batch_tokens
+        self._max_batch_tokens = pool.layout.config.limits.max_batch_tokens
         self._num_prompt = self._num_cached = self._num_completion = 0
         self._queue = self._histogram("queue_time_seconds", "From submission to a request's first step.")
         self._first_token = self._histogram("time_to_first_token_seconds", "From submission to the first token.")
@@ -45,7 +45,7 @@ class Metrics(Meter):
         self._refused = self._counter("refusals", "Calls that were refused.", "code", codes)
         self._registry.register(self)
         ProcessCollector(namespace="shardstep", registry=self._registry)
-        pool._ledger.meter = self
+        pool.dispatcher.meter = self
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -91,7 +91,7 @@ class Metrics(Meter):
             yield CounterMetricFamily(f"shardstep_{name}", text, count)
         for name, text, value in (
             ("serving", "1 while requests are taken and a replica is up.", is_serving),
-            ("replicas", "Replicas that are up.", self._pool._fleet.num_serving),
+            ("replicas", "Replicas that are up.", self._pool.fleet.num_serving),
             ("running", "Choices in a batch.", status.running),
             ("waiting", "Choices that wait for one.", status.waiting),
             ("cache_usage_ratio", "The share of pages in use, not counting those kept for prefix hits.", use),
@@ -101,7 +101,7 @@ class Metrics(Meter):
         ):
             yield GaugeMetricFamily(f"shardstep_{name}", text, value)
         phases = GaugeMetricFamily("shardstep_startup_seconds", "Each phase of the start.", labels=["phase"])
-        for name, seconds in self._pool._phases.seconds.items():
+        for name, seconds in self._pool.phases.seconds.items():
             phases.add_metric([name], seconds)
         yield phases
 

@@ -14,25 +14,25 @@ from shardstep.cluster.serve.http.server import HttpServer
 from shardstep.cluster.serve.listen_config import ListenConfig
 
 if TYPE_CHECKING:
-    from shardstep.cluster.pool import Pool
+    from shardstep.cluster.driver import Driver
 
 _WATCH_SECONDS = 0.1
 _FLUSH_SECONDS = 2.0
 
 
-def warm_up(pool: "Pool") -> None:
+def warm_up(pool: "Driver") -> None:
     """Else first requests would pay for the chat template, a step's buffers and the grammars' index of tokens."""
     with suppress(ShardstepError):  # Not every model has a template.
-        pool._tokenize([{"role": "user", "content": "a"}])
-    prompts = [[0]] * pool._fleet.num_serving
+        pool.tokenize([{"role": "user", "content": "a"}])
+    prompts = [[0]] * pool.fleet.num_serving
     for regex in (".*", None):  # Nor does every tokeniser allow grammars.
         if not pool.generate(prompts, Sampling(max_tokens=2, n=1, regex=regex))[0].error:
             break
-    pool._phases.end("warm-up")
+    pool.phases.end("warm-up")
 
 
 class Server:
-    def __init__(self, pool: "Pool", listen_config: ListenConfig) -> None:
+    def __init__(self, pool: "Driver", listen_config: ListenConfig) -> None:
         self._pool = pool
         self._deliver_until = 0.0
         self._gateway = Gateway(pool, listen_config.keys)

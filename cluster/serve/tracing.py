@@ -51,12 +51,12 @@ class Tracing:
     def _describe(self, span: "Span", handle: Handle, began: int) -> None:
         from opentelemetry.trace import set_span_in_context
 
-        assert self._provider and handle._summary
-        usage, timings, error = handle._summary.usage, handle._summary.timings, handle._summary.error
+        assert self._provider and handle.buffer.summary
+        usage, timings, error = handle.buffer.summary.usage, handle.buffer.summary.timings, handle.buffer.summary.error
         span.set_attributes(
             {
                 "gen_ai.response.id": handle.request_id,
-                "gen_ai.response.finish_reasons": [str(log.finish_reason) for log in handle._logs],
+                "gen_ai.response.finish_reasons": [str(log.finish_reason) for log in handle.buffer.logs],
                 "gen_ai.usage.input_tokens": usage.prompt_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
                 "gen_ai.usage.output_tokens": usage.completion_tokens,

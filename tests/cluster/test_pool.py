@@ -103,7 +103,7 @@ def test_closing_stops_every_rank_on_one_step_and_leaves_nothing(tiny, how, reas
     pool.close(**how)
     pool.close()
     assert handle.result(timeout=0).choices[0].finish_reason == reason
-    first, second = pool._fleet.replicas[0].last_steps
+    first, second = pool._driver.fleet.replicas[0].last_steps
     assert first == second
     assert pool.status().state == "closed" and num_groups() == before
     assert_gone(pool.status().workers)
@@ -128,7 +128,7 @@ def test_without_restarts_a_dead_rank_ends_open_requests_with_the_cause(tiny, ra
 def test_a_pool_whose_room_is_taken_away_fails_and_says_so(tiny):
     with Pool(tiny("llama"), logits_processors=PROCESSORS[1:2]) as pool:
         handle = pool.submit("a", SLOW)
-        ray.util.remove_placement_group(pool._fleet.replicas[0].reservation._placement)
+        ray.util.remove_placement_group(pool._driver.fleet.replicas[0].reservation._placement)
         assert "removed the pool's placement group" in handle.result(timeout=60).error.message
 
 
@@ -175,3 +175,11 @@ def test_remote_code_runs_only_behind_its_flag(tmp_path, monkeypatch):
     with Pool(folder, trust_remote_code=True) as pool:
         assert pool.submit([1, 2, 3], greedy(8)).result().choices[0].token_ids == expected
         assert not pool.status().exact
+
+
+def test_a_pool_that_is_dropped_finishes_its_requests_and_closes(ray_runtime, tiny):
+    pool = Pool(tiny("llama"))
+    handle, driver, rank = pool.submit("a", greedy(200)), pool._driver, psutil.Process(pool.status().workers[0].pid)
+    del pool
+    assert handle.result().choices[0].finish_reason == "length"
+    wait_until(lambda: driver.status().state == "closed" and not rank.is_running())

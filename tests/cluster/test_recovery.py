@@ -56,7 +56,7 @@ def frail(ray_runtime, cues, tiny):
 @pytest.fixture(scope="module")
 def requests(frail):
     """With one whose characters span tokens, and whose text is held back again and again for a stop string."""
-    forced = {"force": {"token_ids": frail._tokenize(TEXT + "!"), "after": 1}}
+    forced = {"force": {"token_ids": frail._driver.tokenize(TEXT + "!"), "after": 1}}
     return [*REQUESTS, ("a", greedy(40, stop=["語 ENDX", "END!"], processor_args=forced))]
 
 
@@ -207,7 +207,7 @@ def test_a_drain_outlasts_a_restart_and_an_abort_breaks_one_off(cues, tiny):
     short.add_done_callback(lambda _: (wait_until(lambda: not cues.left()), pool.close(drain=False)))
     pool.close()
     assert [handle.result().choices[0].finish_reason for handle in (short, long)] == ["length", "cancelled"]
-    assert not any(place.process.exists for place in pool._fleet.replicas[0]._group.places)
+    assert not any(place.process.exists for place in pool._driver.fleet.replicas[0]._group.places)
 
 
 def test_non_finite_logits_fail_only_their_request(tmp_path):

@@ -12,7 +12,7 @@ from shardstep.cluster.models.identity import identify
 def open_pool(options):
     """A job asks its pool which model it loaded. The server has the one that the options name."""
     client, identity = Client(server), identify(ModelFiles(options.model, None, False))
-    client._layout = SimpleNamespace(model=SimpleNamespace(identity=identity))
+    client.layout = SimpleNamespace(model=SimpleNamespace(identity=identity))
     return client
 
 

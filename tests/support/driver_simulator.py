@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from shardstep import Overloaded, Sampling
 from shardstep.cluster.api.checks import check_request
-from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.requests.ledger import Ledger
-from shardstep.cluster.requests.open_request import Decoding
+from shardstep.cluster.dispatcher import Dispatcher
+from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.requests.restarts import Blame, Restarts
+from shardstep.cluster.text.writer import Decoding
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, Report, SamplingRule
 from support.simulator import VOCABULARY, FakeRank, solo
@@ -89,7 +89,9 @@ class _Scenario:
         self.replicas = [_Replica(index) for index in range(rng.choice([1, 1, 2, 3]))]
         self.kills_in_a_row = 0
         self.owners, self.max_queue = rng.choice([[""], ["a", "b"]]), rng.choice([2, 1000])
-        self.ledger = Ledger([replica.send for replica in self.replicas], DECODING, self.max_queue)
+        self.dispatcher = Dispatcher(
+            [replica.send for replica in self.replicas], DECODING, Quota(self.max_queue), lambda: self.now
+        )
         self.start(self.replicas[0], None)
 
     def run(self):
@@ -98,15 +100,15 @@ class _Scenario:
             if len(self.requests) < num_requests and rng.random() < 0.2:
                 self.submit()
             if self.requests and rng.random() < 0.01:
-                handle, admit, _ = rng.choice(self.requests)
+                handle = rng.choice(self.requests)[0]
                 self.cancelled |= set() if handle.done() else {handle}
-                self.ledger.cancel(handle, 0, admit.owner)
+                handle.cancel()
             self.now += 1
-            self.ledger.expire(self.now)
+            self.dispatcher.expire()
             for replica in self.replicas:
                 if not replica.is_gone:
                     self.advance(replica)
-            if len(self.requests) == num_requests and self.ledger.is_empty:
+            if len(self.requests) == num_requests and self.dispatcher._ledger.is_empty:
                 break
         else:
             raise AssertionError("never finished")
@@ -128,10 +130,9 @@ class _Scenario:
         request = check_request(prompt, sampling, None, 0, rng.choice([None] * 7 + [60]), hold)
         owner = rng.choice(self.owners)
         request, admit = replace(request, owner=owner), admit._replace(owner=owner)
-        handle = Handle(request.request_id, sampling, admit.num_choices, lambda: None)
-        waiting = Counter(entry.key[0] for entry in self.ledger._entries.values() if not entry.has_started)
+        waiting = Counter(each.key[0] for each in self.dispatcher._ledger._requests.values() if not each.has_started)
         try:
-            self.ledger.open(request, admit, handle, self.now)
+            handle = self.dispatcher.open(request, admit, self.now)
         except Overloaded:
             assert waiting.total() >= self.max_queue, "refused with room in the queue"
             assert waiting[owner] >= self.max_queue / len(self.owners), "refused within its share"
@@ -143,7 +144,7 @@ class _Scenario:
 
     def start(self, replica, probe_length):
         replica.group = self.make_group()
-        self.ledger.resume(replica.index, 64, probe_length)
+        self.dispatcher.note_serving(replica.index, 64, probe_length)
 
     def advance(self, replica):
         rng = self.rng
@@ -156,7 +157,7 @@ class _Scenario:
             elif replica.index and rng.random() < 0.05:  # Its node is lost, and there is never room again.
                 replica.is_gone = True
                 self.reached["stranded"] += 1
-                self.ledger.strand(replica.index)
+                self.dispatcher.note_stranded(replica.index)
             return
         # Two kills under a request on trial would make it the cause, so a poisoned batch gets only one.
         if self.kills_in_a_row < (1 if self.poisons else 3) and rng.random() < 0.03:
@@ -172,14 +173,14 @@ class _Scenario:
 
     def deliver(self, replica, count):
         for _ in range(min(count, len(replica.group.reports))):
-            if self.ledger.record(replica.index, replica.group.reports.popleft(), self.now):
+            if self.dispatcher.note_report(replica.index, replica.group.reports.popleft()):
                 replica.restarts.note_progress()
                 # With several replicas, a token on one does not clear the suspects on another.
-                self.kills_in_a_row *= any(entry.strikes for entry in self.ledger._entries.values())
+                self.kills_in_a_row *= any(request.strikes for request in self.dispatcher._ledger._requests.values())
 
     def fail(self, replica):
         replica.group = None
-        blame = self.ledger.interrupt(replica.index, "Crash.", 0)
+        blame = self.dispatcher.note_failure(replica.index, "Crash.")
         self.reached["traced"] += blame is Blame.REQUEST
         assert replica.restarts.wait_after(blame, 0) is not None, "gave up"
 
@@ -201,10 +202,11 @@ class _Scenario:
 
     def check_no_page_is_left(self):
         self.poisons.clear()
-        self.ledger.expire(self.now + 10)
+        self.now += 10
+        self.dispatcher.expire()
         for replica in self.replicas:
             for _ in range(10 if replica.group else 0):
                 replica.group.step(999)
                 self.deliver(replica, 999)
-        assert self.ledger.load.pages_in_use == 0, "leaked pages"
-        assert self.ledger._quota._waiting.total == self.ledger._quota._bytes.total == 0, "leaked quota"
+        assert self.dispatcher._ledger.load.pages_in_use == 0, "leaked pages"
+        assert self.dispatcher._quota._waiting.total == self.dispatcher._quota._bytes.total == 0, "leaked quota"

@@ -73,10 +73,10 @@ def is_empty(pool):
 @contextmanager
 def serving(pool, **listen_config):
     """The real server on free loopback ports, on a thread of its own. The pool's meter is its own for that long."""
-    meter = pool._ledger.meter
+    meter = pool._driver.dispatcher.meter
 
     async def start():
-        server = Server(pool, ListenConfig(http_port=0, **listen_config))
+        server = Server(pool._driver, ListenConfig(http_port=0, **listen_config))
         await server.start()
         return server
 
@@ -92,4 +92,4 @@ def serving(pool, **listen_config):
         asyncio.run_coroutine_threadsafe(server.abort(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
-        pool._ledger.meter = meter
+        pool._driver.dispatcher.meter = meter

@@ -65,7 +65,7 @@ class GenerationService:
         has_grammar = bool(request.sampling.json_schema or request.sampling.regex)
         make = partial(convert.request_from_proto, request)
         async with self._gateway.open(make, caller, request.ByteSize(), has_grammar) as handle:
-            await context.send_initial_metadata(((convert.CHOICES_HEADER, str(handle._num_choices)),))
+            await context.send_initial_metadata(((convert.CHOICES_HEADER, str(len(handle.buffer.logs))),))
             async with _timed_writes(context) as write:
                 async for chunk in handle:
                     await write(await self._encode(chunk, caller))
@@ -82,12 +82,12 @@ class GenerationService:
         return pb.CancelReply()
 
     async def _release(self, request: pb.ReleaseRequest, caller: Caller, _: "Context") -> pb.ReleaseReply:
-        self._pool._release(request.request_id, caller.owner)
+        self._pool.release(request.request_id, caller.owner)
         return pb.ReleaseReply()
 
     async def _tokenize(self, request: pb.TokenizeRequest, caller: Caller, _: "Context") -> pb.Tokens:
         def tokenize() -> pb.Tokens:
-            return pb.Tokens(ids=self._pool._tokenize(convert.prompt_from_proto(request)))
+            return pb.Tokens(ids=self._pool.tokenize(convert.prompt_from_proto(request)))
 
         return await self._gateway.prepare(tokenize, caller, request.ByteSize())
 

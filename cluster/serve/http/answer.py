@@ -38,7 +38,7 @@ class Answer:
     def __init__(self, gateway: Gateway, caller: Caller, call: Call, num_bytes: int, send: Send) -> None:
         self._gateway, self._caller, self._call, self._num_bytes, self._send = gateway, caller, call, num_bytes, send
         self._key = uuid4().hex
-        self._reply = Reply(call, gateway.pool._model_name, gateway.pool._tokenizer, self._key, int(time.time()))
+        self._reply = Reply(call, gateway.pool.model_name, gateway.pool.tokenizer, self._key, int(time.time()))
         self._emitting = asyncio.Lock()
 
     async def give(self, receive: Receive) -> None:
@@ -63,8 +63,8 @@ class Answer:
 
     def _tokenize(self) -> list[Echo]:
         pool = self._gateway.pool
-        echoes = [(prompt, pool._tokenize(prompt)) for prompt in self._call.prompts]
-        self._call.check_reply_size([len(token_ids) for _, token_ids in echoes], pool._admission.max_context)
+        echoes = [(prompt, pool.tokenize(prompt)) for prompt in self._call.prompts]
+        self._call.check_reply_size([len(token_ids) for _, token_ids in echoes], pool.layout.max_context)
         return echoes
 
     async def _open(self, number: int, prompt: Any, opened: AsyncExitStack) -> Handle:
@@ -103,7 +103,7 @@ class Answer:
         prompt = await self._encode(partial(self._reply.share, echo, scored), num_echoed)
 
         async def emit(chunk: Choice) -> None:
-            event = partial(self._reply.event, number * handle._num_choices + chunk.index, chunk, prompt)
+            event = partial(self._reply.event, number * len(handle.buffer.logs) + chunk.index, chunk, prompt)
             await self._emit(event, len(chunk.token_ids) + (num_echoed if scored else 0))
 
         if scored:
@@ -156,13 +156,13 @@ def _next_block(pieces: Iterator[bytes]) -> bytes:
 async def _finish(handle: Handle) -> Usage:
     """Waits without building the result. OpenAI has no finish reason for an answer that was cut short."""
     ended = asyncio.Event()
-    handle._when_done(from_any_thread(ended.set))
+    handle.buffer.when_done(from_any_thread(ended.set))
     await ended.wait()
-    assert handle._summary
-    if handle._summary.error or any(log.finish_reason == "cancelled" for log in handle._logs):
-        error = handle._summary.error or Error(Unavailable.code, "The server cancelled the request.")
+    assert handle.buffer.summary
+    if handle.buffer.summary.error or any(log.finish_reason == "cancelled" for log in handle.buffer.logs):
+        error = handle.buffer.summary.error or Error(Unavailable.code, "The server cancelled the request.")
         raise error_of(error.code, error.message)
-    return handle._summary.usage
+    return handle.buffer.summary.usage
 
 
 async def _await_disconnect(receive: Receive) -> None:

@@ -44,7 +44,7 @@ def make_app(gateway: Gateway) -> Starlette:
 class _Routes:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._model = gateway.pool._model_name
+        self._model = gateway.pool.model_name
         self._created = int(time.time())
 
     async def complete(self, url: str, request: Request) -> ASGIApp:
@@ -80,7 +80,7 @@ class _Routes:
             raise InvalidRequest(f"The body is not JSON: {describe(error)}.") from None
         call = read_call(url, fields, Sampling())
         self._check_model(call.model)
-        if len(call.prompts) > (most := self._gateway.pool._ledger.max_queue):
+        if len(call.prompts) > (most := self._gateway.pool.options.max_queue):
             raise InvalidRequest(f"The call has {len(call.prompts):,} prompts, and max_queue is {most:,}.", "prompt")
         return call
 

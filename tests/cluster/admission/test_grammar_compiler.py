@@ -22,7 +22,7 @@ def test_sampled_json_fits_its_schema_and_is_compact(frontend):
 
 def test_a_schema_cannot_ask_for_whitespace(pool):
     schema = {"type": "array", "maxItems": 0, "x-guidance": {"whitespace_flexible": True}}
-    keen = Sampling(json_schema=schema, logit_bias=dict.fromkeys(pool._tokenize(" \n"), 100))
+    keen = Sampling(json_schema=schema, logit_bias=dict.fromkeys(pool._driver.tokenize(" \n"), 100))
     assert pool.submit("a", keen).result().choices[0].text == "[]"
 
 
@@ -80,6 +80,6 @@ def test_a_costly_grammar_is_refused(pool, monkeypatch):
 
 
 def test_a_bias_that_bans_all_that_the_grammar_allows_fails_only_that_request(pool):
-    banning = Sampling(regex="x", logit_bias={pool._tokenize("x")[0]: -float("inf")})
+    banning = Sampling(regex="x", logit_bias={pool._driver.tokenize("x")[0]: -float("inf")})
     banned, other = pool.generate(["a"] * 2, [banning, greedy(3)])
     assert "banned" in banned.error.message and other.error is None

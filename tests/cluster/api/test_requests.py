@@ -116,13 +116,13 @@ def test_tiny_values_act_as_greedy(frontend, fields):
     ids=lambda value: value[:20] if isinstance(value, str) and value.isascii() else "",
 )
 def test_a_bad_request_is_refused_alone_before_any_rank_sees_it(frontend, pool, prompt, fields, cause):
-    num_sent = pool._ledger._router._next_id
+    num_sent = pool._driver.dispatcher._ledger._router._next_id
     with pytest.raises(InvalidRequest, match=cause):
         frontend.submit(prompt, Sampling(**fields))
     good, bad = frontend.generate(["a", prompt], [greedy(2), Sampling(**fields)])
     assert good.error is None and good.usage.completion_tokens == 2
     assert bad.error.code == "invalid_request" and bad.choices == []
-    assert pool._ledger._router._next_id == num_sent + 1
+    assert pool._driver.dispatcher._ledger._router._next_id == num_sent + 1
 
 
 def test_an_id_is_refused_while_it_is_live_and_free_right_after_a_cancel(frontend):
@@ -222,7 +222,7 @@ def test_the_garbage_collector_cancels_a_stream_without_entering_the_pool_from_w
     cycle = [pool.stream("a", SLOW)]
     handle = cycle[0]._handle
     cycle.append(cycle)
-    with pool._lock:
+    with pool._driver.dispatcher._delivery_lock:
         del cycle
         gc.collect()
         assert not handle.done()

@@ -12,7 +12,7 @@ GREEDY = ["--temperature", "0"]
 @pytest.fixture
 def run(pool, tiny, tmp_path, monkeypatch, caplog):
     """The command, on the shared pool. Returns its exit code."""
-    monkeypatch.setattr(cli, "_open_pool", lambda _: nullcontext(pool))
+    monkeypatch.setattr(cli, "_open_pool", lambda _: nullcontext(pool._driver))
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "shardstep")
     return lambda *arguments: cli.run(

@@ -25,7 +25,7 @@ def own_pool(ray_runtime):
 @pytest.fixture
 def run(own_pool, tmp_path, monkeypatch, caplog):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    monkeypatch.setattr(cli, "_open_pool", lambda _: nullcontext(own_pool))
+    monkeypatch.setattr(cli, "_open_pool", lambda _: nullcontext(own_pool._driver))
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "shardstep")
     return lambda *arguments: cli.run(["batch", "--model", "model", "--max-tokens", "2", "--ignore-eos", *arguments])

@@ -9,8 +9,8 @@ import pytest
 from shardstep import InvalidRequest, Overloaded, Sampling
 from shardstep.cluster.admission import admitter as admission
 from shardstep.cluster.api.checks import check_request
-from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.requests.ledger import Ledger
+from shardstep.cluster.dispatcher import Dispatcher
+from shardstep.cluster.requests.quota import Quota
 from shardstep.engine.core.messages import Admit, Load, Output, Report, Sample, SamplingRule
 from shardstep.worker.wire import pack_command
 from support.driver_simulator import DECODING
@@ -23,14 +23,13 @@ FULL_BIAS = SamplingRule(bias_ids=array("i", range(49_152)), bias_values=array("
 class Bench:
     def __init__(self, max_queue=1000, max_bytes=32 << 20):
         self.commands = []
-        self.ledger = Ledger([self.commands.append], DECODING, max_queue, max_bytes)
-        self.ledger.resume(0, 0, None)
+        self.dispatcher = Dispatcher([self.commands.append], DECODING, Quota(max_queue, max_bytes))
+        self.dispatcher.note_serving(0, 0, None)
 
     def submit(self, owner="", length=5, num_choices=1, rule=None, sampling=None):
         request = replace(check_request([1], sampling, None, 0, None, None), owner=owner)
-        handle = Handle(request.request_id, request.sampling, num_choices, lambda: None)
         command = Admit(0, array("i", [1]) * length, length, length + 9999, rule or SamplingRule(), num_choices)
-        self.ledger.open(request, command, handle, 0)
+        handle = self.dispatcher.open(request, command, 0)
         return handle
 
     def fill(self, **request):
@@ -60,7 +59,7 @@ def test_the_queue_is_bounded_in_bytes_and_still_takes_small_requests_and_other_
     bench.submit("a")
     assert len(bench.fill(owner="b", **costly)[0]) >= len(handles) // 2
     for handle in handles:
-        bench.ledger.cancel(handle, 0, "a")
+        handle.cancel()
     bench.submit("a", **costly)
 
 
@@ -73,9 +72,9 @@ def test_a_replay_sends_a_request_s_prompt_and_rule_once():
     bench = Bench()
     bench.submit(length=4000, num_choices=256, rule=FULL_BIAS)
     first = len(pack_command(bench.commands.pop()))
-    bench.ledger.record(0, Report([], [], [Output(i, Sample(1), None) for i in range(256)], Load()), 0)
-    bench.ledger.interrupt(0, "Killed.", 0)
-    bench.ledger.resume(0, 0, None)
+    bench.dispatcher.note_report(0, Report([], [], [Output(i, Sample(1), None) for i in range(256)], Load()))
+    bench.dispatcher.note_failure(0, "Killed.")
+    bench.dispatcher.note_serving(0, 0, None)
     assert first < len(b"".join(map(pack_command, bench.commands))) < first + 256 * 8
 
 
@@ -85,10 +84,10 @@ def test_a_token_with_20_alternatives_is_kept_in_a_few_hundred_bytes():
     tracemalloc.start()
     for position in range(2000):
         alternatives = [(1000 + position + i, -i / 4) for i in range(20)]
-        bench.ledger.record(0, Report([], [], [Output(0, Sample(1, -0.5, alternatives), None)], Load()), 0)
+        bench.dispatcher.note_report(0, Report([], [], [Output(0, Sample(1, -0.5, alternatives), None)], Load()))
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    bench.ledger.cancel(handle, 0)
+    handle.cancel()
     assert held / 2000 < 300 and handle.result().choices[0].top_logprobs[-1] == dict(alternatives)
 
 

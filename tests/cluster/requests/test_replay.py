@@ -6,10 +6,10 @@ import pytest
 
 from shardstep import Overloaded, Sampling
 from shardstep.cluster.api.checks import check_request
-from shardstep.cluster.api.handle import Handle
+from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.requests.crash_isolation import CrashIsolation
-from shardstep.cluster.requests.ledger import Ledger
 from shardstep.cluster.requests.open_request import OpenRequest
+from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, SamplingRule
@@ -78,21 +78,20 @@ def test_failures_traced_to_a_request_do_not_count():
 
 
 class Bench:
-    """A ledger with two running requests, before a fake rank."""
+    """A dispatcher with two running requests, before a fake rank."""
 
     def __init__(self, max_queue=9):
         self.commands = []
-        self.ledger = Ledger([self.commands.append], DECODING, max_queue)
+        self.dispatcher = Dispatcher([self.commands.append], DECODING, Quota(max_queue))
         self.renew()
-        self.ledger.resume(0, 0, None)
+        self.dispatcher.note_serving(0, 0, None)
         for _ in range(2):
             self.submit()
             self.step()
 
     def submit(self):
         request = check_request([1], Sampling(), None, 0, None, None)
-        handle = Handle(request.request_id, request.sampling, 1, lambda: None)
-        self.ledger.open(request, Admit(0, [1], 1, 99, SamplingRule()), handle, 0)
+        self.dispatcher.open(request, Admit(0, [1], 1, 99, SamplingRule()), 0)
 
     def renew(self):
         self.commands.clear()
@@ -100,14 +99,14 @@ class Bench:
 
     def step(self):
         commands, self.commands[:] = self.commands[:], []
-        return self.ledger.record(0, self.rank.step(commands), 0)
+        return self.dispatcher.note_report(0, self.rank.step(commands))
 
 
 def test_a_fault_that_needs_a_batch_spends_the_budget():
     bench, restarts, count = Bench(), Restarts(1), 0
-    while restarts.wait_after(bench.ledger.interrupt(0, "Out of memory.", 0), 0) is not None:
+    while restarts.wait_after(bench.dispatcher.note_failure(0, "Out of memory."), 0) is not None:
         bench.renew()
-        bench.ledger.resume(0, 0, 2)
+        bench.dispatcher.note_serving(0, 0, 2)
         while len(bench.commands) < 2:  # The probe and the trials pass, and then both together fail.
             if bench.step():
                 restarts.note_progress()
@@ -117,7 +116,7 @@ def test_a_fault_that_needs_a_batch_spends_the_budget():
 
 def test_requests_that_a_failure_has_paused_do_not_fill_the_queue():
     bench = Bench(max_queue=1)
-    bench.ledger.interrupt(0, "Killed.", 0)
+    bench.dispatcher.note_failure(0, "Killed.")
     bench.submit()
     with pytest.raises(Overloaded):
         bench.submit()
@@ -127,23 +126,22 @@ def test_requests_that_a_failure_has_paused_do_not_fill_the_queue():
 @pytest.mark.parametrize("num_choices", [1, 3])
 def test_a_request_that_crashes_only_in_decoding_fails_alone_within_a_few_restarts(overlaps, num_choices):
     groups, handles = [], []
-    ledger = Ledger([lambda command: groups[-1].commands.append(command)], DECODING, 9)
+    dispatcher = Dispatcher([lambda command: groups[-1].commands.append(command)], DECODING, Quota(9))
     for seed in range(3):
         request = check_request([1], Sampling(), None, 0, None, None)
-        handles.append(Handle(request.request_id, request.sampling, num_choices, lambda: None))
-        ledger.open(request, Admit(0, [1], 1, 101, SamplingRule(seed=seed), num_choices), handles[-1], 0)
-    while not ledger.is_empty:
+        handles.append(dispatcher.open(request, Admit(0, [1], 1, 101, SamplingRule(seed=seed), num_choices), 0))
+    while not dispatcher._ledger.is_empty:
         groups.append(FakeGroup(Limits(64, 16), CacheShape(4, (None,), 999), overlaps, {1: DECODING_STEPS}))
-        ledger.resume(0, 0, 3 if groups[1:] else None)
+        dispatcher.note_serving(0, 0, 3 if groups[1:] else None)
         has_crashed = False
-        while not (has_crashed or ledger.is_empty):
+        while not (has_crashed or dispatcher._ledger.is_empty):
             try:
                 groups[-1].step(99)
             except Crash:
                 has_crashed = True
             while groups[-1].reports:
-                ledger.record(0, groups[-1].reports.popleft(), 0)
+                dispatcher.note_report(0, groups[-1].reports.popleft())
         if has_crashed:
-            ledger.interrupt(0, "Crash.", 0)
+            dispatcher.note_failure(0, "Crash.")
     assert [handle.result(0).choices[0].finish_reason for handle in handles] == ["length", "error", "length"]
     assert len(groups) - 1 == 4

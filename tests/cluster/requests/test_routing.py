@@ -2,8 +2,8 @@
 
 from shardstep import Sampling
 from shardstep.cluster.api.checks import check_request
-from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.requests.ledger import Ledger
+from shardstep.cluster.dispatcher import Dispatcher
+from shardstep.cluster.requests.quota import Quota
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, SamplingRule
 from support.driver_simulator import DECODING, FakeGroup
@@ -15,25 +15,24 @@ class Fleet:
     def __init__(self, ready=(0, 1), max_batch_requests=64):
         shape = CacheShape(4, (None,), 9999)
         self.groups = [FakeGroup(Limits(512, max_batch_requests), shape, False, {}) for _ in range(2)]
-        self.ledger = Ledger([group.commands.append for group in self.groups], DECODING, 999)
+        self.dispatcher = Dispatcher([group.commands.append for group in self.groups], DECODING, Quota(999))
         for index in ready:
-            self.ledger.resume(index, 4096, None)
+            self.dispatcher.note_serving(index, 4096, None)
 
     def submit(self, prompt, count=5):
         request = check_request(prompt, Sampling(), None, 0, None, None)
-        handle = Handle(request.request_id, request.sampling, 1, lambda: None)
-        self.ledger.open(request, Admit(0, prompt, len(prompt), len(prompt) + count, SamplingRule()), handle, 0)
+        handle = self.dispatcher.open(request, Admit(0, prompt, len(prompt), len(prompt) + count, SamplingRule()), 0)
         return handle
 
     def step(self, count, replicas=(0, 1)):
         for index in list(replicas) * count:
             self.groups[index].step(999)
             while self.groups[index].reports:
-                self.ledger.record(index, self.groups[index].reports.popleft(), 0)
+                self.dispatcher.note_report(index, self.groups[index].reports.popleft())
 
     @property
     def loads(self):
-        return [len(lane.entries) for lane in self.ledger._lanes]
+        return [len(queue.requests) for queue in self.dispatcher._ledger._queues]
 
 
 def test_unrelated_requests_are_spread_evenly():
@@ -64,7 +63,7 @@ def test_streams_move_at_once_when_a_group_is_lost():
     fleet = Fleet()
     handles = [fleet.submit(A, 9), fleet.submit(B, 9)]
     fleet.step(3)
-    fleet.ledger.interrupt(1, "Killed.", 0)
+    fleet.dispatcher.note_failure(1, "Killed.")
     fleet.step(7, replicas=[0])
     alone = Fleet(ready=[0])
     expected = [alone.submit(A, 9), alone.submit(B, 9)]
@@ -75,17 +74,17 @@ def test_streams_move_at_once_when_a_group_is_lost():
 def test_a_late_replica_takes_over_part_of_the_queue():
     fleet = Fleet(ready=[0], max_batch_requests=2)
     handles = [fleet.submit([index % 7], 10) for index in range(20)]
-    fleet.ledger.resume(1, 4096, None)
+    fleet.dispatcher.note_serving(1, 4096, None)
     fleet.step(62)  # One replica would take 100.
-    assert all(handle.done() for handle in handles) and fleet.ledger.load.pages_in_use == 0
+    assert all(handle.done() for handle in handles) and fleet.dispatcher._ledger.load.pages_in_use == 0
 
 
 def test_a_request_that_two_groups_failed_under_does_not_reach_a_third():
     fleet = Fleet()
     fleet.submit(A, 99)
-    fleet.ledger.interrupt(0, "Crash.", 0)
-    fleet.ledger.resume(0, 4096, None)
-    fleet.ledger.interrupt(1, "Crash.", 0)
+    fleet.dispatcher.note_failure(0, "Crash.")
+    fleet.dispatcher.note_serving(0, 4096, None)
+    fleet.dispatcher.note_failure(1, "Crash.")
     assert fleet.loads == [0, 1]
-    fleet.ledger.strand(1)  # But it does not wait for a group that will not come.
+    fleet.dispatcher.note_stranded(1)  # But it does not wait for a group that will not come.
     assert fleet.loads == [1, 0]

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import grpc
@@ -72,7 +73,8 @@ def test_an_overload_is_refused_at_once_while_health_answers(server, http, pool,
             return Counter(await asyncio.gather(*map(read_tokens, calls)))
 
     answer = tuple(pool.submit("a", greedy(3)).result().choices[0].token_ids)
-    monkeypatch.setattr(pool._ledger, "max_queue", 4)
+    monkeypatch.setattr(pool._driver.dispatcher._quota._waiting, "limit", 4)
+    monkeypatch.setattr(pool._driver, "options", replace(pool._driver.options, max_queue=4))
     counts = asyncio.run(crowd())
     assert "5 prompts, and max_queue is 4" in http.post("/v1/completions", json={"prompt": ["a"] * 5}).text
     assert counts[answer] == 4 and set(counts) == {answer, grpc.StatusCode.RESOURCE_EXHAUSTED}
@@ -131,7 +133,7 @@ def test_an_upload_counts_by_the_bytes_that_have_come(service, http, monkeypatch
 
 
 def test_huge_prompts_that_are_being_tokenised_delay_no_small_one(server, http, pool, monkeypatch):
-    encode, reached, release = pool._tokenizer.encode, threading.Semaphore(0), threading.Event()
+    encode, reached, release = pool._driver.tokenizer.encode, threading.Semaphore(0), threading.Event()
 
     def lingering(prompt):
         if len(prompt) > 1000:
@@ -139,7 +141,7 @@ def test_huge_prompts_that_are_being_tokenised_delay_no_small_one(server, http, 
             release.wait(60)
         return encode(prompt)
 
-    monkeypatch.setattr(pool._tokenizer, "encode", lingering)
+    monkeypatch.setattr(pool._driver.tokenizer, "encode", lingering)
     with Client(server) as client, ThreadPoolExecutor(6) as threads:
         huge = [threads.submit(client.submit, "é" * 50_000) for _ in range(3)]
         by_http = [

@@ -66,7 +66,7 @@ def test_one_keys_stalled_uploads_leave_room_for_anothers_large_request(pool, mo
 
 @pytest.mark.parametrize(("fields", "padding"), [({}, 0), ({}, 1 << 17), ({"regex": "a+"}, 0)])
 def test_one_keys_backlog_on_the_preparing_threads_delays_no_other_key(pool, monkeypatch, fields, padding):
-    encode, reached, release = pool._tokenizer.encode, threading.Semaphore(0), threading.Event()
+    encode, reached, release = pool._driver.tokenizer.encode, threading.Semaphore(0), threading.Event()
 
     def lingering(prompt):
         if prompt == "slow":
@@ -74,13 +74,13 @@ def test_one_keys_backlog_on_the_preparing_threads_delays_no_other_key(pool, mon
             release.wait(120)
         return encode(prompt)
 
-    monkeypatch.setattr(pool._tokenizer, "encode", lingering)
+    monkeypatch.setattr(pool._driver.tokenizer, "encode", lingering)
     with serving(pool, keys=Keys(["one", "two"])) as service, ThreadPoolExecutor(6) as threads:
         backlog = [threads.submit(post, service, "one", {"prompt": "slow"} | fields, padding) for _ in range(6)]
         try:
             assert reached.acquire(timeout=30) and reached.acquire(timeout=30)
             wait_until(lambda: sum(map(len, service._gateway._arrivals.values())) == 4)
-            monkeypatch.setattr(pool._ledger, "max_queue", 4)
+            monkeypatch.setattr(pool._driver.dispatcher._quota._waiting, "limit", 4)
             assert post(service, "one", {"prompt": "a"}).status_code == 429
             assert post(service, "two", {"prompt": "a"} | fields, padding).status_code == 200
             with Client(service.address, api_key="two") as client:

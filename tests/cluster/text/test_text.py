@@ -7,13 +7,12 @@ from tokenizers import decoders, normalizers, processors
 
 from shardstep import InvalidRequest, Sampling
 from shardstep.cluster.api.checks import Chat, check_request
-from shardstep.cluster.api.handle import Feed, Handle
-from shardstep.cluster.requests.meter import Meter
-from shardstep.cluster.requests.open_request import Decoding, OpenRequest
+from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder, Stops
 from shardstep.cluster.text.tokenizer import Tokenizer
-from shardstep.engine.core.messages import Admit, Output, Sample, SamplingRule
+from shardstep.cluster.text.writer import Decoding, ResultWriter
+from shardstep.engine.core.messages import Admit, Sample, SamplingRule
 from support.models import GPT2, byte_tokenizer
 
 TEXT = "the cat  sat, 世界的猫 🎉🎉 naïve the\nend 界"
@@ -117,14 +116,11 @@ def test_stop_strings_are_found_however_the_text_is_cut():
 def answer(tokenizer, prompt, output, **fields):
     """The choice that a request gets if the ranks report those tokens."""
     request = check_request(prompt, Sampling(**fields), None, 0, None, None)
-    handle, token_ids = Handle("a", request.sampling, 1, lambda: None), tokenizer.encode(request.prompt)
-    decoding = Decoding(tokenizer.decode, tokenizer.special_names)
-    entry = OpenRequest(
-        request, Admit(0, token_ids, len(token_ids), 999, SamplingRule()), Feed(handle), decoding, Meter(), 0
-    )
+    token_ids, decoding = tokenizer.encode(request.prompt), Decoding(tokenizer.decode, tokenizer.special_names)
+    writer = ResultWriter(request, Admit(0, token_ids, len(token_ids), 999, SamplingRule()), decoding, Meter(), 0)
     for number, token_id in enumerate(output, 1):
-        if entry.add(Output(0, Sample(token_id), "length" if number == len(output) else None), 0):
-            return handle.result(0).choices[0]
+        writer.add_token(0, Sample(token_id), "length" if number == len(output) else None, 0, lambda: None)
+    return writer.buffer.read_result().choices[0]
 
 
 def test_a_reply_has_the_text_that_transformers_decodes_and_a_completion_keeps_its_space():

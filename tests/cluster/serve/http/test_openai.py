@@ -33,7 +33,7 @@ def model(api):
 
 
 def forcing(pool, text, after):
-    return {"processor_args": {"force": {"token_ids": [*pool._tokenize(text), EOS], "after": after}}}
+    return {"processor_args": {"force": {"token_ids": [*pool._driver.tokenize(text), EOS], "after": after}}}
 
 
 def test_a_completion_is_the_pools_for_text_tokens_and_lists_of_either(api, model, pool):
@@ -41,9 +41,9 @@ def test_a_completion_is_the_pools_for_text_tokens_and_lists_of_either(api, mode
     results = pool.generate(["ab", "c"], sampling)
     expected = [choice.text for result in results for choice in result.choices]
     fields = {"model": model, "seed": 3, "n": 2, "top_p": 0.9, "frequency_penalty": 0.5, "logit_bias": {EOS: -100}}
-    for prompt in ("ab", pool._tokenize("ab")):
+    for prompt in ("ab", pool._driver.tokenize("ab")):
         assert [choice.text for choice in api.completions.create(prompt=prompt, **fields).choices] == expected[:2]
-    for prompts in (["ab", "c"], [pool._tokenize("ab"), pool._tokenize("c")]):
+    for prompts in (["ab", "c"], [pool._driver.tokenize("ab"), pool._driver.tokenize("c")]):
         reply = api.completions.create(prompt=prompts, **fields)
         assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(expected))
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (3, 64, 67)

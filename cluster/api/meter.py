@@ -1,10 +1,10 @@
-"""What the ledger tells whoever keeps figures."""
+"""What a pool tells whoever keeps its metrics."""
 
 from shardstep.cluster.api.results import FinishReason
 
 
 class Meter:
-    """This one keeps none. The calls come under the pool's lock, and times are in seconds."""
+    """This base class keeps none. Calls about requests come from one thread at a time, and times are in seconds."""
 
     def note_start(self, queued: float, num_prompt_tokens: int, num_cached_tokens: int) -> None:
         """Once a request, however often it is preempted or moved."""

@@ -1,0 +1,119 @@
+"""All that a request has produced so far. One thread writes it, and any number of readers cut chunks from it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardstep.cluster.api.alternatives import Alternatives
+from shardstep.cluster.api.results import Choice, Chunk, FinishReason, Result, Summary
+from shardstep.cluster.api.sampling import Sampling
+
+Listener = Callable[[], object]
+"""It is called on the writer's thread, so it must be quick and must not run a user's code."""
+Cursors = dict[int, tuple[int, int]]
+"""For each choice that a reader has not seen to its end, how many texts and tokens it has seen."""
+
+
+@dataclass(slots=True)
+class ChoiceLog:
+    texts: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: Alternatives = field(default_factory=Alternatives)
+    timestamps: list[float] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+
+class ResultBuffer:
+    """The writer never waits for a reader. A slow reader gets fewer and larger chunks."""
+
+    def __init__(self, request_id: str, sampling: Sampling, num_choices: int) -> None:
+        self.request_id = request_id
+        self.logs = [ChoiceLog() for _ in range(num_choices)]
+        self.summary: Summary | None = None
+        """Set when the request ends."""
+        self._has_logprobs, self._has_timestamps = sampling.logprobs is not None, sampling.timestamps
+        self._prompt_alternatives: Alternatives | None = None
+        self._lock = threading.RLock()
+        self._on_change: list[Listener] = []
+        self._on_done: list[Listener] = []
+
+    @contextmanager
+    def writing(self) -> Iterator[list[ChoiceLog]]:
+        """Readers see all that is written inside, or none of it. The last finish reason must come with `finish`."""
+        with self._lock:
+            yield self.logs
+            for listener in list(self._on_change):
+                listener()
+
+    def finish(self, summary: Summary, reason: FinishReason, prompt_alternatives: Alternatives | None = None) -> None:
+        """End the request, and give `reason` to any choice that has none yet.
+
+        `prompt_alternatives` become the summary's `prompt_top_logprobs` when it is read.
+        """
+        with self.writing() as logs:
+            for log in logs:
+                log.finish_reason = log.finish_reason or reason
+            self._prompt_alternatives, self.summary = prompt_alternatives, summary
+            for listener in list(self._on_done):
+                listener()
+
+    def when_done(self, listener: Listener) -> None:
+        """Calls it at once if the request has ended."""
+        with self._lock:
+            self._on_done.append(listener)
+            if self.summary is not None:
+                listener()
+
+    @contextmanager
+    def listening(self, listener: Listener, only_to_the_end: bool = False) -> Iterator[None]:
+        listeners = self._on_done if only_to_the_end else self._on_change
+        with self._lock:
+            listeners.append(listener)
+        try:
+            yield
+        finally:
+            with self._lock:
+                listeners.remove(listener)
+
+    def new_cursors(self) -> Cursors:
+        return dict.fromkeys(range(len(self.logs)), (0, 0))
+
+    def read_chunks(self, cursors: Cursors) -> list[Chunk]:
+        """What the cursors have not seen. They move on, and the chunk that ends the last one also has the summary."""
+        chunks = []
+        with self._lock:
+            for index, cursor in list(cursors.items()):
+                log = self.logs[index]
+                cursors[index] = (len(log.texts), len(log.token_ids))
+                if log.finish_reason:
+                    del cursors[index]
+                elif cursors[index] == cursor:
+                    continue
+                summary = {} if cursors else self._summary_fields()
+                chunks.append(Chunk(request_id=self.request_id, **self._choice_fields(index, *cursor), **summary))
+        return chunks
+
+    def read_result(self) -> Result:
+        """Only once the request has ended."""
+        choices = [Choice(**self._choice_fields(index, 0, 0)) for index in range(len(self.logs))]
+        return Result(request_id=self.request_id, choices=choices, **self._summary_fields())
+
+    def _choice_fields(self, index: int, first_text: int, first_token: int) -> dict[str, Any]:
+        log = self.logs[index]
+        return {
+            "index": index,
+            "text": "".join(log.texts[first_text:]),
+            "token_ids": log.token_ids[first_token:],
+            "logprobs": log.logprobs[first_token:] if self._has_logprobs else None,
+            "top_logprobs": log.top_logprobs.since(first_token) if self._has_logprobs else None,
+            "timestamps": log.timestamps[first_token:] if self._has_timestamps else None,
+            "finish_reason": log.finish_reason,
+        }
+
+    def _summary_fields(self) -> dict[str, Any]:
+        if self._prompt_alternatives is None:
+            return vars(self.summary)
+        return vars(self.summary) | {"prompt_top_logprobs": [None, *self._prompt_alternatives.since(0)]}

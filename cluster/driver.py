@@ -1,0 +1,131 @@
+"""The driver: it starts a pool's replicas, admits requests, and ends it all. Servers and batch jobs use it directly."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from shardstep.cluster.api.checks import Prompt, Request, check_prompt
+from shardstep.cluster.api.errors import Unavailable, as_unavailable
+from shardstep.cluster.api.frontend import Frontend
+from shardstep.cluster.api.handle import Handle
+from shardstep.cluster.api.options import Options
+from shardstep.cluster.api.results import State, Status
+from shardstep.cluster.dispatcher import Dispatcher
+from shardstep.cluster.replicas.fleet import Fleet
+from shardstep.cluster.replicas.phases import Phases
+from shardstep.cluster.requests.quota import Quota
+from shardstep.cluster.startup import make_admitter, prepare
+from shardstep.cluster.text.writer import Decoding
+from shardstep.worker.wire import Stop
+
+logger = logging.getLogger(__name__)
+
+
+class Driver(Frontend):
+    """The constructor returns once a replica serves. Any thread may use it."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.phases = options, Phases()
+        self._max_in_flight = options.max_open_requests
+        self._state: State = "serving"
+        self._failure: Unavailable | None = None
+        self._state_lock, self._closing = threading.Lock(), threading.Lock()
+        self._pid = os.getpid()
+        with ExitStack() as cleanup:
+            model, self.layout = prepare(options, cleanup, self.phases)
+            self.model_name, self.tokenizer = model.files.name, model.tokenizer
+            self.fleet = Fleet(self.layout, options.max_restarts)
+            decoding = Decoding(self.tokenizer.decode, self.tokenizer.special_names)
+            self.dispatcher = Dispatcher(self.fleet.sends, decoding, Quota(options.max_queue))
+            cleanup.callback(self.fleet.join)  # Ray must outlive the threads that wait on it.
+            cleanup.callback(self._end, "closed", None)
+            self.fleet.launch(self.dispatcher, self._spawn)
+            self.fleet.await_first_replica()
+            if self._failure:
+                raise self._failure
+            self.phases.end_with(self.fleet.shown[0].phases)
+            self._admitter = make_admitter(model, self.layout, options)
+            self._spawn(self.dispatcher.keep_time)
+            self._cleanup = cleanup.pop_all()
+        logger.debug("The pool started in %s.", self.phases)
+        atexit.register(self._close_at_exit)
+
+    def start(self, request: Request) -> Handle:
+        """Like `submit`, for a request whose values have been checked."""
+        if os.getpid() != self._pid:
+            raise Unavailable(
+                "A pool does not work in a forked process. Run `shardstep serve`, and use a Client there."
+            )
+        submitted = time.monotonic()
+        self.dispatcher.check_room(request.owner)
+        return self.dispatcher.open(*self._admitter.resolve(request), submitted)
+
+    _start = start
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        return self._admitter.tokenize(check_prompt(prompt))
+
+    def release(self, request_id: str, owner: str = "") -> None:
+        self.dispatcher.release((owner, request_id))
+
+    def status(self) -> Status:
+        (load, num_waiting), replicas = self.dispatcher.count_load(), self.fleet.shown
+        return Status(
+            state="recovering" if self._state == "serving" and not self.fleet.num_serving else self._state,
+            running=load.running,
+            waiting=num_waiting,
+            pages_total=sum(replica.num_pages for replica in replicas),
+            pages_in_use=load.pages_in_use,
+            preemptions=load.preemptions,
+            swaps=load.swaps,
+            restarts=self.fleet.num_restarts,
+            exact=self.layout.is_exact,
+            workers=[worker for replica in replicas for worker in replica.workers],
+        )
+
+    def close(self, drain: bool = True, timeout: float | None = None, error: Unavailable | None = None) -> None:
+        """Requests that are still open after the drain end with `error`, or else as cancelled."""
+        if os.getpid() != self._pid:
+            return  # A forked child inherits the exit hook and the sockets, but the pool is its parent's.
+        try:
+            self.dispatcher.drain(0)
+            with self._state_lock:
+                self._state = "draining" if self._state == "serving" else self._state
+            self.dispatcher.drain(timeout if drain else 0)
+        finally:  # Also on Ctrl-C during the drain.
+            self._end("closed", error)
+            with self._closing:
+                self._cleanup.close()
+                atexit.unregister(self._close_at_exit)
+
+    def _spawn(self, work: Callable[[], None]) -> threading.Thread:
+        """Start a thread whose failure fails the pool, so that no caller is left waiting."""
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._end("failed", as_unavailable(error))
+
+        thread = threading.Thread(target=run, name=f"shardstep-{work.__name__}", daemon=True)
+        thread.start()
+        return thread
+
+    def _end(self, state: State, error: Unavailable | None) -> None:
+        with self._state_lock:
+            if self._state in ("closed", "failed"):
+                return
+            self._state, refusal = state, "The pool is closed."
+            if state == "failed":
+                self._failure, refusal = error, f"The pool has failed. {error}"
+                if self.fleet.has_served:
+                    logger.error("%s", refusal)
+            self.fleet.stop(Stop.DRAIN if self.dispatcher.drain(0) else Stop.ABORT)
+            self.dispatcher.end_all(refusal, error)
+
+    def _close_at_exit(self) -> None:
+        self.close(drain=False)

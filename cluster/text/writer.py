@@ -1,0 +1,112 @@
+"""Writing one request's result: its text, its logprobs, its usage and its timings."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from shardstep.cluster.api.alternatives import Alternatives
+from shardstep.cluster.api.buffer import ResultBuffer
+from shardstep.cluster.api.checks import Chat, Request
+from shardstep.cluster.api.meter import Meter
+from shardstep.cluster.api.results import Error, FinishReason, Summary, Timings, Usage
+from shardstep.cluster.text.detokenizer import Detokenizer
+from shardstep.cluster.text.stops import StopFinder, Stops
+from shardstep.engine.core.messages import Admit, Sample
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What it takes to turn a model's tokens into text."""
+
+    decode: Callable[[list[int]], str]
+    special_names: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _ChoiceText:
+    detokenizer: Detokenizer
+    stop_finder: StopFinder
+    last_token_at: float | None = None
+
+    def flush(self) -> str:
+        return self.stop_finder.flush() + self.detokenizer.flush()
+
+
+class ResultWriter:
+    """The state of the text lives here, on the driver, so it needs no replay when a group of ranks is replaced.
+
+    It keeps neither the prompt as it was given nor the `Sampling`, which can take many times the command's memory.
+    """
+
+    def __init__(self, request: Request, command: Admit, decoding: Decoding, meter: Meter, submitted: float) -> None:
+        sampling = request.sampling
+        self.buffer = ResultBuffer(request.request_id, sampling, command.num_choices)
+        self._command, self._decode, self._meter, self._submitted = command, decoding.decode, meter, submitted
+        # A chat's reply is a text of its own, so a tokeniser that marks the start of a word gives it no leading space.
+        self._text_before = () if isinstance(request.prompt, Chat) else command.token_ids
+        self._stops = Stops(sampling.stop or (), decoding.special_names)
+        self._min_tokens, self._has_timestamps = sampling.min_tokens or 0, sampling.timestamps
+        self._prompt_logprobs: list[float | None] = [None]  # Nothing predicts the first token.
+        self._prompt_alternatives = None if sampling.prompt_logprobs is None else Alternatives()
+        self._texts: dict[int, _ChoiceText] = {}  # Of the choices that have had a token.
+        self._num_open, self._num_cached = command.num_choices, 0
+        self._queued: float | None = None
+        self._first_token: float | None = None
+
+    def start(self, num_cached: int, now: float) -> None:
+        self._num_cached, self._queued = num_cached, now - self._submitted
+        self._meter.note_start(self._queued, self._command.num_prompt_tokens, num_cached)
+
+    def add_prompt_score(self, sample: Sample) -> None:
+        assert self._prompt_alternatives is not None
+        self._prompt_logprobs.append(sample.logprob)
+        self._prompt_alternatives.append(sample.alternatives)
+
+    def add_token(
+        self, choice: int, sample: Sample, reason: FinishReason | None, now: float, on_stop_string: Callable[[], object]
+    ) -> None:
+        """`on_stop_string` is called before a reader can see that a stop string has ended the choice."""
+        log, elapsed = self.buffer.logs[choice], now - self._submitted
+        if log.finish_reason:
+            return  # The ranks had run on past a stop string.
+        if self._first_token is None:
+            self._first_token = elapsed
+            self._meter.note_first_token(elapsed)
+        if (state := self._texts.get(choice)) is None:
+            state = _ChoiceText(Detokenizer(self._decode, self._text_before), StopFinder(self._stops))
+            self._texts[choice] = state
+        self._meter.note_token(None if state.last_token_at is None else now - state.last_token_at)
+        state.last_token_at = now
+        text = "" if reason == "stop" else state.detokenizer.add(sample.token_id)
+        text, has_stopped = state.stop_finder.add(sample.token_id, text, len(log.token_ids) + 1 >= self._min_tokens)
+        if has_stopped:
+            reason = "stop"
+            on_stop_string()
+        elif reason:
+            text += state.flush()
+        with self.buffer.writing():
+            log.token_ids.append(sample.token_id)
+            log.texts.append(text)
+            if sample.logprob is not None:
+                log.logprobs.append(sample.logprob)
+                log.top_logprobs.append(sample.alternatives)
+            if self._has_timestamps:
+                log.timestamps.append(elapsed)
+            log.finish_reason = reason
+            self._num_open -= reason is not None
+            if reason and not self._num_open:
+                self.end(reason, now)
+
+    def end(self, reason: FinishReason, now: float, error: Error | None = None) -> None:
+        self._meter.note_end(reason, now - self._submitted)
+        with self.buffer.writing() as logs:
+            for choice, state in self._texts.items():
+                if not logs[choice].finish_reason:
+                    logs[choice].texts.append(state.flush())
+            summary = Summary(
+                usage=Usage(self._command.num_prompt_tokens, self._num_cached, sum(len(log.token_ids) for log in logs)),
+                prompt_logprobs=None if self._prompt_alternatives is None else self._prompt_logprobs,
+                seed=self._command.rule.seed,
+                timings=Timings(self._queued, self._first_token, now - self._submitted),
+                error=error,
+            )
+            self.buffer.finish(summary, reason, self._prompt_alternatives)
