@@ -141,7 +141,7 @@ def test_a_damaged_checkpoint_ends_the_start_with_the_rank_and_the_cause(tmp_pat
 
 def test_a_forked_child_is_refused_and_cannot_close_the_pool(pool, monkeypatch):
     with monkeypatch.context() as as_child:
-        as_child.setattr(pool, "_pid", os.getppid())
+        as_child.setattr(pool._driver, "_pid", os.getppid())
         with pytest.raises(Unavailable, match="forked"):
             pool.submit("a")
         pool.close()

@@ -75,7 +75,7 @@ def test_a_replay_sends_a_request_s_prompt_and_rule_once():
     bench.dispatcher.note_report(0, Report([], [], [Output(i, Sample(1), None) for i in range(256)], Load()))
     bench.dispatcher.note_failure(0, "Killed.")
     bench.dispatcher.note_serving(0, 0, None)
-    assert first < len(b"".join(map(pack_command, bench.commands))) < first + 256 * 8
+    assert first < len(b"".join(map(pack_command, bench.commands))) < first + 256 * (5 + 4)  # A header, and one id.
 
 
 def test_a_token_with_20_alternatives_is_kept_in_a_few_hundred_bytes():

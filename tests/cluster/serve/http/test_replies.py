@@ -15,7 +15,7 @@ from shardstep.cluster.openai.calls import COMPLETIONS, read_call
 from shardstep.cluster.openai.encoding import Deferred, deferred_list, json_pieces, to_json
 from shardstep.cluster.openai.replies import Reply
 from shardstep.cluster.text.detokenizer import Detokenizer
-from shardstep.cluster.text.stops import StopFinder
+from shardstep.cluster.text.stops import StopFinder, Stops
 from shardstep.cluster.text.tokenizer import Tokenizer
 from support.models import byte_tokenizer
 
@@ -44,10 +44,10 @@ def answer(tokenizer, prompt, output, stop=(), echo=False):
     """The text and its offsets, which a stream of one token a chunk must give too."""
     call = read_call(COMPLETIONS, {"prompt": prompt, "logprobs": 0, "echo": echo}, Sampling())
     prompt_ids, chunks = tokenizer.encode(prompt), []
-    detokenizer, stops = Detokenizer(tokenizer.decode, prompt_ids), StopFinder(stop)
+    detokenizer, stops = Detokenizer(tokenizer.decode, prompt_ids), StopFinder(Stops(stop, {}))
     for number, token_id in enumerate(output, 1):
         reason = "stop" if number == len(output) else None
-        text = stops.add(detokenizer.add(token_id))[0]
+        text = stops.add(token_id, detokenizer.add(token_id))[0]
         fields = {"token_ids": [token_id], "logprobs": [-1.0], "top_logprobs": [{}], "finish_reason": reason}
         chunks.append(Choice(index=0, text=text, **fields))
     fields = {"token_ids": output, "logprobs": [-1.0] * len(output), "top_logprobs": [{}] * len(output)}
