@@ -71,6 +71,7 @@ def embedded(model, *victims):
         outlive_ray_timeout()
         with Pool(model, **OPTIONS) as second:
             found["new pool agrees"] = stream(second, 0).result().choices == expected
+            find("gcs").suspend()  # Closing must not wait for it.
     found["left"] = [living(psutil.Process().children(recursive=True)), [*Path(tempfile.gettempdir()).glob("ray-*")]]
     return found
 

@@ -80,7 +80,8 @@ class Connection:
 
     def try_call(self, function: Callable[[], T]) -> T | None:
         """For cleaning up. Returns None if Ray has gone, fails or is slow to answer."""
-        with suppress(Unavailable, RayError, TimeoutError):
+        # Python 3.12.0 to 3.12.2 raise a RuntimeError for a thread that is started at exit.
+        with suppress(Unavailable, RayError, TimeoutError, RuntimeError):
             return self._begin(function, None).result(_CLEANUP_SECONDS)
         return None
 
@@ -100,12 +101,12 @@ class Connection:
                 answer.set_result(function())
             except Exception as error:
                 answer.set_exception(error)
-            self._calls.discard(answer)
 
         with self._lock:
             self.check(stopping)
+            threading.Thread(target=run, name="shardstep-ray-call", daemon=True).start()
             self._calls.add(answer)
-        threading.Thread(target=run, name="shardstep-ray-call", daemon=True).start()
+        answer.add_done_callback(self._calls.discard)
         return answer
 
     def _watch(self, raylet: Host) -> None:

@@ -7,8 +7,9 @@ this module does not import Ray.
 import logging
 import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ _EMBEDDED_CONFIG = QUIET_CLUSTER | {
     "memory_monitor_refresh_ms": 0,  # The cache has its own budget.
 }
 _FOREVER_SECONDS = 10**8
+_LEAVE_SECONDS = 2.0
 _INLINE_BYTES = 256 << 20  # Far above the largest tokeniser, and half of Ray's limit on a message.
 
 
@@ -120,8 +122,20 @@ def joined_as_driver(address: str | None) -> Iterator[None]:
         worker: Any = sys.modules["ray._private.worker"]
         undo.callback(setattr, worker, "print_to_stdstream", worker.print_to_stdstream)
         worker.print_to_stdstream = lambda data, ignore_prefix: logger.debug("Ray: %s", " ".join(data["lines"]))
-        undo.callback(ray.shutdown)
+        undo.callback(_shut_down, worker.global_worker)
         yield
+
+
+def _shut_down(worker: Any) -> None:
+    """`ray.shutdown` takes leave of the GCS with no deadline, and so never returns if the GCS hangs or is cut off."""
+    import ray
+
+    for name in ("gcs_error_subscriber", "gcs_log_subscriber"):
+        closing = threading.Thread(target=getattr(worker, name).close, daemon=True)
+        with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no thread at exit.
+            closing.start()  # A second `close`, which is Ray's own, returns at once.
+            closing.join(_LEAVE_SECONDS)
+    ray.shutdown()
 
 
 @contextmanager
