@@ -45,15 +45,13 @@ class Connection:
 
     @property
     def is_lost(self) -> bool:
-        return self._loss is not None
+        """Whether Ray has died, which is not the same as being shut down."""
+        return self._loss not in (None, _SHUT_DOWN)
 
     def check(self, stopping: threading.Event | None = None) -> bool:
         """Raises if Ray has gone or the pool is ending. Only an embedded Ray's loss is one to recover from."""
-        is_initialized = ray.is_initialized()  # Read first: a lost Ray is shut down by whoever replaces it.
         if self._loss:
-            raise (GroupFailed if self._is_embedded else Unavailable)(self._loss)
-        if not is_initialized:  # A call would now start a Ray without our settings.
-            raise Unavailable(_SHUT_DOWN)
+            raise (GroupFailed if self._is_embedded and self.is_lost else Unavailable)(self._loss)
         if stopping and stopping.is_set():
             raise Stopping
         return True
@@ -86,7 +84,7 @@ class Connection:
         return None
 
     def close(self) -> None:
-        """Ray ends a process in which a call begins during `ray.shutdown`, so none may begin after this."""
+        """No call begins after this. During `ray.shutdown` one would end the process, and later start another Ray."""
         self._lose(_SHUT_DOWN)
         if self._socket:
             with suppress(OSError):
@@ -111,10 +109,10 @@ class Connection:
 
     def _watch(self, raylet: Host) -> None:
         """Sleeps on a connection to the raylet, and connects again when that ends. Only a refusal proves a death."""
-        while not self.is_lost:
+        while not self._loss:
             try:
                 with socket.create_connection(raylet) as self._socket:
-                    while not self.is_lost and self._socket.recv(4096):
+                    while not self._loss and self._socket.recv(4096):
                         pass
             except ConnectionRefusedError:
                 self._note_raylet_gone()
@@ -124,9 +122,7 @@ class Connection:
                 time.sleep(_RETRY_SECONDS)
 
     def _note_raylet_gone(self) -> None:
-        if not ray.is_initialized():
-            self._lose(_SHUT_DOWN)
-        elif self._is_embedded:
+        if self._is_embedded:
             self._lose("A process of the embedded Ray was killed or crashed.")
         else:
             self._lose(

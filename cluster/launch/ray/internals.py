@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -124,6 +124,23 @@ def joined_as_driver(address: str | None) -> Iterator[None]:
         worker.print_to_stdstream = lambda data, ignore_prefix: logger.debug("Ray: %s", " ".join(data["lines"]))
         undo.callback(_shut_down, worker.global_worker)
         yield
+
+
+@contextmanager
+def before_shutdown(callback: Callable[[], None]) -> Iterator[None]:
+    """Runs the callback when anyone calls `ray.shutdown`, while Ray still works."""
+    worker: Any = sys.modules["ray._private.worker"]
+    disconnect = worker.disconnect
+
+    def call_and_disconnect(*arguments: Any, **named: Any) -> None:
+        callback()
+        disconnect(*arguments, **named)
+
+    worker.disconnect = call_and_disconnect
+    try:
+        yield
+    finally:
+        worker.disconnect = disconnect
 
 
 def _shut_down(worker: Any) -> None:

@@ -10,7 +10,12 @@ from typing import TYPE_CHECKING, ClassVar
 
 from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.cluster.launch.ray.embedded import EmbeddedRay
-from shardstep.cluster.launch.ray.internals import LOOPBACK_ONLY, joined_as_driver, reaching_embedded_ray
+from shardstep.cluster.launch.ray.internals import (
+    LOOPBACK_ONLY,
+    before_shutdown,
+    joined_as_driver,
+    reaching_embedded_ray,
+)
 
 if TYPE_CHECKING:
     from shardstep.cluster.launch.ray.connection import Connection
@@ -90,7 +95,9 @@ class Runtime:
             self._join(self._embedded.await_address())
         elif not self._is_users_own:
             self._join(self._address)
-        return Connection(self.is_embedded)
+        connection = Connection(self.is_embedded)
+        self._undo.enter_context(before_shutdown(connection.close))  # The user's code may call it under an open pool.
+        return connection
 
     def _join(self, address: str | None) -> None:
         handler = signal.getsignal(signal.SIGTERM)
