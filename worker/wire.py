@@ -7,18 +7,8 @@ from typing import Any
 
 import msgpack
 
-from shardstep.engine.core.messages import (
-    Admit,
-    Cancel,
-    Command,
-    Load,
-    Output,
-    Report,
-    Sample,
-    SamplingRule,
-    Scored,
-    Started,
-)
+from shardstep.engine.core.messages import Admit, Cancel, Command, Load, Output, Report, Sample, Scored, Started
+from shardstep.engine.core.rule import SamplingRule
 
 
 class Stop(IntEnum):

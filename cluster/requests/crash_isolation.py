@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from shardstep.cluster.requests.open_request import STRIKES_FOR_TRIAL, OpenRequest
 from shardstep.cluster.requests.restarts import Blame
-from shardstep.engine.core.messages import Admit, Command, Output, SamplingRule
+from shardstep.engine.core.messages import Admit, Command, Output
+from shardstep.engine.core.rule import SamplingRule
 
 _STRIKES_TO_FAIL = 4
 _TRIAL_TOKENS = 2

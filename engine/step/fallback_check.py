@@ -11,7 +11,8 @@ from torch import Tensor
 from shardstep.engine.cache.paged import PagedCache, lay_out_page
 from shardstep.engine.collectives.interface import Solo
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import Admit, Sample, SamplingRule
+from shardstep.engine.core.messages import Admit, Sample
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.interface import Kernels

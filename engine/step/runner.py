@@ -12,7 +12,8 @@ from shardstep.engine.cache.paged import PagedCache
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import Limits
-from shardstep.engine.core.messages import Plan, RequestTag, Sample, SamplingRule, Segment
+from shardstep.engine.core.messages import Plan, RequestTag, Sample, Segment
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.kernels.graphs import Bucketed, Capture
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Op
 from shardstep.engine.kernels.program import Program

@@ -21,7 +21,8 @@ import transformers
 from shardstep.cluster.models.families import FAMILIES
 from shardstep.cluster.replicas.channel import Channel
 from shardstep.engine.core.limits import Limits
-from shardstep.engine.core.messages import Admit, Report, SamplingRule
+from shardstep.engine.core.messages import Admit, Report
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.spec.memory import CacheBudget
 from shardstep.engine.spec.model import ModelSpec

@@ -5,7 +5,8 @@ from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.text.writer import Decoding
-from shardstep.engine.core.messages import Admit, Load, Output, Report, Sample, SamplingRule
+from shardstep.engine.core.messages import Admit, Load, Output, Report, Sample
+from shardstep.engine.core.rule import SamplingRule
 
 
 def test_a_slow_detokeniser_holds_up_neither_a_submission_nor_a_status():

@@ -14,7 +14,8 @@ from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.cluster.text.writer import Decoding
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import Admit, Report, SamplingRule
+from shardstep.engine.core.messages import Admit, Report
+from shardstep.engine.core.rule import SamplingRule
 from support.simulator import VOCABULARY, FakeRank, solo
 
 

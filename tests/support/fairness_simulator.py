@@ -4,7 +4,8 @@ import random
 from collections import Counter
 
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import Admit, Sample, SamplingRule
+from shardstep.engine.core.messages import Admit, Sample
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.core.scheduler import Scheduler
 
 MAX_WAIT_STEPS = 3

@@ -15,7 +15,8 @@ from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.resolve import resolve_model
 from shardstep.cluster.replicas.channel import Channel
 from shardstep.cluster.startup import group_config
-from shardstep.engine.core.messages import Admit, Load, SamplingRule
+from shardstep.engine.core.messages import Admit, Load
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.worker.config import RankPlacement
 from shardstep.worker.rank import Rank
 from shardstep.worker.wire import Stop

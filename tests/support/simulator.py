@@ -9,7 +9,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import NO_TOKEN, Admit, Cancel, Sample, SamplingRule
+from shardstep.engine.core.messages import NO_TOKEN, Admit, Cancel, Sample
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.core.tables import NO_PAGE
 

@@ -78,7 +78,7 @@ class Answer:
         await self._start(_EVENT_HEADERS)
         ending = b""
         try:
-            for index in range(handles[0]._num_choices if self._call.is_chat else 0):
+            for index in range(len(handles[0].buffer.logs) if self._call.is_chat else 0):
                 await self._emit(partial(self._reply.role_event, index))
             await _run(map(self._relay, range(len(handles)), handles, echoes), asyncio.FIRST_EXCEPTION)
             if self._call.streams_usage:

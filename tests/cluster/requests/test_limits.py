@@ -11,7 +11,8 @@ from shardstep.cluster.admission import admitter as admission
 from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.requests.quota import Quota
-from shardstep.engine.core.messages import Admit, Load, Output, Report, Sample, SamplingRule
+from shardstep.engine.core.messages import Admit, Load, Output, Report, Sample
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.worker.wire import pack_command
 from support.driver_simulator import DECODING
 from support.models import VOCABULARY

@@ -12,7 +12,8 @@ from shardstep.cluster.requests.open_request import OpenRequest
 from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import Admit, SamplingRule
+from shardstep.engine.core.messages import Admit
+from shardstep.engine.core.rule import SamplingRule
 from support.driver_simulator import DECODING, DECODING_STEPS, Crash, FakeGroup, simulate_driver
 from support.simulator import FakeRank
 

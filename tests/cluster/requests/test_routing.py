@@ -5,7 +5,8 @@ from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.requests.quota import Quota
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import Admit, SamplingRule
+from shardstep.engine.core.messages import Admit
+from shardstep.engine.core.rule import SamplingRule
 from support.driver_simulator import DECODING, FakeGroup
 
 A, B = [1] * 64, [2] * 64

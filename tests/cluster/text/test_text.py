@@ -12,7 +12,8 @@ from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder, Stops
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.cluster.text.writer import Decoding, ResultWriter
-from shardstep.engine.core.messages import Admit, Sample, SamplingRule
+from shardstep.engine.core.messages import Admit, Sample
+from shardstep.engine.core.rule import SamplingRule
 from support.models import GPT2, byte_tokenizer
 
 TEXT = "the cat  sat, 世界的猫 🎉🎉 naïve the\nend 界"

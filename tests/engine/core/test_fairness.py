@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import SamplingRule
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.worker.wire import Reader, pack_command
 from support.fairness_simulator import Stepper, admit, simulate_fairness

@@ -5,8 +5,9 @@ from itertools import count
 import pytest
 
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import Admit, Cancel, SamplingRule
+from shardstep.engine.core.messages import Admit, Cancel
 from shardstep.engine.core.queue import OVERDUE_TURN, PATIENCE_STEPS
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.spec.layer_groups import group_layers
 from support.simulator import FakeRank
 

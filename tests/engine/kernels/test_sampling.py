@@ -10,7 +10,8 @@ import transformers
 from shardstep.engine.collectives.interface import Solo
 from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import NO_TOKEN, RequestTag, SamplingRule, Segment
+from shardstep.engine.core.messages import NO_TOKEN, RequestTag, Segment
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.sampling.sampler import Query, Sampler, read_samples
 from shardstep.engine.step.inputs import Inputs
 from support.gpu import HAS_GPU

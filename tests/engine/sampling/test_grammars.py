@@ -9,7 +9,8 @@ import transformers
 from shardstep import Sampling
 from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
 from shardstep.engine.core.history import History
-from shardstep.engine.core.messages import RequestTag, SamplingRule, Segment
+from shardstep.engine.core.messages import RequestTag, Segment
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.errors import EngineError
 from shardstep.engine.sampling import grammars as grammars_module
 from shardstep.engine.sampling.grammars import Grammars, Vocabulary

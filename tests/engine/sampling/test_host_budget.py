@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from shardstep.engine.core.history import History
-from shardstep.engine.core.messages import RequestTag, SamplingRule, Segment
+from shardstep.engine.core.messages import RequestTag, Segment
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.sampling.host_budget import HostBudget
 
 FORWARD = 0.1
