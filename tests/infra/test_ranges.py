@@ -40,6 +40,6 @@ def test_the_subset_names_tests_that_exist():
 def test_rays_private_names_lie_in_one_file_and_no_later_ray_is_admitted():
     private = re.compile(r"\bray\._|from ray import _|ray\.dashboard|\bRAY_[a-z]|ray_bootstrap_config")
     sources = [path for top in ("cluster", "worker", "engine", "infra/deploy") for path in (ROOT / top).rglob("*.py")]
-    assert [path.name for path in sources if private.search(path.read_text())] == ["ray_internals.py"]
+    assert [path.name for path in sources if private.search(path.read_text())] == ["internals.py"]
     major, minor, _ = PINNED["ray"].split(".")
     assert f"{major}.{int(minor) + 1}" not in next(each for each in DEPENDENCIES if each.name == "ray").specifier
