@@ -72,6 +72,13 @@ class Shape:
         return list(dict.fromkeys([*(key for keys in self.stated("properties") for key in keys), *self.required]))
 
     @cached_property
+    def numeric_keys(self) -> dict[str, None]:
+        """pydantic gives the keys of a dict as numbers if they are an IntEnum, and reads them back from text."""
+        names = self._document.shapes(self.stated("propertyNames"))
+        numeric = [each for each in names if each.types <= {"integer", "number"} and not each.rivals]
+        return dict.fromkeys(json.dumps(value) for each in numeric for value in (each.values or {}).values())
+
+    @cached_property
     def tags(self) -> dict[str, frozenset[str]]:
         """The properties whose values are listed, each with their canonical texts."""
         listed = {key: [shape.values for shape in self._document.shapes(self.member(key))] for key in self.declared}
@@ -91,7 +98,7 @@ class Shape:
 
     def member(self, key: str) -> list[Schema]:
         """The schemas that apply to an object's value under this key."""
-        schemas: list[Schema] = [self._document.fits(key, self.stated("propertyNames"))]
+        schemas: list[Schema] = [key in self.numeric_keys or self._document.fits(key, self.stated("propertyNames"))]
         for part in self.parts:
             own = [part["properties"][key]] if key in part.get("properties", ()) else []
             for pattern, schema in part.get("patternProperties", {}).items():

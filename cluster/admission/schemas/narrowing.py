@@ -9,7 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from itertools import combinations, islice, permutations
+from itertools import combinations, islice, pairwise, permutations
 from typing import Any
 
 from shardstep.cluster.admission.schemas import probes, scalars
@@ -88,12 +88,13 @@ class _Writer:
 
     def _alternatives(self, schemas: list[Schema]) -> Iterator[dict[str, Any]]:
         shapes = self._document.shapes(schemas)
-        if any("number" in shape.types for shape in shapes):  # A Decimal is then written as a number.
-            shapes = [shape for shape in shapes if not _is_decimal_text(shape)]
+        has_number = any("number" in shape.types for shape in shapes)
         for shape in shapes:
             self._document.check_time()
             if shape.values is not None:
                 yield _listing(self._values(shape))
+                continue
+            if has_number and _is_decimal_text(shape):  # A Decimal is written as a number.
                 continue
             for kind in _types_to_write(shape):
                 apart = keep_apart(self._document, shape, kind)
@@ -173,10 +174,10 @@ class _Writer:
         stated = list(dict.fromkeys(pattern for patterns in shape.stated("patternProperties") for pattern in patterns))
         is_open = bool(shape.stated("additionalProperties")) or not (stated or shape.stated("properties"))
         if (listed := self._listed(names)) is not None:
-            if listed and not any(isinstance(key, str) for key in listed):
+            more = [*(key for key in listed if isinstance(key, str)), *shape.numeric_keys]
+            if listed and not more:
                 raise ValueError("propertyNames lists no text, but the keys of a JSON object are text.")
-            more = [key for key in listed if isinstance(key, str)] if is_open or stated else []
-            return list(dict.fromkeys(keys + more)), {}, _NOTHING
+            return list(dict.fromkeys(keys + more if is_open or stated else keys)), {}, _NOTHING
         # A pattern that matches only named keys would let a key begin that cannot be finished.
         patterns = {
             pattern: self._refer(_under_pattern(shape, pattern)) for pattern in stated if self._has_key(pattern, keys)
@@ -233,7 +234,15 @@ def _types_to_write(shape: Shape) -> list[str]:
 
 
 def _is_decimal_text(shape: Shape) -> bool:
-    return any(pattern.startswith(scalars.DECIMAL_PATTERN_START) for pattern in shape.stated("pattern"))
+    """Whether this is the string in pydantic's `anyOf` for a Decimal, which rejects any text but a number's.
+
+    Some versions of pydantic give that string a pattern. The others give a bare string, straight after the number.
+    """
+    if scalars.constraints_on("string", shape.parts):
+        return any(pattern.startswith(scalars.DECIMAL_PATTERN_START) for pattern in shape.stated("pattern"))
+    bare = {id(part) for part in shape.parts if part == {"type": "string"}}
+    pairs = (pair for branches in shape.stated("anyOf") if bare for pair in pairwise(branches))
+    return any(id(text) in bare and isinstance(first, dict) and first.get("type") == "number" for first, text in pairs)
 
 
 def _listing(values: list[Any]) -> dict[str, Any]:

@@ -87,6 +87,11 @@ class Colour(enum.Enum):
     GREEN = "green"
 
 
+class Level(enum.IntEnum):
+    LOW = -1
+    HIGH = 20
+
+
 class Person(BaseModel):
     """Fields whose names are keywords."""
 
@@ -122,6 +127,10 @@ TYPES = [
     (Annotated[float, Field(ge=1.5, lt=2, multiple_of=0.25)], 1.75),
     (Annotated[float, Field(ge=-3.4e38, le=3.4e38)], 0.25),
     (Annotated[str, Field(min_length=2, max_length=4, pattern="^[a-c]+$")], "abc"),
+    (Decimal, 1.5),
+    (list[Annotated[Decimal, Field(gt=0, le=9)] | None], [1.5, None]),
+    (str | float, "text"),
+    (int | str, "text"),
     (datetime.date, "2000-02-29"),
     (datetime.datetime, "2024-12-31T23:59:59Z"),
     (datetime.time, "23:59:59Z"),
@@ -138,12 +147,20 @@ def test_pydantic_reads_whatever_the_grammar_of_its_schema_allows(kind, example)
     assert allows(schema, example)
 
 
+def test_the_keys_of_an_int_enum_are_written_as_text_that_pydantic_reads():
+    adapter = pydantic.TypeAdapter(dict[Level, bool])
+    assert {key for text in walks(adapter.json_schema()) for key in adapter.validate_json(text)} == set(Level)
+    assert allows(adapter.json_schema(), {"-1": True, "20": False})
+
+
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
 EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 BASE = {"$defs": {"base": record("a", a=INTEGER)}}
 SCHEMAS = [
-    (pydantic.TypeAdapter(Decimal).json_schema(), 1.5),
+    ({"type": ["number", "string"]}, "text"),
+    ({"anyOf": [{"type": "number"}, STRING], "enum": ["text"]}, "text"),
+    ({"anyOf": [{"type": "number"}, STRING | {"maxLength": 4}]}, "text"),
     ({"anyOf": [{"type": "number"}, STRING | {"pattern": DECIMAL.replace("*\\.", "{0,3}\\.")}]}, 1.5),
     (STRING | {"pattern": DECIMAL}, "-1.50"),
     (STRING | {"pattern": EMAIL, "format": "email"}, "a.b@c.org"),
