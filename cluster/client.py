@@ -14,8 +14,8 @@ from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavail
 from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle, waitable
 from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, Usage
-from shardstep.cluster.serve.keys import KEY_VARIABLE, check_key
 from shardstep.cluster.transport import convert
+from shardstep.cluster.transport.api_key import KEY_VARIABLE, check_key
 from shardstep.cluster.transport.proxies import grpc_proxy_options
 from shardstep.cluster.transport.tls import File, Tls, read_pem
 from shardstep.cluster.transport.trailers import refusal_from

@@ -116,8 +116,8 @@ def serve(host: str, port: int, http_port: int | None, drain_timeout: float, **f
     if math.isnan(drain_timeout):
         raise InvalidOption("--drain-timeout must be a number.")
     from shardstep.cluster.cli.serving import serve_pool
-    from shardstep.cluster.serve.keys import Keys
-    from shardstep.cluster.serve.listen_config import ListenConfig
+    from shardstep.cluster.serve.common.keys import Keys
+    from shardstep.cluster.serve.common.listen_config import ListenConfig
     from shardstep.cluster.transport.tls import Tls
 
     tls = Tls.checked(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])

@@ -13,9 +13,9 @@ import uvloop
 from shardstep.cluster.api.errors import ShardstepError, Unavailable
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.driver import Driver
-from shardstep.cluster.serve.listen_config import ListenConfig
+from shardstep.cluster.serve.common.listen_config import ListenConfig
+from shardstep.cluster.serve.common.tracing import choose_protocol
 from shardstep.cluster.serve.server import Server, warm_up
-from shardstep.cluster.serve.tracing import choose_protocol
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""What the gRPC and HTTP servers share: keys, TLS, the way into the pool, metrics and traces."""
+"""`shardstep serve`. A new HTTP route goes in http/routes.py, and a new gRPC method in grpc/service.py."""

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.api.sampling import Sampling
-from shardstep.cluster.serve.descriptors import ConnectionLimits
-from shardstep.cluster.serve.gateway import Gateway
+from shardstep.cluster.serve.common.connection_limits import ConnectionLimits
+from shardstep.cluster.serve.common.gateway import Gateway
+from shardstep.cluster.serve.common.listen_config import ListenConfig
 from shardstep.cluster.serve.grpc.server import RpcServer
 from shardstep.cluster.serve.http.server import HttpServer
-from shardstep.cluster.serve.listen_config import ListenConfig
 
 if TYPE_CHECKING:
     from shardstep.cluster.driver import Driver

@@ -11,7 +11,7 @@ import pytest
 import uvloop
 
 from shardstep import Sampling
-from shardstep.cluster.serve.listen_config import ListenConfig
+from shardstep.cluster.serve.common.listen_config import ListenConfig
 from shardstep.cluster.serve.server import Server
 
 PROCESSORS = [

@@ -12,7 +12,7 @@ from shardstep.cluster.cli.bench import Figures
 from shardstep.cluster.cli.main import commands
 from shardstep.cluster.openai import calls
 from shardstep.cluster.plan import Plan, RankPlan
-from shardstep.cluster.serve.http.app import make_app
+from shardstep.cluster.serve.http.routes import make_app
 from shardstep.proto.v1 import generation_pb2 as pb
 from support.clients import scrape
 

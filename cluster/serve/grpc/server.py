@@ -9,11 +9,11 @@ from grpc_reflection.v1alpha import reflection
 
 from shardstep.cluster.api.checks import MAX_REQUEST_BYTES
 from shardstep.cluster.api.errors import ShardstepError
-from shardstep.cluster.serve.descriptors import HEADER_SECONDS, IDLE_SECONDS
-from shardstep.cluster.serve.gateway import Gateway
+from shardstep.cluster.serve.common.connection_limits import HEADER_SECONDS, IDLE_SECONDS
+from shardstep.cluster.serve.common.gateway import Gateway
+from shardstep.cluster.serve.common.listen_config import ListenConfig
+from shardstep.cluster.serve.grpc.connections import Shedder
 from shardstep.cluster.serve.grpc.service import SERVICE_NAME, GenerationService
-from shardstep.cluster.serve.grpc.shedding import Shedder
-from shardstep.cluster.serve.listen_config import ListenConfig
 from shardstep.cluster.transport.tls import read_pem
 
 _OPTIONS = (

@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable, error_of
 from shardstep.cluster.api.results import Chunk
-from shardstep.cluster.serve.gateway import STALLED_READER_SECONDS, UPLOAD_SECONDS, Caller, Gateway
-from shardstep.cluster.serve.grpc.shedding import Shedder
+from shardstep.cluster.serve.common.gateway import STALLED_READER_SECONDS, UPLOAD_SECONDS, Caller, Gateway
+from shardstep.cluster.serve.grpc.connections import Shedder
 from shardstep.cluster.transport import convert
 from shardstep.cluster.transport.trailers import trailers_of
 from shardstep.proto.v1 import generation_pb2 as pb

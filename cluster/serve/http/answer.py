@@ -18,7 +18,7 @@ from shardstep.cluster.api.waking import from_any_thread
 from shardstep.cluster.openai.calls import Call, naming_fields
 from shardstep.cluster.openai.encoding import json_pieces, to_json
 from shardstep.cluster.openai.replies import Echo, Reply
-from shardstep.cluster.serve.gateway import Caller, Gateway
+from shardstep.cluster.serve.common.gateway import Caller, Gateway
 from shardstep.cluster.serve.http.errors import error_body
 
 T = TypeVar("T")

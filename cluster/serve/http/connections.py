@@ -10,7 +10,7 @@ from functools import partial
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from shardstep.cluster.serve.descriptors import HEADER_SECONDS, busy_connections
+from shardstep.cluster.serve.common.connection_limits import HEADER_SECONDS, busy_connections
 
 _GRACE_SECONDS = 0.5  # Enough for a client that means to send a request to do so, TLS included.
 _PAUSE_SECONDS = 0.01

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from shardstep.cluster.serve.descriptors import IDLE_SECONDS
-from shardstep.cluster.serve.gateway import STALLED_READER_SECONDS, Gateway
-from shardstep.cluster.serve.http.app import make_app
+from shardstep.cluster.serve.common.connection_limits import IDLE_SECONDS
+from shardstep.cluster.serve.common.gateway import STALLED_READER_SECONDS, Gateway
+from shardstep.cluster.serve.common.listen_config import ListenConfig
 from shardstep.cluster.serve.http.connections import Connections
-from shardstep.cluster.serve.listen_config import ListenConfig
+from shardstep.cluster.serve.http.routes import make_app
 
 
 class _Uvicorn(uvicorn.Server):

@@ -13,8 +13,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardstep import Client, Unavailable
 from shardstep.cluster.cli import main as cli
-from shardstep.cluster.serve.keys import Keys
-from shardstep.cluster.serve.listen_config import ListenConfig
+from shardstep.cluster.serve.common.keys import Keys
+from shardstep.cluster.serve.common.listen_config import ListenConfig
 from shardstep.cluster.transport.tls import Tls
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub

@@ -19,11 +19,11 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardstep import Client
-from shardstep.cluster.serve.descriptors import ConnectionLimits
+from shardstep.cluster.serve.common.connection_limits import ConnectionLimits
+from shardstep.cluster.serve.common.keys import Keys
 from shardstep.cluster.serve.grpc import server as rpc_server
 from shardstep.cluster.serve.grpc import service as rpc_service
-from shardstep.cluster.serve.http import app, connections
-from shardstep.cluster.serve.keys import Keys
+from shardstep.cluster.serve.http import connections, routes
 from shardstep.cluster.transport.tls import Tls
 from support.clients import start_upload
 from support.pools import greedy, plain_environment, serving, wait_until
@@ -151,7 +151,7 @@ def test_one_keys_open_calls_leave_connections_for_health_and_for_another_key(po
 
 
 def test_an_upload_that_trickles_is_dropped_and_one_that_keeps_coming_is_not(service, http, monkeypatch):
-    monkeypatch.setattr(app, "UPLOAD_SECONDS", 1)
+    monkeypatch.setattr(routes, "UPLOAD_SECONDS", 1)
     trickle(raw := start_upload(service, "none", 1 << 20, b" " * (1 << 17)))
     assert read_to_the_end(raw).startswith(b"HTTP/1.1 408")
 
@@ -162,7 +162,7 @@ def test_an_upload_that_trickles_is_dropped_and_one_that_keeps_coming_is_not(ser
         yield json.dumps({"prompt": "a"}).encode()
 
     assert http.post("/v1/completions", content=steadily()).status_code == 200
-    monkeypatch.setattr(app, "_WHOLE_UPLOAD_SECONDS", 0)
+    monkeypatch.setattr(routes, "_WHOLE_UPLOAD_SECONDS", 0)
     assert read_to_the_end(start_upload(service, "none", 1 << 20, b" " * (1 << 17))).startswith(b"HTTP/1.1 408")
 
 

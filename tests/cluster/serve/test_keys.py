@@ -6,7 +6,7 @@ import random
 import pytest
 
 from shardstep import Client, ShardstepError
-from shardstep.cluster.serve.keys import Keys
+from shardstep.cluster.serve.common.keys import Keys
 
 REAL = [
     "9f2c4e6a8b0d1f3e5a7c9b1d",

@@ -11,7 +11,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from shardstep import Client, Unavailable
-from shardstep.cluster.serve.tracing import Tracing
+from shardstep.cluster.serve.common.tracing import Tracing
 from shardstep.cluster.transport.proxies import is_loopback
 
 

@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from shardstep import Client, InvalidRequest, Sampling, ShardstepError, Unavailable
 from shardstep.cluster.api.errors import ContextExceeded
-from shardstep.cluster.serve.listen_config import ListenConfig
+from shardstep.cluster.serve.common.listen_config import ListenConfig
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
 from support.models import byte_tokenizer

@@ -5,7 +5,7 @@ import socket
 from dataclasses import dataclass, field
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
-from shardstep.cluster.serve.keys import Keys
+from shardstep.cluster.serve.common.keys import Keys
 from shardstep.cluster.transport.tls import Tls
 
 BACKLOG = 1 << 14

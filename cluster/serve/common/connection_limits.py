@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from shardstep.cluster.serve.shares import Quota
+from shardstep.cluster.serve.common.fairness import Quota
 
 HEADER_SECONDS = 10.0
 """A connection has this long for its TLS handshake and its first request's headers, or HTTP/2's settings."""

@@ -10,9 +10,9 @@ import httpx2
 import pytest
 
 from shardstep import Client, Overloaded
-from shardstep.cluster.serve import gateway
-from shardstep.cluster.serve.keys import Keys
-from shardstep.cluster.serve.shares import FairThreads, Quota
+from shardstep.cluster.serve.common import gateway
+from shardstep.cluster.serve.common.fairness import FairThreads, Quota
+from shardstep.cluster.serve.common.keys import Keys
 from support.clients import start_upload
 from support.pools import greedy, serving, wait_until
 

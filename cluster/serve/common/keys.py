@@ -9,10 +9,10 @@ from pathlib import Path
 
 from shardstep.cluster.api.errors import InvalidOption, KeyRefused
 from shardstep.cluster.api.options import read_text
+from shardstep.cluster.transport.api_key import KEY_VARIABLE, check_key
 
-KEY_VARIABLE, KEYS_VARIABLE = "SHARDSTEP_API_KEY", "SHARDSTEP_API_KEYS"
+KEYS_VARIABLE = "SHARDSTEP_API_KEYS"
 _MIN_KEY_LENGTH = 16
-_KEY = re.compile(r"""((?![,"'])[!-~]){1,1024}""")
 _NOT_KEYS = {
     # An = at the end is base64's padding.
     r"[a-z_][\w.-]*=+[^=].*|[a-z_.-]+[:|].+|.*;.*": "looks like a name with a value, or like a row of a table",
@@ -63,15 +63,6 @@ class Keys:
         if not matches or scheme.lower() != "bearer":
             raise KeyRefused("The API key is missing or wrong. Send it as `authorization: Bearer KEY`.")
         return f"key {matches[0]}"
-
-
-def check_key(key: str, name: str) -> str:
-    """What a client may send. No message quotes a key."""
-    if not _KEY.fullmatch(key):
-        raise InvalidOption(
-            f"{name} must be a bare key of at most 1,024 printable ASCII characters, with no space, comma or quote."
-        )
-    return key
 
 
 def _check_server_key(key: str, name: str) -> str:

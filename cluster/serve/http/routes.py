@@ -19,7 +19,7 @@ from shardstep.cluster.api.checks import MAX_REQUEST_BYTES
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, brief, describe
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.openai.calls import CHAT, COMPLETIONS, Call, read_call
-from shardstep.cluster.serve.gateway import UPLOAD_SECONDS, Caller, Gateway
+from shardstep.cluster.serve.common.gateway import UPLOAD_SECONDS, Caller, Gateway
 from shardstep.cluster.serve.http.answer import Answer
 from shardstep.cluster.serve.http.errors import TooLarge, TooSlow, UnknownModel, error_response, json_response
 

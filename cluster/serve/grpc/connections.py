@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from shardstep.cluster.serve.descriptors import busy_connections
+from shardstep.cluster.serve.common.connection_limits import busy_connections
 
 _CHECK_SECONDS = 0.25
 

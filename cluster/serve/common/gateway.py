@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, TypeVar
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.serve.keys import Keys
-from shardstep.cluster.serve.metrics import Metrics
-from shardstep.cluster.serve.shares import FairThreads, Quota
-from shardstep.cluster.serve.tracing import Tracing
+from shardstep.cluster.serve.common.fairness import FairThreads, Quota
+from shardstep.cluster.serve.common.keys import Keys
+from shardstep.cluster.serve.common.metrics import Metrics
+from shardstep.cluster.serve.common.tracing import Tracing
 
 if TYPE_CHECKING:
     from shardstep.cluster.driver import Driver

@@ -1,0 +1,1 @@
+"""What the gRPC and HTTP servers share: the gateway to the driver, keys, limits, metrics and traces."""
