@@ -12,6 +12,7 @@ from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
 from shardstep.cluster.api.checks import Chat, Request
 from shardstep.cluster.api.errors import ContextExceeded, InvalidRequest, describe
 from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.models.defaults import Defaults
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.core.messages import Admit
 from shardstep.engine.core.rule import SamplingRule
@@ -22,15 +23,6 @@ _MAX_CHARACTERS_A_TOKEN = 256  # Far above any real vocabulary's mean. It spares
 MAX_LOGPROBS = 1 << 24
 """Of one request, alternatives included."""
 _SEED_BITS = 53  # What JSON readers keep exactly.
-
-
-@dataclass(frozen=True)
-class Defaults:
-    """What the model's generation config states."""
-
-    sampling: Sampling
-    eos_token_ids: tuple[int, ...] = ()
-    max_length: int | None = None
 
 
 @dataclass(frozen=True)

@@ -166,6 +166,7 @@ class _Job:
                 raise self._refuse_rows(f"it has {totals.reused:,} rows, and the input has {totals.rows:,}")
             if self._old_reader and self._old_reader.difference:
                 raise self._refuse_rows(self._old_reader.difference)
+            self._model.refuse_newer_files(stored.model, stored.created)
             logger.info("%s", f"Resuming with {totals.reused:,} of {totals.rows:,} rows finished.")
         self._manifest = replace(stored, rows=self._survey.rows_digest)
 

@@ -1,7 +1,9 @@
 """What identifies a model: a digest of each file that is loaded, and of no other."""
 
 import hashlib
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shardstep.cluster.api.errors import ShardstepError
@@ -11,6 +13,7 @@ from shardstep.cluster.models.digests import FileDigest, digest_files
 from shardstep.cluster.models.files import ModelFiles
 
 _MAX_NAMED_FILES = 3
+_FORMAT_1_END_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,21 @@ class JobModel:
             return [f"the model has changed since its commit {commit} ({changes}), so resume with --revision {commit}"]
         return [f"the model has changed ({changes})"] if changes else []
 
+    def refuse_newer_files(self, stored: object, created: int) -> None:
+        """Format 1 hashed only the ends of a large file, so only the file's mtime can vouch for its middle."""
+        files = self._files
+        if not isinstance(stored, str) or files.commit:
+            return
+        loaded = {files.folder / name for name in (*files.descriptions, *files.layout.weights)}
+        whole = {path for path in _format_1_paths(files) if path.stat().st_size <= 2 * _FORMAT_1_END_BYTES}
+        if newer := sorted(str(path) for path in loaded - whole if int(path.stat().st_mtime) > created):
+            raise ShardstepError(
+                f"{newer[0]} was written after this job began, and the earlier release that began the job did not "
+                "record all of that file. If the model is only a new copy of the same files, run "
+                f"`touch -d @{created} {shlex.join(newer)}` and resume: no finished row is lost. If the model has "
+                "changed, give another output, or add --overwrite to start again."
+            )
+
     def record(self, loaded: Identity | None) -> dict[str, Any]:
         """JSON data. `loaded` is that of the job's pool, if it has one, and must be what `changes_since` saw."""
         if loaded and self._compared and (changes := loaded.changes_since(self._compared)):
@@ -104,14 +122,18 @@ class JobModel:
             return "that commit cannot be fetched to compare them"
 
 
-def _hash_as_format_1(files: ModelFiles) -> str:
-    """Of each file that matched, whether loaded or not, format 1 hashed the size and the first and last MiB."""
+def _format_1_paths(files: ModelFiles) -> list[Path]:
+    """The files that format 1 hashed, whether they were loaded or not."""
     patterns = ["*config.json", "*token*.json", "*.safetensors.index.json", "vocab.*", "merges.txt", "*.model"]
     patterns += ["*.jinja", "*.safetensors", *(["*.py"] if files.with_code else [])]
+    return sorted({path for pattern in patterns for path in files.folder.glob(pattern)})
+
+
+def _hash_as_format_1(files: ModelFiles) -> str:
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in patterns for path in files.folder.glob(pattern)}):
+    for path in _format_1_paths(files):
         with path.open("rb") as file:
-            digest.update(f"{path.name} {path.stat().st_size}".encode() + file.read(1 << 20))
-            file.seek(max(path.stat().st_size - (1 << 20), 0))
+            digest.update(f"{path.name} {path.stat().st_size}".encode() + file.read(_FORMAT_1_END_BYTES))
+            file.seek(max(path.stat().st_size - _FORMAT_1_END_BYTES, 0))
             digest.update(file.read())
     return digest.hexdigest()

@@ -10,17 +10,19 @@ from typing import Any
 from shardstep.cluster.api.errors import ShardstepError, brief, describe
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+_RAW_VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken")
+"""transformers builds a tokeniser from these only where there is no tokenizer.json. A model's code may do so anyway."""
 VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 ESSENTIALS = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
 """Where a repository has one of these, the model would answer differently without it."""
 DESCRIPTIONS = (
     *ESSENTIALS,
-    *VOCABULARIES,
-    *("merges.txt", "tekken.json", "*.tiktoken", "special_tokens_map.json", "added_tokens.json"),
+    *_RAW_VOCABULARIES,
+    *("tekken.json", "special_tokens_map.json", "added_tokens.json"),
     "additional_chat_templates/*.jinja",
     *("config.[0-9]*.json", "tokenizer.[0-9]*.json"),  # For certain versions of transformers.
 )
-"""What transformers reads for a config and a tokeniser."""
+"""What transformers may read for a config and a tokeniser."""
 
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".safetensors")
 _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
@@ -57,6 +59,8 @@ def read_layout(folder: Path, names: Collection[str], with_code: bool) -> Layout
     """`names` are all the model's files. Those of a model on the hub need not have been fetched."""
     descriptions = [name for name in sorted(names) if matches(name, DESCRIPTIONS) and (folder / name).is_file()]
     code = _find_code(folder) if with_code else ()
+    if "tokenizer.json" in descriptions and not code:
+        descriptions = [name for name in descriptions if not matches(name, _RAW_VOCABULARIES)]
     stated = read_json(folder / "config.json").get("transformers_weights")
     entry = _inside(stated, folder / "config.json") if stated else _choose_entry(folder, names)
     if not entry.endswith(".json"):

@@ -52,14 +52,26 @@ def stable_positions(config: Any) -> int:
     Past that, `longrope` and `dynamic` change them with the longest sequence of a batch, so that one request would
     change another's output. For `dynamic`, that limit is the config's own.
     """
-    parameters = getattr(config, "rope_parameters", None) or {}
-    by_type = {kind: each for kind, each in parameters.items() if isinstance(each, dict)} or {"": parameters}
+    by_type = _parameters_by_layer_type(config)
     limits = [
         each["original_max_position_embeddings"] for each in by_type.values() if each.get("rope_type") == "longrope"
     ]
     # A sliding layer sees no further than its window, so its frequencies serve any context.
     reaches = [_scaled_positions(config, each) for kind, each in by_type.items() if "sliding" not in kind]
     return int(min([*limits, *(reaches or [config.max_position_embeddings])]))
+
+
+def may_be_stretched_twice(config: Any) -> bool:
+    """Whether `linear` scaling leaves open if max_position_embeddings is the length before it or after it."""
+    return stable_positions(config) > config.max_position_embeddings and any(
+        each.get("rope_type") == "linear" and not each.get("original_max_position_embeddings")
+        for each in _parameters_by_layer_type(config).values()
+    )
+
+
+def _parameters_by_layer_type(config: Any) -> dict[str, dict[str, Any]]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return {kind: each for kind, each in parameters.items() if isinstance(each, dict)} or {"": parameters}
 
 
 def _scaled_positions(config: Any, parameters: dict[str, Any]) -> float:

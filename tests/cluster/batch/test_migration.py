@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -121,3 +122,14 @@ def test_other_weights_are_refused(run, caplog):
     weights = Path("model/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     assert run(*QUESTIONS, "stopped.jsonl") == 1 and "the model has changed" in caplog.text
+
+
+def test_weights_that_may_have_changed_in_the_middle_stop_only_an_unfinished_job(run, caplog, monkeypatch):
+    """These weights are small, so the test shortens the ends that format 1 hashed, to give them a middle."""
+    stored = json.loads(Path("stopped.jsonl.resume/job.json").read_text())
+    monkeypatch.setattr("shardstep.cluster.models.identity._hash_as_format_1", lambda _: stored["settings"]["model"])
+    monkeypatch.setattr("shardstep.cluster.models.identity._FORMAT_1_END_BYTES", 4096)
+    os.utime("model/model.safetensors", (stored["created"] + 3600,) * 2)
+    before = snapshot()
+    assert run(*QUESTIONS, "stopped.jsonl") == 1 and "model.safetensors was written after" in caplog.text
+    assert run(*QUESTIONS, "finished.parquet") == 0 and snapshot() == before

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -75,9 +77,28 @@ def test_a_file_that_is_removed_counts(folder):
 def test_files_that_are_not_loaded_do_not_count(folder):
     stored = record(folder, trust_remote_code=True)
     unloaded = ("README.md", "preprocessor_config.json", "consolidated.safetensors", "train.py", "draft.jinja")
-    for name in (*unloaded, "eval_tokens.json", "model.safetensors.index.json", "optimizer.pt"):
+    for name in (
+        *unloaded,
+        "eval_tokens.json",
+        "model.safetensors.index.json",
+        "optimizer.pt",
+        "reward.model",
+        "vocab.txt",
+    ):
         (folder / name).write_text("{}")
     assert changes(folder, stored, trust_remote_code=True) == ""
+
+
+@pytest.mark.parametrize("has_code", [False, True])
+def test_a_raw_vocabulary_counts_where_it_may_be_what_is_loaded(folder, has_code):
+    if has_code:
+        edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Tokenizer", None]})
+        (folder / "own.py").write_text("")
+    else:
+        (folder / "tokenizer.json").unlink()
+    stored = record(folder, trust_remote_code=True)
+    (folder / "tokenizer.model").write_text("x")
+    assert "tokenizer.model is new" in changes(folder, stored, trust_remote_code=True)
 
 
 def test_the_models_own_code_counts_with_what_it_imports(folder):
@@ -138,6 +159,18 @@ def test_a_folders_hash_in_format_1_is_still_understood(folder):
     assert changes(folder, digest.hexdigest()) == ""
     rewrite_middle(folder / "model.safetensors")
     assert "the model has changed" in changes(folder, digest.hexdigest())
+
+
+def test_format_1_refuses_a_large_file_that_is_newer_than_its_job_and_its_advice_works(large):
+    folder, created = large.rename(large.with_name("a model's copy")), 1_700_000_000
+    job = JobModel(Options(model=str(folder)))
+    job.refuse_newer_files(record(folder), created)  # Today's record has whole digests, so it needs no mtime.
+    with pytest.raises(ShardstepError, match=r"model\.safetensors was written after this job began") as refusal:
+        job.refuse_newer_files("0" * 64, created)
+    command = re.search("`(touch .*)`", str(refusal.value))[1]
+    assert "config.json" not in command
+    subprocess.run(command, shell=True, check=True)
+    job.refuse_newer_files("0" * 64, created)
 
 
 @pytest.mark.parametrize("is_format_1", [False, True])

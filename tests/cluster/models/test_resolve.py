@@ -13,6 +13,7 @@ from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.resolve import resolve_model
 from shardstep.cluster.startup import _check_before_fetching, check_options
+from shardstep.engine.sampling.grammars import Grammars
 from support import models
 from support.models import EOS, edit_json, rope
 from support.ranks import running_group
@@ -162,6 +163,28 @@ def test_a_model_without_a_tokeniser_takes_only_ids(changed, tmp_path):
 )
 def test_rotary_scaling_stretches_a_context_that_does_not_yet_include_it(changed, family, scaling, context):
     assert resolve_model(changed(family, rope_scaling=scaling), Options()).max_context == context
+
+
+@pytest.mark.parametrize(
+    ("family", "stated", "max_context", "is_logged"),
+    [
+        ("llama", {}, None, True),
+        ("llama", {}, 256, False),
+        ("llama", {"original_max_position_embeddings": 128}, None, False),
+        ("gemma3_text", {}, None, False),
+    ],
+)
+def test_an_ambiguous_linear_stretch_is_logged(changed, caplog, family, stated, max_context, is_logged):
+    folder = changed(family, rope_scaling={"type": "linear", "factor": 4.0, **stated})
+    resolve_model(folder, Options(max_context=max_context))
+    assert ("from 256 to 1,024 tokens" in caplog.text and "set max_context=256" in caplog.text) == is_logged
+
+
+def test_an_eos_id_that_the_tokeniser_lacks_ends_answers_and_leaves_grammars_working(folder):
+    edit_json(folder / "config.json", vocab_size=400, eos_token_id=399)
+    model = resolve_model(str(folder), Options())
+    assert 399 in model.defaults.eos_token_ids
+    assert not Grammars(model.vocabulary).compile('start: "a"').is_error()
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "olmo2"])
