@@ -8,18 +8,18 @@ from shardstep.engine.system.host import free_memory
 from shardstep.worker.config import RankPlacement
 
 
-def open_device(seat: RankPlacement) -> torch.device:
+def open_device(placement: RankPlacement) -> torch.device:
     """Also makes it this thread's current one."""
-    if seat.gpu is None:
+    if placement.gpu is None:
         return CPU
-    if seat.gpu >= torch.cuda.device_count():
+    if placement.gpu >= torch.cuda.device_count():
         has_support = torch.version.cuda or torch.version.hip
         cause = f"sees {torch.cuda.device_count()} GPUs" if has_support else "is built for CPUs only"
         raise EngineError(
             f"torch {torch.__version__} {cause}. Install a build for this node's GPUs, or set device=cpu."
         )
-    torch.cuda.set_device(seat.gpu)
-    return torch.device("cuda", seat.gpu)
+    torch.cuda.set_device(placement.gpu)
+    return torch.device("cuda", placement.gpu)
 
 
 def free_bytes(device: torch.device) -> int:

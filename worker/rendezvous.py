@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from shardstep.engine.collectives.distributed import Distributed
-from shardstep.engine.collectives.interface import Collectives
+from shardstep.engine.collectives.interface import Collectives, Solo
 from shardstep.engine.collectives.segment import create_segment, open_segment
 from shardstep.engine.errors import EngineError
 from shardstep.engine.system.device import CPU
@@ -18,58 +18,68 @@ from shardstep.worker.link import listen
 from shardstep.worker.store import StoreClient, serve_store
 
 
-class Host:
-    """What rank 0 opens for the others and for the driver."""
+class Listeners:
+    """The sockets and the shared memory that rank 0 opens, and the `Rendezvous` that tells others where they are."""
 
     def __init__(self, address: str) -> None:
-        self.driver_listener = listen(address)
-        self.store_listener = listen(address)
+        self.for_driver = listen(address)
+        self.for_ranks = listen(address)
         self._segment, segment_address = create_segment()
         self.rendezvous = Rendezvous(
             host=address,
-            driver_port=self.driver_listener.getsockname()[1],
+            driver_port=self.for_driver.getsockname()[1],
             secret=secrets.token_bytes(32),
-            store_port=self.store_listener.getsockname()[1],
+            store_port=self.for_ranks.getsockname()[1],
             segment=segment_address,
         )
 
 
 def join_group(
-    config: GroupConfig, seat: RankPlacement, rendezvous: Rendezvous, host: Host | None, device: torch.device
+    config: GroupConfig,
+    placement: RankPlacement,
+    rendezvous: Rendezvous,
+    listeners: Listeners | None,
+    device: torch.device,
 ) -> Collectives:
-    """On CPUs, shared memory if every rank can use it. On GPUs, NCCL if each has its own. Otherwise gloo."""
+    """CPU ranks use shared memory if all of them can. GPU ranks use NCCL if each has its own GPU. Others use gloo."""
+    if config.tp == 1:
+        if listeners:
+            listeners.for_ranks.close()
+        return Solo(device)
     timeout = config.collective_timeout
-    if host:
-        serve_store(host.store_listener, rendezvous.secret, config.tp, timeout)
+    if listeners:
+        serve_store(listeners.for_ranks, rendezvous.secret, config.tp, timeout)
     with closing(StoreClient(rendezvous.host, rendezvous.store_port, rendezvous.secret)) as store:
 
-        def compare(topic: str, own: str) -> list[str]:
-            store.set(f"{topic} {seat.rank}", own.encode())
+        def all_gather(topic: str, own: str) -> list[str]:
+            store.set(f"{topic} {placement.rank}", own.encode())
             return [store.get(f"{topic} {rank}").decode() for rank in range(config.tp)]
 
         if device == CPU:
-            shared = _share_memory(config, seat, rendezvous)
-            if set(compare("shares memory", str(shared is not None))) == {"True"} and shared:
+            shared = _share_memory(config, placement, rendezvous)
+            if set(all_gather("shares memory", str(shared is not None))) == {"True"} and shared:
                 return shared
-        group = Distributed(store, seat.rank, config.tp, seat.host, timeout, device)
-        if device != CPU and len(set(compare("gpu", _name_gpu(device)))) == config.tp:
-            group.use_nccl(_interface_of(seat.host))
-        return group
+        distributed = Distributed(store, placement.rank, config.tp, placement.host, timeout, device)
+        if device != CPU and len(set(all_gather("gpu", _name_gpu(device)))) == config.tp:
+            distributed.use_nccl(_interface_of(placement.host))
+        return distributed
 
 
-def _share_memory(config: GroupConfig, seat: RankPlacement, rendezvous: Rendezvous) -> Collectives | None:
+def _share_memory(config: GroupConfig, placement: RankPlacement, rendezvous: Rendezvous) -> Collectives | None:
     from shardstep.engine.collectives.shared_memory import SharedMemory  # It needs cffi, which a GPU does not.
 
     try:
         library, _ = load_native_library()
     except EngineError:
         return None
-    segment = open_segment(rendezvous.segment) if len(seat.neighbours) == config.tp else None
-    return None if segment is None else SharedMemory(segment, seat.rank, config.tp, library, config.collective_timeout)
+    segment = open_segment(rendezvous.segment) if len(placement.neighbours) == config.tp else None
+    if segment is None:
+        return None
+    return SharedMemory(segment, placement.rank, config.tp, library, config.collective_timeout)
 
 
 def _name_gpu(device: torch.device) -> str:
-    """As NCCL tells GPUs apart."""
+    """NCCL takes two ranks to share a GPU if they have the same host id and the same device UUID."""
     return f"{os.environ.get('NCCL_HOSTID')} {torch.cuda.get_device_properties(device).uuid}"
 
 

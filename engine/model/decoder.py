@@ -12,20 +12,18 @@ from shardstep.engine.collectives.interface import Collectives, Solo
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, CacheView, Kernels, Matrix, Norm, Op, Routes
 from shardstep.engine.model.weights import AttentionWeights, MlpWeights, Weights
 from shardstep.engine.spec.model import IDENTITY, Activation, Experts
-from shardstep.engine.spec.sharding import Sharding, Split, scaled
+from shardstep.engine.spec.sharding import Split, scaled
 
 
 class Decoder(Generic[Matrix]):
     """A rank computes its own columns of each activation, and a gather then gives it the others'."""
 
-    def __init__(
-        self, weights: Weights[Matrix], sharding: Sharding, kernels: Kernels[Matrix], group: Collectives, rows: int
-    ) -> None:
+    def __init__(self, weights: Weights[Matrix], kernels: Kernels[Matrix], group: Collectives, rows: int) -> None:
         self._weights = weights
-        self._sharding = sharding
+        self._sharding = weights.sharding
         self._kernels = kernels
         self._group = group
-        self._spec = spec = sharding.spec
+        self._spec = spec = weights.sharding.spec
         self._rows = rows
         self._hidden = group.allocate(rows, spec.hidden_size)
         self._attended = group.allocate(rows, spec.num_heads * spec.head_size, kernels.operand_dtype)

@@ -36,6 +36,7 @@ class MlpWeights(Generic[Matrix]):
 
 @dataclass(frozen=True)
 class Weights(Generic[Matrix]):
+    sharding: Sharding
     embedding: Matrix
     position_embedding: Matrix | None
     layers: list[tuple[AttentionWeights[Matrix], MlpWeights[Matrix]]]
@@ -67,6 +68,7 @@ class WeightLoader(Generic[Matrix]):
         embedding = self._table(names.head if is_kept_as_head else names.embedding, spec.vocab_size, vocabulary)
         position_name = names.position_embedding
         return Weights(
+            sharding=self._sharding,
             embedding=embedding,
             position_embedding=self._table(position_name, spec.max_positions, positions) if position_name else None,
             layers=[(self._attention(layer), self._mlp(layer)) for layer in range(len(spec.layers))],

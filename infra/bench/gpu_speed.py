@@ -25,9 +25,10 @@ from shardstep.engine.core.messages import Admit, Report
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.spec.memory import CacheBudget
-from shardstep.engine.spec.model import ModelSpec
 from shardstep.worker.config import GroupConfig, RankPlacement
-from shardstep.worker.rank import Rank
+from shardstep.worker.rendezvous import Listeners
+from shardstep.worker.session import Session
+from shardstep.worker.shard import Shard
 from shardstep.worker.wire import Stop
 
 Requests = list[tuple[list[int], int]]
@@ -114,19 +115,20 @@ class Engine:
     """A rank on a thread, driven over its socket as a pool would, but for text."""
 
     def __init__(self, model: Any, size: Size, **options: Any) -> None:
-        class RankFromMemory(Rank):
-            def open_checkpoint(self, spec: ModelSpec) -> Checkpoint:
+        class ShardFromMemory(Shard):
+            def open_checkpoint(self) -> Checkpoint:
                 return _Weights(model)
 
         spec, limits = FAMILIES["llama"](model.config), Limits(2048, 256, admission_margin=0.02)
         budget = CacheBudget(0.9, 4096 if size.device == "cpu" else None)
         config = GroupConfig(spec, (), "bfloat16", 1, "auto", limits, budget, None, **options)
-        rank = RankFromMemory(config, RankPlacement(0, "127.0.0.1", (0,), gpu=0 if size.device == "cuda" else None))
-        rendezvous = rank.open()
-        self.ready = rank.load(rendezvous)
-        self._thread = threading.Thread(target=rank.run, daemon=True)
+        shard = ShardFromMemory(config, RankPlacement(0, "127.0.0.1", (0,), gpu=0 if size.device == "cuda" else None))
+        listeners = Listeners(shard.placement.host)
+        session = Session(shard, listeners.rendezvous, listeners)
+        self.ready = session.describe()
+        self._thread = threading.Thread(target=session.run, daemon=True)
         self._thread.start()
-        self._channel, self._next_id = Channel(rendezvous), 0
+        self._channel, self._next_id = Channel(listeners.rendezvous), 0
         self._reports = self._channel.reports()
 
     def run(self, requests: Requests, **rule: Any) -> Iterator[Report]:

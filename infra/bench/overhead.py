@@ -25,7 +25,7 @@ class TimedActor(RankActor):
     def run(self) -> int:
         from shardstep.engine.kernels.program import Program
 
-        steps, call, launch = [], Program.__call__, self._rank.runner.launch
+        steps, call, launch = [], Program.__call__, self._session.runner.launch
 
         def timed_call(program: Program, rows: int) -> None:
             began = time.perf_counter()
@@ -36,7 +36,7 @@ class TimedActor(RankActor):
             steps.append([time.perf_counter(), sum(len(segment.token_ids) for segment in plan.segments), 0])
             return launch(plan)
 
-        Program.__call__, self._rank.runner.launch = timed_call, noted_launch
+        Program.__call__, self._session.runner.launch = timed_call, noted_launch
         try:
             return super().run()
         finally:

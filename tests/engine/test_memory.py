@@ -43,7 +43,7 @@ def test_a_cpu_quota_limits_the_cores(tmp_path, quota, cores):
 
 
 def test_the_cache_takes_its_fraction_of_what_the_swap_space_leaves(tiny, monkeypatch):
-    monkeypatch.setattr("shardstep.worker.rank.free_bytes", lambda _: 1024 * MIB)
+    monkeypatch.setattr("shardstep.worker.session.free_bytes", lambda _: 1024 * MIB)
     with running_group(tiny("llama"), cache_tokens=None, swap_gib=0.25) as group:
         (ready,) = group.ready
     assert ready.cache_bytes == pytest.approx(384 * MIB, rel=1e-3)

@@ -76,12 +76,12 @@ def test_replayed_overlapped_steps_give_the_tokens_of_plain_torch(tiny, family, 
 
 def test_padding_writes_only_to_the_spare_page(tiny):
     def mark(rank):
-        for slot in rank.cache.slots:
+        for slot in rank.shard.cache.slots:
             slot.fill_(7)
 
     with running_group(tiny("llama"), capture=only_pad, prepare=mark, **CRAMPED) as group:
         group.generate([[1, 2, 3]], 1)
-    for slot in group.ranks[0].cache.slots:
+    for slot in group.ranks[0].shard.cache.slots:
         first, spare = (slot != 7).any(1).nonzero().flatten().tolist()
         assert first < spare == group.ready[0].shape.num_pages
 

@@ -40,13 +40,13 @@ class _FaultyActor(RankActor):
         return super().load(rendezvous)
 
     def run(self):
-        launch = self._rank.runner.launch
+        launch = self._session.runner.launch
 
         def faulty_launch(plan):
             self._fire({moment for segment in plan.segments for moment in _moments(segment)})
             return launch(plan)
 
-        self._rank.runner.launch = faulty_launch
+        self._session.runner.launch = faulty_launch
         return super().run()
 
     def _fire(self, moments):
@@ -55,14 +55,14 @@ class _FaultyActor(RankActor):
             rank, moment, fault, repeats = json.loads(path.read_text())
         except (IndexError, FileNotFoundError):
             return
-        if rank != self._rank._seat.rank or moment not in moments:
+        if rank != self._placement.rank or moment not in moments:
             return
         if not repeats:
             path.unlink()
         if fault in ("SIGKILL", "SIGSTOP"):
             os.kill(os.getpid(), getattr(signal, fault))
         elif fault == "diverge":
-            self._rank.scheduler._digest.update(b"planted")
+            self._session.scheduler._digest.update(b"planted")
         elif fault == "out of memory":
             bytearray(1 << 60)
         elif fault == "raise":

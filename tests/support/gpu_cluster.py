@@ -37,7 +37,7 @@ def seat(tp):
     group.seat([NodeCopy("", {})] * tp)
 
     def look(actor):
-        return os.environ["CUDA_VISIBLE_DEVICES"].split(","), actor._rank._seat.gpu
+        return os.environ["CUDA_VISIBLE_DEVICES"].split(","), actor._placement.gpu
 
     views = ray.get([actor.__ray_call__.remote(look) for actor in group._actors])
     # As if they were on other hosts, where only a task can end them.

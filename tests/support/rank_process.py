@@ -5,7 +5,8 @@ import pickle
 import sys
 import time
 
-from shardstep.worker import rank as rank_module
+from shardstep.worker import session, shard
+from shardstep.worker.rendezvous import Listeners
 
 
 def tell(answers, value):
@@ -14,16 +15,18 @@ def tell(answers, value):
 
 
 def main():
-    config, seat, free_bytes = pickle.load(sys.stdin.buffer)
+    config, placement, free_bytes = pickle.load(sys.stdin.buffer)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # NCCL prints.
     if free_bytes:
-        rank_module.free_bytes = lambda _: free_bytes
+        session.free_bytes = shard.free_bytes = lambda _: free_bytes
     monotonic, wall = time.monotonic, time.time
-    time.monotonic, time.time = lambda: monotonic() * (1 + seat.rank), lambda: wall() + 1e6 * seat.rank
-    rank = rank_module.Rank(config, seat)
-    tell(answers, rank.open() if seat.rank == 0 else None)
-    tell(answers, rank.load(pickle.load(sys.stdin.buffer)))
+    time.monotonic, time.time = lambda: monotonic() * (1 + placement.rank), lambda: wall() + 1e6 * placement.rank
+    listeners = Listeners(placement.host) if placement.rank == 0 else None
+    tell(answers, listeners and listeners.rendezvous)
+    rendezvous = pickle.load(sys.stdin.buffer)
+    rank = session.Session(shard.Shard(config, placement), rendezvous, listeners)
+    tell(answers, rank.describe())
     plans, launch = [], rank.runner.launch
 
     def recording(plan):

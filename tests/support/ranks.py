@@ -18,7 +18,9 @@ from shardstep.cluster.startup import group_config
 from shardstep.engine.core.messages import Admit, Load
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.worker.config import RankPlacement
-from shardstep.worker.rank import Rank
+from shardstep.worker.rendezvous import Listeners
+from shardstep.worker.session import Session
+from shardstep.worker.shard import Shard
 from shardstep.worker.wire import Stop
 from support import rank_process
 from support.models import reference_logits
@@ -31,7 +33,7 @@ def make_config(model, on_gpu=False, **options):
     return replace(group_config(resolved, options, on_gpu), collective_timeout=180)
 
 
-def make_seats(tp, on_one_node=True, gpus=None, cores=1):
+def make_placements(tp, on_one_node=True, gpus=None, cores=1):
     # One core each: the native thread pool belongs to the process, and here the ranks share one.
     return [
         RankPlacement(
@@ -97,16 +99,22 @@ class Driver:
 
 @contextmanager
 def running_group(model, on_one_node=True, prepare=lambda rank: None, on_gpu=False, capture=None, cores=1, **options):
-    """Yields a `Driver`. `prepare` sees each rank once it has loaded. `capture` stands in for CUDA graphs."""
+    """Yields a `Driver`. `prepare` sees each rank's loaded session. `capture` stands in for CUDA graphs."""
     config = make_config(model, on_gpu, **options)
-    ranks = [Rank(config, seat) for seat in make_seats(config.tp, on_one_node, [0] * config.tp * on_gpu, cores)]
-    for rank in ranks if capture else ():
-        rank._choose_capture = lambda _: lambda: capture
-    rendezvous = ranks[0].open()
+    placements = make_placements(config.tp, on_one_node, [0] * config.tp * on_gpu, cores)
+    listeners = Listeners(placements[0].host)
+
+    class TestSession(Session):
+        def _choose_capture(self):
+            return (lambda: capture) if capture else super()._choose_capture()
+
+    def load(placement):
+        return TestSession(Shard(config, placement), listeners.rendezvous, listeners if placement.rank == 0 else None)
+
     with ThreadPoolExecutor(config.tp) as threads:
-        ready = list(threads.map(lambda rank: rank.load(rendezvous), ranks))
-        driver = Driver(rendezvous)
-        driver.ranks, driver.ready = ranks, ready
+        ranks = list(threads.map(load, placements))
+        driver = Driver(listeners.rendezvous)
+        driver.ranks, driver.ready = ranks, [rank.describe() for rank in ranks]
         _record_logits(ranks[0].runner, driver.outcomes)
         for rank in ranks:
             prepare(rank)
@@ -129,8 +137,9 @@ def group_of_processes(model, environments, gpus=None, free_bytes=None, **option
             process = subprocess.Popen([sys.executable, "-P", rank_process.__file__], env=environment, **pipes)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
-        seats = make_seats(config.tp, gpus=gpus)
-        rendezvous = _tell_all(processes, [(config, seat, free_bytes and free_bytes[seat.rank]) for seat in seats])[0]
+        placements = make_placements(config.tp, gpus=gpus)
+        starts = [(config, placement, free_bytes and free_bytes[placement.rank]) for placement in placements]
+        rendezvous = _tell_all(processes, starts)[0]
         ready = _tell_all(processes, [rendezvous] * config.tp)
         driver = Driver(rendezvous)
         driver.ready = ready

@@ -7,7 +7,7 @@ import pytest
 
 from shardstep.engine.core.messages import Cancel
 from shardstep.engine.errors import GroupBroken
-from shardstep.worker import rank as rank_module
+from shardstep.worker import session
 from shardstep.worker.control import Control, Diverged
 from shardstep.worker.link import accept_members, listen
 from shardstep.worker.wire import Stop
@@ -57,7 +57,7 @@ def test_any_rank_can_abort_all_on_one_step(tiny, monkeypatch, on_one_node):
                 self.request_stop(Stop.ABORT)
             return super().exchange(digest, is_idle)
 
-    monkeypatch.setattr(rank_module, "Control", Impatient)
+    monkeypatch.setattr(session, "Control", Impatient)
     with running_group(tiny("llama"), on_one_node, tp=3) as group:
         group.admit([1, 2, 3], 200)
         assert sum(len(report.outputs) for report in group.reports) == 1
@@ -78,7 +78,7 @@ def test_ranks_whose_plans_differ_stop_before_the_forward_pass(tiny, on_one_node
 
     def prepare(rank):
         rank.runner.launch = lambda plan: executed.extend(plan.segments) or list
-        if rank._seat.rank == 1:
+        if rank.shard.placement.rank == 1:
             rank.scheduler._tables.pool.allocate()
 
     with running_group(tiny("llama"), on_one_node, prepare, tp=2) as group:
@@ -91,7 +91,7 @@ def test_ranks_whose_plans_differ_stop_before_the_forward_pass(tiny, on_one_node
 
 def test_a_rank_that_raises_releases_those_that_wait_for_it(tiny):
     def prepare(rank):
-        if rank._seat.rank == 1:
+        if rank.shard.placement.rank == 1:
             rank.runner._mixed._program = lambda rows: 1 / 0
 
     with running_group(tiny("llama"), prepare=prepare, tp=3) as group:

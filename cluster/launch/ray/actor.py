@@ -36,15 +36,20 @@ class RankActor:
         gc.disable()  # Collections would take a tenth of the time to start, and find nothing.
         if gpus:
             reveal_gpus(gpus)
-        from shardstep.worker.rank import Rank  # Here, so that the driver need not load the engine.
+        from shardstep.worker.rendezvous import Listeners  # Imported late, so that the driver need not load torch.
 
         if has_own_cores and seat.num_cores:
             claim_cores(seat.num_cores)
-        self._rank = Rank(config, seat)
-        return self._rank.open() if seat.rank == 0 else None
+        self._config, self._placement = config, seat
+        self._listeners = Listeners(seat.host) if seat.rank == 0 else None
+        return self._listeners.rendezvous if self._listeners else None
 
     def load(self, rendezvous: Rendezvous) -> Ready:
-        return self._rank.load(rendezvous)
+        from shardstep.worker.session import Session
+        from shardstep.worker.shard import Shard
+
+        self._session = Session(Shard(self._config, self._placement), rendezvous, self._listeners)
+        return self._session.describe()
 
     def progress(self) -> int:
         return progress.read()
@@ -59,4 +64,4 @@ class RankActor:
         # Young ones keep their pace: a cycle that a user's processor leaves behind may hold a row of logits.
         gc.set_threshold(*gc.get_threshold()[:2], 1000)
         gc.enable()
-        return self._rank.run()
+        return self._session.run()

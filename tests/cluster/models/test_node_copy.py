@@ -16,11 +16,11 @@ from shardstep.cluster.models.node_copy import HubModel, WantedFiles, find_copy,
 from shardstep.cluster.models.pinned import PinnedModel
 from shardstep.engine.errors import EngineError
 from shardstep.engine.model.checkpoint import Checkpoint
-from shardstep.worker.rank import Rank
+from shardstep.worker.shard import Shard
 from support.hub import NAME, serving_hub
 from support.models import edit_json, rewrite_middle
 from support.pools import wait_until
-from support.ranks import make_config, make_seats
+from support.ranks import make_config, make_placements
 
 WEIGHTS = "model.safetensors"
 
@@ -116,10 +116,10 @@ def test_a_file_that_is_rewritten_during_the_load_fails_it(folder, monkeypatch):
         return read(*arguments, **named)
 
     (copy,) = start_group(pin(folder), folder)
-    rank = Rank(reading_from(make_config(str(folder)), copy), *make_seats(1))
+    shard = Shard(reading_from(make_config(str(folder)), copy), *make_placements(1))
     monkeypatch.setattr(Checkpoint, "read", read_and_rewrite)
     with pytest.raises(EngineError, match=r"model\.safetensors changed while it was being read"):
-        rank.load(None)
+        shard.load_weights()
 
 
 def test_a_pool_recovers_from_the_same_bytes_and_ends_at_once_on_others(ray_runtime, folder):

@@ -65,7 +65,7 @@ def test_ranks_on_different_nodes_give_the_bits_of_one_rank(tiny, family):
 @pytest.mark.parametrize("attention", ["native", "sdpa", "eager"])
 def test_a_cache_full_of_nan_changes_nothing(tiny, attention):
     def poison(rank):
-        for slot in rank.cache.slots:
+        for slot in rank.shard.cache.slots:
             slot.fill_(0xFF)
 
     with running_group(tiny("gpt_oss"), attention=attention, prepare=poison, **SMALL_STEPS) as group:
@@ -122,6 +122,6 @@ def test_weight_and_cache_bytes_of_a_rank_fall_with_tp(tmp_path):
     for tp in (1, 2, 3):
         with running_group(folder, tp=tp) as group:
             largest.append(
-                [max(rank.weight_bytes for rank in group.ready), max(rank.cache_bytes for rank in group.ready)]
+                [max(rank.weight_bytes for rank in group.ready), max(rank.shard.cache_bytes for rank in group.ready)]
             )
     assert largest == [[largest[0][0] // tp, largest[0][1] // tp] for tp in (1, 2, 3)]

@@ -1,0 +1,166 @@
+"""What a rank has for as long as one group of ranks lasts: collectives, a runner, a scheduler and the driver's link."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from shardstep.engine.cache.paged import PagedCache, PageLayout, lay_out_page
+from shardstep.engine.core.limits import CacheShape
+from shardstep.engine.core.scheduler import Scheduler
+from shardstep.engine.errors import EngineError
+from shardstep.engine.kernels.graphs import Capture, CudaGraphs
+from shardstep.engine.sampling.grammars import Grammars
+from shardstep.engine.sampling.processors import import_processor
+from shardstep.engine.spec.memory import count_pages, count_swap_pages
+from shardstep.engine.spec.model import FallbackSpec, ModelSpec
+from shardstep.engine.step.runner import Runner, RunnerConfig
+from shardstep.engine.system.device import CPU
+from shardstep.engine.system.host import return_freed_memory
+from shardstep.worker.config import Ready, Rendezvous
+from shardstep.worker.control import Control
+from shardstep.worker.devices import free_bytes, open_device
+from shardstep.worker.link import DriverLink, accept_members
+from shardstep.worker.loop import StepLoop
+from shardstep.worker.rendezvous import Listeners, join_group
+from shardstep.worker.shard import Shard
+
+_IDLE_SECONDS = 1.0
+_GPU_RESERVE_BYTES = 512 << 20  # For memory that depends on the requests: penalised logits, long page tables, forks.
+
+
+class Session:
+    """Rank 0 first opens its `Listeners`. Then all ranks construct a session at the same time, and all call `run`."""
+
+    def __init__(self, shard: Shard, rendezvous: Rendezvous, listeners: Listeners | None) -> None:
+        """Join the group, load the shard, agree on the size of the cache, and warm up."""
+        config, placement = shard.config, shard.placement
+        self.shard = shard
+        self._listeners = listeners
+        overlaps = shard.device != CPU if config.overlap is None else config.overlap
+        self._runner_config = RunnerConfig(overlaps, config.collective_timeout)
+        self._collectives = join_group(config, placement, rendezvous, listeners, shard.device)
+        with self._abandoning_on_failure():
+            self._make_capture = self._choose_capture()
+            for path in config.logits_processors if placement.rank == 0 else ():
+                import_processor(path)
+            shard.load_weights()
+            self._model = shard.make_model(self._collectives)
+            shard.allocate_cache(*self._agree_on_cache())
+            self.runner = self._make_runner(shard.cache)
+            self.scheduler = Scheduler(config.limits, shard.cache.shape)
+        return_freed_memory()
+
+    def describe(self) -> Ready:
+        backend, cache = self.shard.backend, self.shard.cache
+        return Ready(
+            weight_bytes=backend.kernels.weight_bytes,
+            cache_bytes=cache.num_bytes,
+            shape=cache.shape,
+            collectives=type(self._collectives).__name__,
+            kernels=backend.name,
+            is_exact=backend.is_exact,
+            device=str(self.shard.device),
+            has_graphs=self._make_capture is not None,
+            overlaps=self._runner_config.overlaps,
+            passed_over=backend.passed_over,
+        )
+
+    def run(self) -> int:
+        """Serve until drained or aborted. Returns the number of the last step."""
+        config, link = self.shard.config, None
+        open_device(self.shard.placement)  # The current GPU is set for each thread, and this may be another thread.
+        try:
+            with self._abandoning_on_failure():
+                if listeners := self._listeners:
+                    secret = listeners.rendezvous.secret
+                    (connection,) = accept_members(listeners.for_driver, secret, 1, config.collective_timeout)
+                    link = DriverLink(connection)
+                control = Control(self._collectives, link, min(config.stall_timeout / 10, _IDLE_SECONDS))
+                return StepLoop(control, self.scheduler, self.runner, link, self._runner_config.overlaps).run()
+        finally:
+            if link:
+                link.close()
+
+    def _choose_capture(self) -> Callable[[], Capture] | None:
+        """Returns None if steps are to run without CUDA graphs."""
+        config, backend = self.shard.config, self.shard.backend
+        obstacles = {
+            "the device is a CPU": self.shard.device == CPU,
+            f"{backend.name} attention reads its inputs on the host": not backend.can_be_captured,
+            "the model runs on transformers' own modules": isinstance(config.spec, FallbackSpec),
+            "ranks share a GPU": not self._collectives.can_be_captured,
+        }
+        obstacle = next((text for text, holds in obstacles.items() if holds), None)
+        if obstacle and config.cuda_graphs:
+            raise EngineError(f"cuda_graphs=True cannot hold: {obstacle}.")
+        return None if obstacle or config.cuda_graphs is False else CudaGraphs
+
+    def _make_runner(self, cache: PagedCache) -> Runner:
+        config, backend, is_gpu = self.shard.config, self.shard.backend, self.shard.device != CPU
+        grammars = config.vocabulary and Grammars(config.vocabulary)
+        runner = Runner(
+            self._model,
+            config.spec,
+            cache,
+            backend.kernels,
+            self._collectives,
+            config.limits,
+            self._runner_config,
+            grammars,
+        )
+        if self._make_capture:
+            runner.warm_up(self._make_capture())
+        elif is_gpu and backend.can_be_captured and isinstance(config.spec, ModelSpec):
+            runner.warm_up(None)
+        elif is_gpu or config.compile:
+            runner.warm_up_briefly()
+        return runner
+
+    def _agree_on_cache(self) -> tuple[PageLayout, CacheShape]:
+        """Every rank must have the same page size and counts, or their schedulers would make different plans."""
+        config, kernels = self.shard.config, self.shard.backend.kernels
+        page_size = config.shape.page_size if config.shape else config.page_size
+        page_size = page_size or max(self._collectives.all_reduce_words([kernels.page_size]))[0]
+        layout = lay_out_page(self._model.layers, kernels, page_size)
+        return layout, config.shape or self._agree_on_shape(layout, page_size)
+
+    def _agree_on_shape(self, layout: PageLayout, page_size: int) -> CacheShape:
+        """Each rank counts the pages that it has room for, and the smallest counts win."""
+        config, placement = self.shard.config, self.shard.placement
+        windows, own_page_bytes = layout.groups.windows, sum(layout.slot_bytes)
+        budget = replace(config.cache, memory_fraction=config.cache.memory_fraction * placement.memory_share)
+        # This exchange also waits until every rank's weights are in memory, so free memory is measured after it.
+        table = self._collectives.all_reduce_words([own_page_bytes])
+        host_page_bytes = sum(table[rank][0] for rank in placement.neighbours)
+        num_swap_pages = count_swap_pages(budget, host_page_bytes, free_bytes(CPU))
+        if self.shard.device == CPU:
+            page_bytes, free = host_page_bytes, free_bytes(CPU) - num_swap_pages * host_page_bytes
+        else:
+            num_pages = len(windows) * -(-config.limits.max_batch_tokens // page_size)
+            trial_shape = CacheShape(page_size, windows, num_pages, min(num_swap_pages, 1))
+            page_bytes, free = own_page_bytes, self._measure_free_gpu_memory(layout, trial_shape)
+        counts = count_pages(budget, page_size, len(windows), page_bytes, free), num_swap_pages
+        smallest = map(min, zip(*self._collectives.all_reduce_words(counts), strict=True))
+        return CacheShape(page_size, windows, *smallest)
+
+    def _measure_free_gpu_memory(self, layout: PageLayout, trial_shape: CacheShape) -> int:
+        """Runs the largest steps and captures their graphs beside a small cache, then sees how many bytes are left."""
+        torch.cuda.empty_cache()
+        trial = self._make_runner(PagedCache(layout, trial_shape, self.shard.device))
+        free = max(free_bytes(self.shard.device) - _GPU_RESERVE_BYTES, 0)
+        del trial
+        gc.collect()
+        torch.cuda.empty_cache()
+        return free
+
+    @contextmanager
+    def _abandoning_on_failure(self) -> Iterator[None]:
+        """If this rank fails, release the ranks that wait for it in a collective."""
+        try:
+            yield
+        except BaseException:
+            self._collectives.abandon()
+            raise

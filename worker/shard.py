@@ -1,0 +1,65 @@
+"""What a rank has that does not depend on the other ranks: its device, kernels, weights and cache memory."""
+
+from typing import Any
+
+from shardstep.engine.cache.paged import PagedCache, PageLayout
+from shardstep.engine.collectives.interface import Collectives
+from shardstep.engine.core.limits import CacheShape
+from shardstep.engine.model.checkpoint import Checkpoint
+from shardstep.engine.model.decoder import Decoder
+from shardstep.engine.model.weights import WeightLoader, Weights
+from shardstep.engine.spec.memory import check_weights_fit
+from shardstep.engine.spec.model import FallbackSpec, ModelSpec
+from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.step.runner import Model
+from shardstep.engine.system.device import CPU
+from shardstep.engine.system.host import usable_cores
+from shardstep.engine.system.stamps import unchanged
+from shardstep.worker.backend import choose_backend
+from shardstep.worker.config import GroupConfig, RankPlacement
+from shardstep.worker.devices import free_bytes, open_device
+
+
+class Shard:
+    """One rank's share of the model. It keeps no reference to a group of ranks, so it can outlive one.
+
+    The constructor takes no large memory. Ranks on one host must all check that the model fits before any of them
+    loads it, so a `Session` calls `load_weights` only once the group has formed.
+    """
+
+    weights: Weights[Any] | Model
+    cache: PagedCache
+
+    def __init__(self, config: GroupConfig, placement: RankPlacement) -> None:
+        self.config = config
+        self.placement = placement
+        self.device = device = open_device(placement)
+        ranks_on_device = placement.neighbours if device == CPU else (placement.rank,)
+        check_weights_fit(config.spec, config.dtype, config.tp, ranks_on_device, free_bytes(device), device != CPU)
+        num_threads = min(usable_cores(), placement.num_cores or usable_cores())
+        self.backend = choose_backend(config, device, num_threads)
+
+    def load_weights(self) -> None:
+        config, kernels = self.config, self.backend.kernels
+        with unchanged(config.stamps):
+            if isinstance(config.spec, FallbackSpec):
+                from shardstep.engine.step.fallback_check import load_fallback  # Importing transformers is slow.
+
+                self.weights = load_fallback(config.spec, self.open_checkpoint(), config.dtype, kernels, config.compile)
+            else:
+                sharding = Sharding(config.spec, config.tp)
+                self.weights = WeightLoader(self.open_checkpoint(), sharding, self.placement.rank, kernels).load()
+
+    def open_checkpoint(self) -> Checkpoint:
+        config = self.config
+        prefixes = config.spec.names.prefixes if isinstance(config.spec, ModelSpec) else ()
+        return Checkpoint(config.weight_paths, prefixes, config.weight_index)
+
+    def allocate_cache(self, layout: PageLayout, shape: CacheShape) -> None:
+        self.cache = PagedCache(layout, shape, self.device)
+
+    def make_model(self, collectives: Collectives) -> Model:
+        """A decoder's activations lie in memory that the collectives own, so each group needs its own decoder."""
+        if not isinstance(self.weights, Weights):
+            return self.weights  # A model on transformers' modules runs at tp=1 and uses no collectives.
+        return Decoder(self.weights, self.backend.kernels, collectives, self.config.limits.max_batch_tokens)
