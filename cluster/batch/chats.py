@@ -6,6 +6,7 @@ from typing import Any
 from shardstep.cluster.api.errors import InvalidRequest, brief
 from shardstep.cluster.batch.cells import parse_literal
 
+NOT_A_LIST = "are neither JSON nor a plain Python list. Save them as JSON."
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model"), "assistant"),
@@ -26,7 +27,7 @@ def parse_chat(text: str) -> list[dict[str, Any]] | None:
     ):
         return list(parsed)
     if parsed is None and re.match(r"\[\{'(role|content|from|value)': .*\}\]\s*$", text, re.DOTALL):
-        raise InvalidRequest(f"The messages {brief(text)} are neither JSON nor a plain Python list. Save them as JSON.")
+        raise InvalidRequest(f"The messages {brief(text)} {NOT_A_LIST}")
     return None
 
 

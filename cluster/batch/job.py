@@ -13,7 +13,7 @@ from shardstep.cluster.batch.inputs import read_input
 from shardstep.cluster.batch.lines import LineWriter, finish_reasons, is_line_of
 from shardstep.cluster.batch.locations import Location, check_target, explaining
 from shardstep.cluster.batch.lock import locked
-from shardstep.cluster.batch.migration import Format1Reader, implied_format, with_implied_flags
+from shardstep.cluster.batch.migration import Format1Reader, confirming_flags, with_implied_flags
 from shardstep.cluster.batch.order import group_for_hits
 from shardstep.cluster.batch.outputs import AppendedOutput, AtomicOutput, Output, is_parquet
 from shardstep.cluster.batch.progress import Progress, Totals
@@ -71,8 +71,8 @@ class _Job:
         self._spec, self._is_new = spec, stored is None
         defaults = replace(spec.sampling, seed=None)
         self._old_reader = Format1Reader(defaults, spec.flags, shards) if stored and stored.rows is None else None
-        if stored and self._old_reader and spec.flags.format and spec.flags.format == implied_format(shards):
-            stored.settings["format"] = spec.flags.format
+        if stored and self._old_reader:
+            stored.settings = confirming_flags(spec.flags, shards) | stored.settings
         self._survey = read_input(shards, self._old_reader or RowReader(defaults, spec.flags), spool)
         if self._survey.has_openai and is_parquet(target):
             raise InvalidOption(f"OpenAI's batch lines are answered in JSON Lines, so {target.name} cannot be Parquet.")
@@ -168,6 +168,11 @@ class _Job:
                 raise self._refuse_rows(self._old_reader.difference)
             self._model.refuse_newer_files(stored.model, stored.created)
             logger.info("%s", f"Resuming with {totals.reused:,} of {totals.rows:,} rows finished.")
+            if self._old_reader:
+                logger.warning(
+                    "An earlier release began this job. The remaining rows get this release's answers, which can "
+                    'differ: see "Answers that change" in the changelog.'
+                )
         self._manifest = replace(stored, rows=self._survey.rows_digest)
 
     def _reuse(self, place: int, fields: dict[str, Any]) -> None:

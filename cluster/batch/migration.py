@@ -5,15 +5,16 @@ if each stored result still belongs to the row at its place, and that row still 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from shardstep.cluster.api.sampling import Sampling
-from shardstep.cluster.batch.chats import is_chat
+from shardstep.cluster.batch.chats import NOT_A_LIST, is_chat
+from shardstep.cluster.batch.formats.delimited import EMPTY_SURPLUS
 from shardstep.cluster.batch.formats.detect import suffix_of
-from shardstep.cluster.batch.formats.records import Cell, Record, normalise
-from shardstep.cluster.batch.rows import Row, RowReader
+from shardstep.cluster.batch.formats.records import PROMPT_COLUMNS, Cell, Record, normalise
+from shardstep.cluster.batch.rows import NO_TOOLS, Row, RowReader
 from shardstep.cluster.batch.settings import SAMPLING_FIELDS
 from shardstep.cluster.batch.shards import Shard
 from shardstep.cluster.batch.spec import InputFlags
@@ -21,6 +22,8 @@ from shardstep.cluster.openai.encoding import to_json
 
 # What a job of format 1 did unasked, as today's flags.
 _IMPLIED_FLAGS: dict[str, Any] = {"row_settings": True, "last_answer": "keep", "encoding": "utf-8"}
+# Parts of the errors of rows that a job of format 1 would have answered.
+_NEW_ERRORS = (EMPTY_SURPLUS, NO_TOOLS, NOT_A_LIST)
 
 
 def upgrade_manifest(stored: dict[str, Any]) -> dict[str, Any]:
@@ -33,9 +36,11 @@ def with_implied_flags(flags: InputFlags) -> InputFlags:
     return replace(flags, **{name: value for name, value in _IMPLIED_FLAGS.items() if getattr(flags, name) is None})
 
 
-def implied_format(shards: Sequence[Shard]) -> str | None:
-    """A .txt file that looks like a table needs --format now. Format 1 took each of its lines as a prompt."""
-    return "txt" if all(suffix_of(shard.location.name) == ".txt" for shard in shards) else None
+def confirming_flags(flags: InputFlags, shards: Sequence[Shard]) -> dict[str, str]:
+    """Those of the flags that an ambiguous file needs now, and that only confirm how format 1 read it."""
+    is_text = flags.format == "txt" and all(suffix_of(shard.location.name) == ".txt" for shard in shards)
+    column = {"prompt_field": flags.prompt_field} if flags.prompt_field in PROMPT_COLUMNS else {}
+    return column | ({"format": "txt"} if is_text else {})
 
 
 class Format1Reader(RowReader):
@@ -48,9 +53,7 @@ class Format1Reader(RowReader):
 
     def read(self, source: str, record: Record) -> Row:
         row = super().read(source, record)
-        for name, cell in record.columns.items():
-            if isinstance(cell, Cell) and cell and not row.error and self._was_text(normalise(name), cell, row):
-                self.difference = self.difference or f"{name} on line {row.line} of {source} is no longer plain text"
+        self.difference = self.difference or next(self._find_changes(record, row), None)
         return row
 
     def compare(self, row: Row, stored: dict[str, Any]) -> None:
@@ -60,6 +63,16 @@ class Format1Reader(RowReader):
         if row.error or [stored["id"], stored["extra"]] != json.loads(to_json([row.id, row.extra])):
             change = f"fails: {row.error.rstrip('.')}" if row.error else "has another id or other columns"
             self.difference = f"line {row.line} of {row.source} now {change}"
+
+    def _find_changes(self, record: Record, row: Row) -> Iterator[str]:
+        where = f"line {row.line} of {row.source}"
+        if row.error and any(part in row.error for part in _NEW_ERRORS):
+            yield f"{where} now fails: {row.error.rstrip('.')}"
+        for name, cell in () if row.error or row.is_openai else record.columns.items():
+            if isinstance(cell, Cell) and cell and self._was_text(normalise(name), cell, row):
+                yield f"{name} on {where} is no longer plain text"
+            if normalise(name) == "system" and name not in row.extra and "system" not in self.named_columns:
+                yield f"{name} on {where} is now the chat's system message"
 
     def _was_text(self, name: str, cell: str, row: Row) -> bool:
         """Whether format 1 took as text a cell that is now a missing value, a list or a chat."""

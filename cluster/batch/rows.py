@@ -15,6 +15,8 @@ from shardstep.cluster.batch.spec import InputFlags
 from shardstep.cluster.batch.template import Template
 from shardstep.cluster.openai.calls import Call, read_call
 
+NO_TOOLS = "The row has tools, which Shardstep does not support. --no-row-settings keeps the column as data."
+_SYSTEM_ROLES = ("system", "developer")
 _MAX_PLAUSIBLE_TEMPERATURE = 2
 
 
@@ -24,11 +26,11 @@ class Row:
     line: int
     id: Any = None
     prompts: list[Any] = field(default_factory=list)
-    """One, but for an OpenAI line that has several."""
+    """Only an OpenAI line can have more than one."""
     sampling: Sampling = field(default_factory=Sampling)
     extra: dict[str, Any] = field(default_factory=dict)
     is_openai: bool | None = None
-    """None if the record could not be read."""
+    """Whether it is a line of OpenAI's batch format. None if the record could not be read."""
     call: Call | None = None
     error: str | None = None
 
@@ -113,6 +115,8 @@ class RowReader:
 
     def _apply_chat_flags(self, prompt: Any, row: Row) -> Any:
         system, last_answer = self.flags.system, self.flags.last_answer
+        if is_chat(prompt) and self.flags.row_settings is not False:
+            system = _take_chat_columns(to_openai(prompt[0]), row.extra) or system
         if isinstance(prompt, str) and (self.flags.chat or system is not None):
             prompt = [{"role": "user", "content": prompt}]
         if not is_chat(prompt):
@@ -120,7 +124,7 @@ class RowReader:
                 raise InvalidRequest("--system goes with text or messages, and the row has token ids.")
             return prompt
         messages = list(map(to_openai, prompt))
-        if system is not None and messages[0].get("role") not in ("system", "developer"):
+        if system is not None and messages[0].get("role") not in _SYSTEM_ROLES:
             messages.insert(0, {"role": "system", "content": system})
         if messages[-1].get("role") != "assistant" or last_answer == "keep":
             return messages
@@ -158,6 +162,15 @@ def _take(columns: dict[str, Any], name: str) -> Any:
     if len(keys) > 1:
         raise InvalidRequest(f"The row has both {brief(keys[0])} and {brief(keys[1])}; it needs only one.")
     return columns.pop(keys[0]) if keys else None
+
+
+def _take_chat_columns(first_message: dict[str, Any], columns: dict[str, Any]) -> str | None:
+    """Data sets keep a chat's system message and its tools in columns. Returns the former if the chat needs it."""
+    tools, system = (read_value(name, _take(dict(columns), name)) for name in ("tools", "system"))
+    if tools and tools != "[]":
+        raise InvalidRequest(NO_TOOLS)
+    is_needed = isinstance(system, str) and system.strip() and first_message.get("role") not in _SYSTEM_ROLES
+    return str(_take(columns, "system")) if is_needed else None
 
 
 def _read_prompt(name: str, value: Any) -> Any:

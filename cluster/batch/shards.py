@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 # Notes, checkpoints, Spark's markers and drafts, and Excel's lock files. A partition's column may begin with _.
 _HIDDEN = re.compile(r"\.|_[^=]*$|~\$")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+# A folder's shards are all of one kind. JSON, CSV, TSV and Parquet count as one.
+_KINDS = {".txt": "text", ".xlsx": "Excel", ".arrow": "Arrow", ".feather": "Arrow"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def _is_hidden(name: str, pattern: list[str]) -> bool:
 
 
 def _find_outputs(files: dict[str, Location], folder: Location) -> set[str]:
-    """Also refuses a folder whose files are not all rows of one table."""
+    """The names of earlier jobs' outputs. A folder whose files are not all rows of one table is refused."""
     if "dataset_dict.json" in files:
         splits = json.loads(folder.fs.cat_file(files["dataset_dict.json"].path))["splits"]
         example = posixpath.join(folder.name, splits[0])
@@ -83,18 +85,15 @@ def _data_among(files: dict[str, Location], outputs: set[str]) -> dict[str, Loca
     if any(suffix_of(name) == ".arrow" for name in files):  # What `datasets` keeps beside a data set's rows.
         beside = re.compile(r"dataset_info\.json|state\.json|cache-.*\.arrow")
         files = {name: file for name, file in files.items() if not beside.fullmatch(posixpath.basename(name))}
-    kinds = {suffix_of(name) for name in files} & READERS.keys()
-    if len(kinds) > 1:
-        kinds.discard(".xlsx")  # A workbook beside other tables is usually what they were exported from.
-    if len(kinds) > 1 and ".txt" in kinds:
-        note = next(file for name, file in files.items() if suffix_of(name) == ".txt")
-        raise InvalidOption(
-            f"{note.name} may be prompts or a note, since the other files of its folder are not plain text. "
-            "Name the shards with a glob."
-        )
-    if others := [file.name for name, file in files.items() if suffix_of(name) not in kinds]:
+    if others := [file.name for name, file in files.items() if suffix_of(name) not in READERS]:
         logger.warning("Left out for their endings: %s.", _some(others))
-    return {name: file for name, file in files.items() if suffix_of(name) in kinds}
+    files = {name: file for name, file in files.items() if suffix_of(name) in READERS}
+    kinds = {_KINDS.get(suffix_of(name)): file.name for name, file in files.items()}
+    copies = [file.name for name, file in files.items() if posixpath.splitext(name)[0] in files]
+    if len(kinds) > 1 or copies:
+        cause = f"{copies[0]} may be a copy" if copies else f"{_some([*kinds.values()])} are files of different kinds"
+        raise InvalidOption(f"Not all of the folder's files may be shards: {cause}. Name the shards with a glob.")
+    return files
 
 
 def _partition_columns(name: str) -> dict[str, Cell | None]:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from shardstep.cluster.api.errors import brief
-from shardstep.cluster.batch.formats.header import MAX_HEADER_LINE, Split, find_header, name_cells
+from shardstep.cluster.batch.formats.header import MAX_HEADER_LINE, Split, find_header, measure_width, name_cells
 from shardstep.cluster.batch.formats.records import Cell, Record, Source, Unreadable, normalise
 
 
@@ -21,10 +21,10 @@ def read_excel(source: Source) -> Iterator[Record]:
     for sheet in values.worksheets:
         if sheet.sheet_state == "visible":
             rows = islice(_read_sheet(sheet, formulas[sheet.title]), MAX_HEADER_LINE)
-            splits = [Split(number, list(map(str, cells))) for number, cells in rows if any(cells)]
-            starts += [split.cells for split in splits]
-            width = max((len(split.cells) for split in splits), default=0)
-            splits = [split._replace(cells=split.cells + [""] * (width - len(split.cells))) for split in splits]
+            texts = {number: list(map(str, cells)) for number, cells in rows}
+            starts += filter(any, texts.values())
+            padding = [""] * max(map(len, texts.values()), default=0)
+            splits = [Split(line, row + padding[len(row) :], measure_width(row)) for line, row in texts.items()]
             if header := find_header(splits, source):
                 headers[sheet.title] = header
     if len(headers) > 1:

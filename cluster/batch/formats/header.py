@@ -21,47 +21,52 @@ class Split(NamedTuple):
 
     line: int
     cells: list[str]
+    width: int
+    """See `measure_width`."""
     delimiter: str = ""
 
     @property
-    def num_filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+    def names(self) -> list[str]:
+        return [normalise(cell) for cell in self.cells if cell.strip()]
+
+    @property
+    def num_own_columns(self) -> int:
+        return len(_OWN_COLUMNS.intersection(self.names))
 
 
-def find_header(splits: Iterable[Split], source: Source) -> Split | None:
-    """The first line that names a prompt column. A title may be that word too, so it gives way to a wider line."""
-    splits = [split for split in splits if split.num_filled]
-    for wanted in (source.named_columns or PROMPT_COLUMNS, source.prompt_names):
-        if naming := [split for split in splits if any(normalise(cell) in wanted for cell in split.cells)]:
-            break
-    else:
+def measure_width(cells: list[str]) -> int:
+    """The number of cells up to the last filled one. A comma with a space after it may be prose, and adds none."""
+    return max((number for number, cell in enumerate(cells, 1) if cell[:1].strip()), default=1)
+
+
+def find_header(splits: list[Split], source: Source) -> Split | None:
+    """The first line that names a prompt column. The file is refused if that line may be a row that says "prompt"."""
+    blank = {split.line for split in splits if not split.names}
+    splits = [split for split in splits if split.line not in blank]
+    if not (naming := [split for split in splits if set(split.names).intersection(source.prompt_names)]):
         return None
     header = max((split for split in naming if split.line == naming[0].line), key=lambda split: len(split.cells))
-    next_line = min((split.line for split in splits if split.line > header.line), default=header.line + 1)
-    if not header.num_filled == len(header.cells) > 1:
-        header = max([header, *(s for s in naming if s.line == next_line)], key=lambda split: split.num_filled)
-    names = Counter(normalise(cell) for cell in header.cells if cell.strip())
-    if above := [split for split in splits if split.line < header.line and split.delimiter == header.delimiter]:
-        # A line of the table's shape and spacing may be the real header, and this one a row that says "prompt".
-        is_adjacent = header.line - above[-1].line <= max(next_line - header.line, 1)
-        is_alike = len(above[-1].cells) == len(header.cells) and above[-1].num_filled > 1
-        recurs = any(
-            s.line > header.line and s.delimiter == header.delimiter and s.cells != header.cells for s in naming
-        )
-        is_sure = len(names.keys() & _OWN_COLUMNS) > 1 or (source.named_columns and not recurs)
-        if is_adjacent and is_alike and not is_sure:
+    if not len(header.names) == len(header.cells) > 1:  # This may be the title "Prompt", with the header below it.
+        next_line = min((split.line for split in splits if split.line > header.line), default=None)
+        below = [split for split in naming if split.line == next_line]
+        header = max([header, *below], key=lambda split: (split.num_own_columns > 1, split.width))
+    if above := [split for split in splits if split.line < header.line]:
+        is_widest = all(each.width < (header.width if each.delimiter == header.delimiter else 2) for each in above)
+        is_set_apart = header.line - 1 in blank and header.line + 1 not in blank
+        has_only_titles = is_widest or (is_set_apart and all(len(each.names) == 1 == each.width for each in above))
+        if not (source.named_columns or header.num_own_columns > 1 or has_only_titles):
             raise Unreadable(
                 f"has no prompt column in {brief(above[0].cells, 200)}, and its header may be on line {above[0].line}, "
                 f"or on line {header.line}. --prompt-field names the column to use"
             )
         logger.info("The header of %s is on line %d; what is above it is left out.", source.name, header.line)
-    if repeated := [name for name, count in names.items() if count > 1]:
+    if repeated := [name for name, count in Counter(header.names).items() if count > 1]:
         raise Unreadable(f"has two columns named {brief(repeated[0])}, on line {header.line}")
     return header
 
 
 def name_cells(header: Split, rows: Iterable[tuple[int, Sequence[Any] | str]], source: Source) -> Iterator[Record]:
-    """Each row comes with its line, and with its cells or its fault."""
+    """A record for each row, which is given as its line number and either its cells or an error message."""
     names = [cell.strip() for cell in header.cells]
     for number, cells in rows:
         if isinstance(cells, str):

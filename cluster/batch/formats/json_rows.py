@@ -1,4 +1,4 @@
-"""JSON Lines, where a broken row spoils no other, and one JSON array."""
+"""JSON Lines and JSON arrays. Each row is parsed by itself, so memory stays flat and a broken row spoils no other."""
 
 import json
 import re
@@ -8,34 +8,38 @@ from typing import IO, Any
 
 from shardstep.cluster.api.checks import MAX_NESTING, is_too_deep
 from shardstep.cluster.api.errors import brief
-from shardstep.cluster.batch.formats.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Source, Unreadable
-from shardstep.cluster.batch.formats.text import find_bad_byte, numbered_lines, open_text
+from shardstep.cluster.batch.formats.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Source, Unreadable, normalise
+from shardstep.cluster.batch.formats.text import Line, find_bad_byte, numbered_lines, open_text
 
 _TOO_DEEP = f"The row is nested too deeply; the limit is {MAX_NESTING} levels."
 _USE_RECORDS = 'Give an array of rows, or an object on each line, as pandas does with to_json(orient="records")'
 # NaN is how a data frame leaves a cell empty.
 _DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
+_CHUNK_CHARACTERS = 1 << 20
+_STRUCTURE, _STRING_END = re.compile(r'["\[\]{},]'), re.compile(r'["\\]')
+# In an array, a row follows a bracket, a comma or a colon. After anything else, the first line is a bad row.
+_BAD_FIRST_LINE = re.compile(r"\[[^\r\n]*[^\s\[,:][ \t]*[\r\n]\s*[\[{]")
 
 
 def read_json(source: Source) -> Iterator[Record]:
-    """The content tells which of the two it is, since people give either ending to both."""
+    """The content tells an array from JSON Lines, since people give either ending to both."""
     text = open_text(source)
-    start = text.read(4096).lstrip()
-    lines = ((number, line) for number, line in numbered_lines(text) if line is None or line.strip())
-    head = list(islice(lines, 2))
-    values = [_parse(*line) for line in head]
+    start = text.read(_CHUNK_CHARACTERS).lstrip()
     if re.match(r'\{[ \t]*[\r\n]\s*"', start):
         raise Unreadable(f"has an object that is spread over lines. {_USE_RECORDS}")
-    if len(values) == 1 and isinstance(values[0], dict) and _is_whole_table(values[0]):
-        raise Unreadable(f"has a whole table in one object, with the keys {brief([*values[0]], 100)}. {_USE_RECORDS}")
-    # In an array, a line before a whole row ends with a bracket or a comma. Else it is a bad row of JSON Lines.
-    has_bad_start = (
-        len(head) == 2 and isinstance(values[1], dict | list) and not re.search(r"[\[,:]\s*$", head[0][1] or "")
-    )
-    is_array = start.startswith("[") and not has_bad_start
-    rows = _read_array(text) if is_array else ((line[0], _parse(*line)) for line in chain(head, lines))
+    if start.startswith("[") and not _BAD_FIRST_LINE.match(start):
+        texts: Iterator[Line] = enumerate(_split_array(text), 1)
+    else:
+        texts = ((number, line) for number, line in numbered_lines(text) if line is None or line.strip())
+    rows = ((number, _parse(number, row_text)) for number, row_text in texts)
+    head = list(islice(rows, 2))
+    if len(head) == 1 and start.startswith("{") and _is_whole_table(table := head[0][1], source):
+        raise Unreadable(
+            f"has a whole table in one object, with the keys {brief([*table], 100)}. {_USE_RECORDS}. If it is one row, "
+            "--prompt-field names its prompt"
+        )
     takes_strings, num_bad, num_good, fault = None, 0, 0, ""
-    for number, row in rows:
+    for number, row in chain(head, rows):
         takes_strings = isinstance(row, str) if takes_strings is None else takes_strings
         record = _record(number, {source.prompt_names[0]: row} if takes_strings and isinstance(row, str) else row)
         num_bad, num_good = num_bad + bool(record.error), num_good + (not record.error)
@@ -46,7 +50,7 @@ def read_json(source: Source) -> Iterator[Record]:
 
 
 def _parse(number: int, text: str | None) -> Any:
-    """The line's value, or a record with its fault."""
+    """The row's value, or a record with its error."""
     if text is None or (error := find_bad_byte(text)):
         return Record(number, error=TOO_LONG if text is None else error)
     try:
@@ -59,19 +63,34 @@ def _parse(number: int, text: str | None) -> Any:
         return Record(number, error="The row has a number that is too long.")
 
 
-def _read_array(text: IO[str]) -> Iterator[tuple[int, Any]]:
+def _split_array(text: IO[str]) -> Iterator[str | None]:
+    """The text of each element, or None for one over the limit. `json` itself cannot go on after a broken element."""
     text.seek(0)
-    content = text.read()
-    try:
-        rows = _DECODER.decode(content)
-    except json.JSONDecodeError as fault:
-        cause = "it is cut short" if fault.pos >= len(content.rstrip()) or "Unterminated" in fault.msg else fault.msg
-        raise Unreadable(f"is not a valid JSON array, at line {fault.lineno}, column {fault.colno}: {cause}") from None
-    if find_bad_byte(content):
-        raise Unreadable("is not valid UTF-8. Save it as UTF-8, or name its encoding with --encoding")
-    for number, row in enumerate(rows, 1):
-        is_long = len(content) > MAX_ROW_CHARACTERS and len(json.dumps(row, ensure_ascii=False)) > MAX_ROW_CHARACTERS
-        yield number, Record(number, error=TOO_LONG) if is_long else row
+    pieces: list[str] = []
+    size = depth = count = skipped = 0
+    in_string = False
+    while chunk := text.read(_CHUNK_CHARACTERS):
+        start, position = 0, skipped
+        while match := (_STRING_END if in_string else _STRUCTURE).search(chunk, position):
+            mark, position = match[0], match.end()
+            position += mark == "\\"
+            in_string ^= mark == '"'
+            depth += (mark in "[{") - (mark in "]}")
+            if (mark, depth) == ("[", 1):
+                start, pieces, size = position, [], 0
+            elif (mark, depth) == (",", 1) or not depth:
+                element = "".join([*pieces, chunk[start : match.start()]]).strip()
+                if element:
+                    count += 1
+                    yield element if size + match.start() - start <= MAX_ROW_CHARACTERS else None
+                start, pieces, size = position, [], 0
+                if not depth:
+                    if (chunk[position:] + text.read(_CHUNK_CHARACTERS)).strip():
+                        raise Unreadable(f"has more text after its JSON array, which ends with row {count}")
+                    return
+        skipped, size = max(position - len(chunk), 0), size + len(chunk) - start
+        pieces += [chunk[start:]] if size <= MAX_ROW_CHARACTERS + _CHUNK_CHARACTERS else []
+    raise Unreadable(f"ends inside its JSON array: it is cut short, or row {count + 1} has a stray quote or bracket")
 
 
 def _record(number: int, row: Any) -> Record:
@@ -82,10 +101,9 @@ def _record(number: int, row: Any) -> Record:
     return Record(number, error=_TOO_DEEP) if is_too_deep(row) else Record(number, row)
 
 
-def _is_whole_table(row: dict[str, Any]) -> bool:
-    """Whether each value is a column: a map from row labels, or a list where a row would have text."""
-    values = list(row.values())
-    if all(isinstance(value, list) for value in values):
-        has_text = any(isinstance(item, str) for value in values for item in value)
-        return has_text and not row.keys() & {"messages", "token_ids"}
-    return all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values)
+def _is_whole_table(row: Any, source: Source) -> bool:
+    """Whether each value is a column, as a list or as a map from row labels. A chat or token ids are one prompt."""
+    if not isinstance(row, dict) or set(map(type, row.values())) not in ({list}, {dict}):
+        return False
+    prompts = [value for name, value in row.items() if normalise(name) in source.prompt_names]
+    return not any(isinstance(item, dict | int) for value in prompts for item in value)

@@ -7,6 +7,9 @@ from itertools import islice
 from shardstep.cluster.batch.formats.records import TOO_LONG, Record, Source, Unreadable, normalise
 from shardstep.cluster.batch.formats.text import check_encoding, find_bad_byte, numbered_lines, open_text
 
+# Column names between delimiters, which unlike the commas of prose have no space after them.
+_COLUMN_NAMES = re.compile(r'"?[\w .-]*"?(?:([,;|])"?[^\W\d][\w .-]*"?)+')
+
 
 def read_plain(source: Source, is_format_given: bool = True) -> Iterator[Record]:
     text = open_text(source)
@@ -30,4 +33,5 @@ def _other_format(start: list[str], source: Source) -> str | None:
         return "json"
     has_header = any(normalise(cell.strip('" ')) in source.prompt_names for cell in re.split("[,;\t|]", start[0]))
     is_tabbed = "\t" in start[0] and any(line.count("\t") == start[0].count("\t") for line in start[1:])
-    return ("tsv" if "\t" in start[0] else "csv") if has_header or is_tabbed else None
+    is_delimited = (names := _COLUMN_NAMES.fullmatch(start[0])) and any(names[1] in line for line in start[1:])
+    return ("tsv" if "\t" in start[0] else "csv") if has_header or is_tabbed or is_delimited else None

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
 from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
@@ -16,6 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardstep import Sampling, ShardstepError
+from shardstep.cluster.batch.formats.detect import read_records
+from shardstep.cluster.batch.formats.records import Source
 from shardstep.cluster.batch.inputs import read_input
 from shardstep.cluster.batch.locations import Location
 from shardstep.cluster.batch.rows import RowReader
@@ -102,6 +105,7 @@ def name_of(value):
         ("in.csv.xz", lzma.compress(CSV.encode())),
         ("in.jsonl", LINES.replace("null", "NaN")),
         ("in.json", json.dumps(ROWS)),
+        ("in.json", json.dumps(ROWS)[:-1] + ",\n]"),
         ("in.json", json.dumps(ROWS).replace("}, {", "\n},\n{")),
         ("in.jsonl", json.dumps(ROWS, indent=1).encode("utf-16")),
         ("in.csv", CSV),
@@ -148,6 +152,12 @@ def test_the_way_a_file_was_saved_changes_nothing(name, content):
         ("in.csv", f'messages\n"{[HI, HI]}"\n'.replace('"it', '""it').replace('2"', '2""'), {}, [[HI, HI]]),
         ("in.xlsx", workbook([["chat"], [f"[{HI}\n {HI}]"]]), {"prompt_field": "chat"}, [[HI, HI]]),
         ("in.xlsx", workbook([["chat"], [str([HI])]]), {"template": "{chat}"}, [str([HI])]),
+        ("in.csv", "Questions\n\nprompt\na\n", {}, ["a"]),
+        ("in.csv", "Questions\nprompt\na\n", {"prompt_field": "prompt"}, ["a"]),
+        ("in.csv", "prompt\nBe clear, prompt, and polite\n", {}, ["Be clear, prompt, and polite"]),
+        ("in.txt", "Hello, you\n1,000 ways, or so\n", {}, ["Hello, you", "1,000 ways, or so"]),
+        ("in.jsonl", json.dumps({"Messages": [HI], "stop": ["a"]}), {}, [[HI]]),
+        ("in.jsonl", '{"ids": [1, 2], "tags": ["a"]}', {"prompt_field": "ids"}, [[1, 2]]),
         ("in.csv", "token_ids\n[ 1 22  3]\n", {}, [[1, 22, 3]]),
     ],
     ids=name_of,
@@ -201,10 +211,24 @@ def test_a_folder_that_datasets_saved_is_read_one_split_at_a_time():
         read("set")
 
 
-def test_a_workbook_beside_its_export_is_left_out_with_a_warning(caplog):
+@pytest.mark.parametrize("other", ["b.xlsx", "a.feather", "notes.txt", "a.csv.zst"])
+def test_a_folder_whose_files_may_not_all_be_shards_is_refused_until_a_glob_names_them(other):
     write("set/a.csv", CSV)
-    write("set/a.xlsx", workbook(SHEET))
-    assert len(read("set")) == 2 and "set/a.xlsx" in caplog.text
+    write(f"set/{other}", "")
+    with pytest.raises(ShardstepError, match=f"set/{other}.* Name the shards with a glob"):
+        read("set")
+    assert len(read("set/*.csv")) == 2
+
+
+def test_an_array_is_never_held_whole():
+    write("in.json", json.dumps([{"prompt": "a" * 10_000}] * 3000))
+    tracemalloc.start()
+    try:
+        with open("in.json", "rb") as file:
+            assert sum(not record.error for record in read_records(Source(file, "in.json"))) == 3000
+        assert tracemalloc.get_traced_memory()[1] < Path("in.json").stat().st_size / 3
+    finally:
+        tracemalloc.stop()
 
 
 def test_plain_text_has_a_prompt_a_line_with_its_spaces():
@@ -213,7 +237,8 @@ def test_plain_text_has_a_prompt_a_line_with_its_spaces():
 
 
 @pytest.mark.parametrize(
-    "prompts", [['"Whole"', '"Hi," she said', '5" disk'], ['"Open', "plain", '6 ft 2"', '"Whole"']]
+    "prompts",
+    [['"Whole"', '"Hi," she said', '5" disk'], ['"Open', "plain", '6 ft 2"', '"Whole"'], ['"a \\"b\\" c"', "plain"]],
 )
 def test_tsv_without_quoting_keeps_its_quotes(prompts):
     rows = read("in.tsv", "id\tprompt\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(prompts)))
@@ -250,6 +275,8 @@ def test_cells_spell_lists_flags_and_messages():
         ("in.csv", "id,prompt\n1,é\n2,".encode() + b"\xff\n3,b\n", 3, "not valid UTF-8"),
         ("in.csv", "prompt,temprature\na,\nb,0.5\nc,\n", 3, "looks like the sampling field temperature"),
         ("in.json", '[{"prompt": "a"}, "oops", {"prompt": "b"}]', 2, "must be a JSON object"),
+        ("in.json", '[{"prompt": "a"},\n{"prompt": oops}, {"prompt": "b"}]', 2, "not valid JSON"),
+        ("in.csv", 'id,prompt\n1,a\n2,Explain printf("a\\"b", x)\n3,b\n', 3, "must be in double quotes"),
         ("in.jsonl", '[INFO] Saved\n{"prompt": "a"}\n{"prompt": "b"}\n', 1, "not valid JSON"),
         ("in.jsonl", '[1]\n{"prompt": "a"}\n{"prompt": "b"}\n', 1, "must be a JSON object"),
     ],
@@ -271,7 +298,16 @@ def test_a_bad_row_spoils_no_other(name, content, line, cause):
         ("in.csv", 'id,text\n1,"Write a\nprompt\nfor me"\n', "has no column prompt"),
         ("in.csv", 'id,prompt\n1,"Say \\"hi\\" to me"\n', "as Spark does"),
         ("in.csv", 'id,prompt\n1,"Say \\", and no more"\n', "as Spark does"),
-        ("in.tsv", 'id\tprompt\n1\t"Say \\"hi\\""\n', "as Spark does"),
+        ("in.tsv", 'id\tprompt\n1\t"Say \\"hi\\"\nto me"\n', "as Spark does"),
+        ("in.csv", "type,text\nnote,\nprompt,Hi\n", "on line 1, or on line 3"),
+        ("in.xlsx", workbook([["type", "text"], ["note"], ["prompt", "Hi"]]), "on line 1, or on line 3"),
+        ("in.csv", 'type,text\nsystem,"Be\nbrief"\nprompt,Hi\n', "on line 1, or on line 4"),
+        ("in.csv", "word\nlate\nprompt\nquick\n", "on line 1, or on line 3"),
+        ("in.csv", ",word\n0,prompt\n1,quick\n", "on line 1, or on line 2"),
+        ("in.csv", "text\nBe clear, prompt, and polite\nBye\n", "on line 1, or on line 2"),
+        ("in.tsv", "id\ttags\n1\tkind,prompt,cheap\n2\tslow\n", "on line 1, or on line 2"),
+        *[("in.csv", f'id{mark}text\n1{mark}"Use\nid,prompt,x\nas keys"\n', "has no column prompt") for mark in ",;"],
+        ("in.txt", "question,answer\nWhy?,because\n", "--format csv"),
         *[(name, "prompt\ncafé\n".encode("cp1252"), "line 2. Save it as UTF-8") for name in ("in.csv", "in.tsv")],
         ("in.txt", "Hello\ncafé\n".encode("cp1252"), "--encoding cp1252"),
         ("in.txt", "id\tquestion\r\n1\tWhat?\r\n".encode("utf-16"), "--format tsv"),
@@ -280,7 +316,6 @@ def test_a_bad_row_spoils_no_other(name, content, line, cause):
         ("in.json", '{"id":{"0":1,"1":2},"prompt":{"0":"a","1":"b"}}', 'orient="records"'),
         ("in.json", json.dumps({"messages": {"0": [HI]}}), 'orient="records"'),
         ("in.json", '{"prompt": ["a", "b"]}', "a whole table in one object"),
-        ("in.json", '[{"prompt": "a"},\n{"prompt": oops}]', "at line 2, column 12"),
         ("in.json", CSV, "none can be read"),
         ("in.xlsx", workbook(SHEET, SHEET), "several sheets"),
         ("in.xlsx", workbook([["question"], ["a"]]), "--prompt-field"),

@@ -1,5 +1,6 @@
 """Jobs that were stored in format 1, with the model that they ran on. format_1/README.md describes them."""
 
+import hashlib
 import json
 import logging
 import os
@@ -15,6 +16,7 @@ from shardstep.cluster.cli import main as cli
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 QUESTIONS = ["--prompt-field", "question", "questions.csv"]
+SECOND_IS_A_CHAT = '\n{"prompt": "a"}\n{"messages": [{"role": "user", "content": "b"}], %s}\n'
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +110,49 @@ def test_a_job_goes_on_where_its_stored_rows_still_hold(run, source, flags, code
     first, second = read(target)
     assert first == whole[0] and (second["line"], second["error"]) == (2, None)
     assert code or second["usage"]["prompt_tokens"] == whole[1]["usage"]["prompt_tokens"]
+
+
+def stopped_after_one_row(source, content, line):
+    """The stored job of missing_stop.csv, made over into one of this input, whose first row is on that line."""
+    Path(source).write_text(content)
+    manifest = Path("missing_stop.out.jsonl.resume/job.json")
+    digest = hashlib.sha256(hashlib.sha256(content.encode()).digest()).hexdigest()
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"input": digest}))
+    first = read(target := "missing_stop.out.jsonl")[0] | {"id": None, "line": line, "extra": {}}
+    Path(target).write_text(json.dumps(first) + "\n")
+    return source, target
+
+
+@pytest.mark.parametrize(
+    ("source", "content", "line", "flags"),
+    [
+        ("in.tsv", 'id\tprompt\n\ta\n\t"a \\"b\\" c"\n', 2, []),
+        ("in.json", '[{"prompt": "a"}, {"prompt": "b"},]', 1, []),
+        ("in.csv", "Title\nprompt\na\nb\n", 3, ["--prompt-field", "prompt"]),
+    ],
+)
+def test_an_untidy_file_resumes_and_the_log_says_that_answers_can_differ(run, caplog, source, content, line, flags):
+    assert run(*stopped_after_one_row(source, content, line), *flags) == 0
+    assert "(1 reused, 1 computed" in caplog.text and "Answers that change" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("source", "content", "cause"),
+    [
+        ("in.csv", "id,prompt\n,a\n,b,\n", "line 3 of in.csv now fails: The row has 3 cells"),
+        ("in.jsonl", SECOND_IS_A_CHAT % '"tools": [{}]', "line 3 of in.jsonl now fails: The row has tools"),
+        (
+            "in.jsonl",
+            SECOND_IS_A_CHAT % '"system": "s"',
+            "system on line 3 of in.jsonl is now the chat's system message",
+        ),
+    ],
+    ids=["comma", "tools", "system"],
+)
+def test_a_job_is_refused_if_an_unfinished_row_is_now_read_differently(run, caplog, source, content, cause):
+    arguments = stopped_after_one_row(source, content, 2)
+    before = snapshot()
+    assert run(*arguments) == 1 and cause in caplog.text and snapshot() == before
 
 
 @pytest.mark.parametrize("place", [b"5", b"8"])

@@ -89,6 +89,20 @@ def test_an_answer_that_is_continued_ends_the_prompt(batch):
     assert row["usage"]["prompt_tokens"] == len("<user>u<assistant>a")
 
 
+def test_a_system_column_is_the_system_message_of_a_chat_that_has_none():
+    columns = {"conversations": [{"from": "human", "value": "u"}], "system": "s", "tools": "[]"}
+    assert read(columns).prompts == read(columns, system="other").prompts == [[SYSTEM, USER]]
+    assert read(columns, row_settings=False).prompts == read(columns | {"system": ""}).prompts == [[USER]]
+    for prompt in ([SYSTEM, USER], "text"):
+        row = read({"prompt": prompt, "system": "other"})
+        assert (row.prompts, row.extra) == ([prompt], {"system": "other"})
+
+
+def test_tools_beside_a_chat_fail_its_row_unless_they_are_data():
+    columns = {"messages": [USER], "tools": [{"type": "function"}]}
+    assert "has tools" in read(columns).error and read(columns, row_settings=False).prompts == [[USER]]
+
+
 def test_sharegpts_column_is_an_extra_beside_a_prompt():
     row = read({"prompt": "a", "conversations": 3})
     assert (row.prompts, row.extra) == (["a"], {"conversations": 3})
