@@ -15,11 +15,11 @@ T = TypeVar("T")
 _LARGEST_SHARE = 0.75
 
 
-class Quota:
-    """An amount that cannot be taken back once it is given, so a part is always kept for the next owner.
+class KeyBudget:
+    """Bytes or connections that API keys share. Only the event loop may use it.
 
-    An owner may hold three quarters of what the others leave, or all of it if the server has no other key. It is used
-    on the event loop only.
+    What a key holds cannot be taken back, so a part is always kept for the next key: each may hold three quarters of
+    what the others leave. A server's only key may hold everything.
     """
 
     def __init__(self, capacity: int, num_keys: int, unit: str, advice: str) -> None:
@@ -50,15 +50,15 @@ class Quota:
             grow(0)
 
 
-class FairThreads:
-    """Threads on which owners take turns. One owner never has them all, so its backlog delays no other."""
+class FairExecutor:
+    """A thread pool in which owners take turns. One gets at most half the threads, so its backlog delays no other."""
 
-    def __init__(self, name: str, num_threads: int, most_for_one: int) -> None:
+    def __init__(self, name: str, num_threads: int) -> None:
         self._threads = ThreadPoolExecutor(num_threads, f"shardstep-{name}")
-        self._most_for_one = most_for_one
+        self._max_per_owner = max(num_threads // 2, 1)
         self._lock = threading.Lock()
         self._waiting: dict[str, dict[Future[Any], Callable[[], Any]]] = {}
-        """The owner whose turn is next comes first."""
+        """Each owner's jobs. The owner whose turn is next comes first."""
         self._running: Counter[str] = Counter()
 
     def submit(self, owner: str, function: Callable[[], T]) -> Future[T]:
@@ -89,7 +89,7 @@ class FairThreads:
     def _run_next(self) -> bool:
         with self._lock:
             owner = min(self._waiting, key=self._running.__getitem__, default=None)
-            if owner is None or self._running[owner] >= self._most_for_one:
+            if owner is None or self._running[owner] >= self._max_per_owner:
                 return False
             jobs = self._waiting.pop(owner)
             function = jobs.pop(future := next(iter(jobs)))

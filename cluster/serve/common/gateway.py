@@ -1,4 +1,4 @@
-"""The way from a server's event loop into the pool, for gRPC and HTTP alike."""
+"""The way from a server's event loop to the driver. The gRPC and HTTP servers use the driver only through it."""
 
 import asyncio
 from collections import defaultdict
@@ -7,25 +7,19 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.serve.common.fairness import FairThreads, Quota
+from shardstep.cluster.driver import Driver
+from shardstep.cluster.serve.common.fairness import FairExecutor, KeyBudget
 from shardstep.cluster.serve.common.keys import Keys
 from shardstep.cluster.serve.common.metrics import Metrics
 from shardstep.cluster.serve.common.tracing import Tracing
 
-if TYPE_CHECKING:
-    from shardstep.cluster.driver import Driver
-
 T = TypeVar("T")
 
-STALLED_READER_SECONDS = 300.0
-"""A reader that takes nothing for this long is dropped. Its answer cannot be kept for ever."""
-UPLOAD_SECONDS = 30.0
-"""For a gRPC message to arrive, or the next part of an HTTP body."""
 _SMALL_BYTES = 1 << 16
 _MAX_ARRIVING_BYTES = 256 << 20
 
@@ -33,78 +27,73 @@ _MAX_ARRIVING_BYTES = 256 << 20
 @dataclass(frozen=True)
 class Caller:
     owner: str
+    """Stands for the caller's API key. Each owner has its own request ids, cached prefixes and share of the server."""
     route: str
     headers: Mapping[str, str]
 
 
 class Gateway:
-    """Checking and tokenising happen on threads. What may take long has threads of its own, and so delays no other.
+    """Checks keys, prepares requests on threads, and records metrics and traces.
 
-    Threads, places in the queue and the bytes that are arriving are all shared out between the keys.
+    Large requests and grammars have threads of their own, so they delay no small request. The keys share the threads,
+    the queue and the memory for requests that are arriving.
     """
 
-    def __init__(self, pool: "Driver", keys: Keys) -> None:
-        self.pool = pool
-        self.metrics = Metrics(pool)
-        self._keys = keys
-        self._tracing = Tracing(pool.model_name)
-        self._quick = FairThreads("quick", num_threads=4, most_for_one=2)
-        self._large = FairThreads("large", num_threads=4, most_for_one=2)
-        self._grammars = FairThreads("grammars", num_threads=4, most_for_one=2)
-        self._replies = FairThreads("replies", num_threads=2, most_for_one=1)
+    def __init__(self, driver: Driver, keys: Keys) -> None:
+        self._driver, self._keys = driver, keys
+        self.model_name, self.tokenizer = driver.model_name, driver.tokenizer
+        self.max_context, self.max_queue = driver.layout.max_context, driver.options.max_queue
+        self.status, self.tokenize = driver.status, driver.tokenize
+        self.metrics = driver.dispatcher.meter = Metrics(driver)
+        self._tracing = Tracing(driver.model_name)
+        self._small, self._large, self._grammars = (FairExecutor(name, 4) for name in ("small", "large", "grammars"))
+        self._replies = FairExecutor("replies", 2)
         self._handles: dict[tuple[str, str], Handle] = {}
         self._arrivals: defaultdict[str, set[object]] = defaultdict(set)
         unit = "bytes of large requests that are arriving or wait to be tokenised"
-        self._arriving_bytes = Quota(_MAX_ARRIVING_BYTES, len(keys), unit, "Try again later.")
+        self._arriving_bytes = KeyBudget(_MAX_ARRIVING_BYTES, len(keys), unit, "Try again later.")
 
-    def identify(self, route: str, headers: Mapping[str, str]) -> Caller:
-        with self.counting_refusals():
+    def authenticate(self, route: str, headers: Mapping[str, str]) -> Caller:
+        with self._counting_refusals():
             return Caller(self._keys.owner_of(headers.get("authorization")), route, headers)
 
     @contextmanager
-    def counting_refusals(self) -> Iterator[None]:
-        try:
+    def holding(self, resource: AbstractContextManager[None]) -> Iterator[None]:
+        """Like `with resource`, but a refusal to give the resource is counted in the metrics."""
+        with ExitStack() as held:
+            with self._counting_refusals():
+                held.enter_context(resource)
             yield
-        except ShardstepError as error:
-            self.metrics.note_refusal(error.code)
-            raise
-
-    def admitting(self, place: AbstractContextManager[None]) -> ExitStack:
-        """Takes a place, to be given back at the end of a `with` block. A refusal of it is counted."""
-        with self.counting_refusals():
-            held = ExitStack()
-            held.enter_context(place)
-            return held
 
     @contextmanager
-    def holding(self, caller: Caller) -> Iterator[Callable[[int], None]]:
+    def receiving(self, caller: Caller) -> Iterator[Callable[[int], None]]:
         """Refuses at once if the queue is full. Yields a function that is told how many bytes have arrived so far."""
-        with self.counting_refusals(), self._arriving_bytes.holding(caller.owner) as hold:
-            self.pool.dispatcher.check_room(caller.owner, len(self._arrivals[caller.owner]))
+        with self._counting_refusals(), self._arriving_bytes.holding(caller.owner) as hold:
+            self._driver.dispatcher.check_room(caller.owner, len(self._arrivals[caller.owner]))
             yield lambda num_bytes: hold(num_bytes if num_bytes > _SMALL_BYTES else 0)
 
     async def prepare(self, function: Callable[[], T], caller: Caller, num_bytes: int) -> T:
-        """Parse or tokenise a request of that size."""
+        """Runs a function that parses or tokenises a request of that size, on a thread."""
         with self._arriving(caller, num_bytes):
-            return await asyncio.wrap_future(self._threads(num_bytes, False).submit(caller.owner, function))
+            return await asyncio.wrap_future(self._executor(num_bytes, False).submit(caller.owner, function))
 
     async def encode_reply(self, function: Callable[[], T], caller: Caller) -> T:
-        """Encode one part of a long reply. Replies take turns part by part."""
+        """Runs a function that encodes one part of a long reply, on a thread. Replies take turns part by part."""
         return await asyncio.wrap_future(self._replies.submit(caller.owner, function))
 
     @asynccontextmanager
-    async def open(
+    async def submit(
         self, make_request: Callable[[], Request], caller: Caller, num_bytes: int, has_grammar: bool
     ) -> AsyncIterator[Handle]:
-        """The request lasts no longer than the block."""
+        """Starts a request, and cancels it at the end of the block."""
 
-        def start(place: object) -> Handle:
-            self._arrivals[caller.owner].discard(place)  # Else it would count twice for a moment.
-            return self.pool.start(replace(make_request(), owner=caller.owner))
+        def start(arrival: object) -> Handle:
+            self._arrivals[caller.owner].discard(arrival)  # Otherwise it would count twice in the queue for a moment.
+            return self._driver.start(replace(make_request(), owner=caller.owner))
 
-        with self._tracing.span(caller.route, caller.headers) as note_handle:
-            with self._arriving(caller, num_bytes) as place:
-                starting = self._threads(num_bytes, has_grammar).submit(caller.owner, partial(start, place))
+        with self._tracing.span(caller.route, caller.headers) as record_outcome:
+            with self._arriving(caller, num_bytes) as arrival:
+                starting = self._executor(num_bytes, has_grammar).submit(caller.owner, partial(start, arrival))
                 try:
                     handle = await asyncio.wrap_future(starting)
                 except asyncio.CancelledError:
@@ -116,7 +105,7 @@ class Gateway:
                 yield handle
             finally:
                 handle.cancel()
-                note_handle(handle)
+                record_outcome(handle)
                 if self._handles.get(key) is handle:
                     del self._handles[key]
 
@@ -124,26 +113,36 @@ class Gateway:
         if handle := self._handles.get((caller.owner, request_id)):
             handle.cancel()
 
+    def release(self, request_id: str, caller: Caller) -> None:
+        self._driver.release(request_id, caller.owner)
+
     def close(self) -> None:
-        for threads in (self._quick, self._large, self._grammars, self._replies):
-            threads.close()
-        self._tracing.close()
+        for part in (self._small, self._large, self._grammars, self._replies, self._tracing):
+            part.close()
+
+    @contextmanager
+    def _counting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except ShardstepError as error:
+            self.metrics.note_refusal(error.code)
+            raise
 
     @contextmanager
     def _arriving(self, caller: Caller, num_bytes: int) -> Iterator[object]:
-        """A request that waits to be parsed or tokenised takes a place in the queue too. Yields that place."""
-        with self.holding(caller) as hold:
+        """A request that waits to be parsed or tokenised counts in the queue too. Yields its entry in `_arrivals`."""
+        with self.receiving(caller) as hold:
             hold(num_bytes)
-            self._arrivals[caller.owner].add(place := object())
+            self._arrivals[caller.owner].add(arrival := object())
             try:
-                yield place
+                yield arrival
             finally:
-                self._arrivals[caller.owner].discard(place)
+                self._arrivals[caller.owner].discard(arrival)
 
-    def _threads(self, num_bytes: int, has_grammar: bool) -> FairThreads:
-        return self._large if num_bytes > _SMALL_BYTES else self._grammars if has_grammar else self._quick
+    def _executor(self, num_bytes: int, has_grammar: bool) -> FairExecutor:
+        return self._large if num_bytes > _SMALL_BYTES else self._grammars if has_grammar else self._small
 
 
-def _cancel_if_started(starting: "Future[Handle]") -> None:
+def _cancel_if_started(starting: Future[Handle]) -> None:
     if not starting.cancelled() and starting.exception() is None:
         starting.result().cancel()

@@ -1,4 +1,4 @@
-"""API keys, and whose request is whose."""
+"""A server's API keys: loading them, and finding which one a call carries."""
 
 import hmac
 import os
@@ -21,11 +21,11 @@ _NOT_KEYS = {
     ),
     f".{{,{_MIN_KEY_LENGTH - 1}}}": f"has fewer than {_MIN_KEY_LENGTH} characters, so it could be guessed",
 }
-"""What lies beside keys in people's files, and must never open a server."""
+"""Other lines that files of keys often hold, each with the reason why it is refused as a key."""
 
 
 class Keys:
-    """With none, everyone is let in, as one owner."""
+    """Without any key, every caller is let in, and all are one owner."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
         self._digests = sorted({_digest(key) for key in keys})
@@ -35,14 +35,14 @@ class Keys:
 
     @classmethod
     def load(cls, path: Path | None) -> "Keys":
-        """Those of the file, one a line, and of both variables. A source that is given but has none is an error."""
+        """Reads the file, which has a key a line, and both variables. A source that is given must have a key."""
         sources = {}
         if path is not None:
             lines = read_text(path, "API keys file").splitlines()
             sources[str(path)] = ["" if line.lstrip().startswith("#") else line for line in lines]
         if KEYS_VARIABLE in os.environ:
             sources[KEYS_VARIABLE] = re.split("[,\n]", os.environ[KEYS_VARIABLE])
-        if os.environ.get(KEY_VARIABLE):  # It is for clients, but a server that passed over it would stand open.
+        if os.environ.get(KEY_VARIABLE):  # It is meant for clients, but ignoring it could leave a server unprotected.
             sources[KEY_VARIABLE] = [os.environ[KEY_VARIABLE]]
         keys = []
         for source, entries in sources.items():
@@ -54,7 +54,7 @@ class Keys:
         return cls(keys)
 
     def owner_of(self, authorization: str | None) -> str:
-        """Digests of one length are compared, with every key, so the time taken says nothing about any."""
+        """Compares digests of one length with those of all keys, so the time taken reveals nothing about a key."""
         if not self._digests:
             return ""
         scheme, _, key = (authorization or "").strip().partition(" ")

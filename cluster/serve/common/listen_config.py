@@ -8,7 +8,7 @@ from shardstep.cluster.api.errors import InvalidOption, ShardstepError
 from shardstep.cluster.serve.common.keys import Keys
 from shardstep.cluster.transport.tls import Tls
 
-BACKLOG = 1 << 14
+_BACKLOG = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class ListenConfig:
     keys: Keys = field(default_factory=Keys)
 
     def check(self) -> str | None:
-        """Finds a taken port before the model loads. Returns a warning if the server will stand open."""
+        """Finds a taken port before the model loads. Returns a warning if the server will be exposed."""
         if self.tls.ca and not self.tls.cert:
             raise InvalidOption("--tls-client-ca needs --tls-cert and --tls-key.")
         if self.port and self.port == self.http_port:
@@ -35,8 +35,8 @@ class ListenConfig:
     def listen(self, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
-            is_dual = self.host == "::" and socket.has_dualstack_ipv6()  # As gRPC has it.
-            return socket.create_server((self.host, port), family=family, backlog=BACKLOG, dualstack_ipv6=is_dual)
+            is_dual = self.host == "::" and socket.has_dualstack_ipv6()  # gRPC takes IPv4 on :: too.
+            return socket.create_server((self.host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual)
         except OSError as error:
             raise ShardstepError(f"Cannot listen on {self.address(port)}: {error.strerror}.") from None
 

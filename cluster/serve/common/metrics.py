@@ -1,37 +1,26 @@
-"""A pool's figures, for Prometheus. No label holds anything that a user sent."""
+"""A pool's metrics, for Prometheus. No label holds anything that a user sent."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-    generate_latest,
-)
+import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from shardstep.cluster.api.errors import InvalidRequest, KeyRefused, Overloaded, Unavailable
 from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.api.results import FinishReason
-
-if TYPE_CHECKING:
-    from shardstep.cluster.driver import Driver
+from shardstep.cluster.driver import Driver
 
 _SECONDS = [float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1000]
 _TOKENS = [0, *(2**power for power in range(17))]
-_SHARES = [0.01, 0.02, 0.05, *(tenths / 10 for tenths in range(1, 11))]
+_RATIOS = [0.01, 0.02, 0.05, *(tenths / 10 for tenths in range(1, 11))]
 
 
 class Metrics(Meter):
-    def __init__(self, pool: "Driver") -> None:
-        """From here on, the pool reports to it."""
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._pool = pool
-        self._registry = CollectorRegistry()
-        self._max_batch_tokens = pool.layout.config.limits.max_batch_tokens
+    def __init__(self, driver: Driver) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._driver, self._registry = driver, prometheus.CollectorRegistry()
+        self._max_batch_tokens = driver.layout.config.limits.max_batch_tokens
         self._num_prompt = self._num_cached = self._num_completion = 0
         self._queue = self._histogram("queue_time_seconds", "From submission to a request's first step.")
         self._first_token = self._histogram("time_to_first_token_seconds", "From submission to the first token.")
@@ -39,16 +28,15 @@ class Metrics(Meter):
         self._latency = self._histogram("request_latency_seconds", "From submission to a request's end.")
         self._prefilled = self._histogram("step_prefill_tokens", "Tokens that a step prefilled or recomputed.", _TOKENS)
         self._decoded = self._histogram("step_decode_tokens", "Tokens that a step decoded.", _TOKENS)
-        self._fill = self._histogram("batch_fill_ratio", "A step's tokens over max_batch_tokens.", _SHARES)
+        self._fill = self._histogram("batch_fill_ratio", "A step's tokens over max_batch_tokens.", _RATIOS)
         self._ended = self._counter("requests", "Requests that have ended.", "finish_reason", get_args(FinishReason))
         codes = [kind.code for kind in (InvalidRequest, Overloaded, Unavailable, KeyRefused)]
         self._refused = self._counter("refusals", "Calls that were refused.", "code", codes)
         self._registry.register(self)
-        ProcessCollector(namespace="shardstep", registry=self._registry)
-        pool.dispatcher.meter = self
+        prometheus.ProcessCollector(namespace="shardstep", registry=self._registry)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return prometheus.generate_latest(self._registry)
 
     def note_start(self, queued: float, num_prompt_tokens: int, num_cached_tokens: int) -> None:
         self._queue.observe(queued)
@@ -76,40 +64,40 @@ class Metrics(Meter):
         self._refused.labels(code).inc()
 
     def collect(self) -> Iterator[Metric]:
-        """What is read at each scrape."""
-        status = self._pool.status()
+        """The registry calls this at each scrape, for the values that are read rather than observed."""
+        status = self._driver.status()
         is_serving, use = status.state == "serving", status.pages_in_use / max(status.pages_total, 1)
         cache_bytes = sum(worker.cache_bytes for worker in status.workers)
         for name, text, count in (
             ("prompt_tokens", "Prompt tokens of the requests that have begun.", self._num_prompt),
-            ("cached_tokens", "Those of them that the prefix cache supplied.", self._num_cached),
+            ("cached_tokens", "Prompt tokens that the prefix cache supplied.", self._num_cached),
             ("completion_tokens", "Tokens generated.", self._num_completion),
             ("preemptions", "Choices that gave up their pages.", status.preemptions),
-            ("swaps", "Those of them whose pages were swapped out.", status.swaps),
+            ("swaps", "Preempted choices whose pages were swapped out.", status.swaps),
             ("restarts", "Groups that were replaced.", status.restarts),
         ):
             yield CounterMetricFamily(f"shardstep_{name}", text, count)
         for name, text, value in (
             ("serving", "1 while requests are taken and a replica is up.", is_serving),
-            ("replicas", "Replicas that are up.", self._pool.fleet.num_serving),
+            ("replicas", "Replicas that are up.", self._driver.fleet.num_serving),
             ("running", "Choices in a batch.", status.running),
-            ("waiting", "Choices that wait for one.", status.waiting),
+            ("waiting", "Choices that wait to join a batch.", status.waiting),
             ("cache_usage_ratio", "The share of pages in use, not counting those kept for prefix hits.", use),
             ("cache_capacity_bytes", "The cache of all ranks, when full.", cache_bytes),
-            ("cache_used_bytes", "The part of it in use.", round(cache_bytes * use)),
+            ("cache_used_bytes", "The part of the cache that is in use.", round(cache_bytes * use)),
             ("prefix_hit_ratio", "Cached over prompt tokens, so far.", self._num_cached / max(self._num_prompt, 1)),
         ):
             yield GaugeMetricFamily(f"shardstep_{name}", text, value)
         phases = GaugeMetricFamily("shardstep_startup_seconds", "Each phase of the start.", labels=["phase"])
-        for name, seconds in self._pool.phases.seconds.items():
+        for name, seconds in self._driver.phases.seconds.items():
             phases.add_metric([name], seconds)
         yield phases
 
-    def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-        return Histogram(f"shardstep_{name}", text, buckets=buckets, registry=self._registry)
+    def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> prometheus.Histogram:
+        return prometheus.Histogram(f"shardstep_{name}", text, buckets=buckets, registry=self._registry)
 
-    def _counter(self, name: str, text: str, label: str, values: Sequence[str]) -> Counter:
-        counter = Counter(f"shardstep_{name}", text, [label], registry=self._registry)
+    def _counter(self, name: str, text: str, label: str, values: Sequence[str]) -> prometheus.Counter:
+        counter = prometheus.Counter(f"shardstep_{name}", text, [label], registry=self._registry)
         for value in values:
-            counter.labels(value)  # So that a rate sees the first one.
+            counter.labels(value)  # A series must start at 0, or rate() misses its first increment.
         return counter

@@ -26,7 +26,7 @@ class Tracing:
 
     @contextmanager
     def span(self, route: str, headers: Mapping[str, str]) -> Iterator[Callable[[Handle], None]]:
-        """Under the caller's `traceparent`, if any. Yields a function that takes the request once it has ended."""
+        """A span under the caller's `traceparent`, if any. Yields a function that records the ended request in it."""
         if self._provider is None:
             yield lambda _: None
             return
@@ -51,8 +51,9 @@ class Tracing:
     def _describe(self, span: "Span", handle: Handle, began: int) -> None:
         from opentelemetry.trace import set_span_in_context
 
-        assert self._provider and handle.buffer.summary
-        usage, timings, error = handle.buffer.summary.usage, handle.buffer.summary.timings, handle.buffer.summary.error
+        summary = handle.buffer.summary
+        assert self._provider and summary
+        usage, timings, error = summary.usage, summary.timings, summary.error
         span.set_attributes(
             {
                 "gen_ai.response.id": handle.request_id,
@@ -76,7 +77,7 @@ class Tracing:
 
 
 def choose_protocol() -> str | None:
-    """None if no spans are to be sent by OTLP."""
+    """The OTLP protocol, or None if no spans are to be sent by OTLP."""
     if "otlp" not in _exporter_names():
         return None
     is_grpc_port = _otlp_setting("ENDPOINT").rstrip("/").endswith(":4317")
@@ -143,7 +144,7 @@ def _make_provider(exporters: "list[SpanExporter]") -> "TracerProvider":
 
 
 def _mark_failed(span: "Span", code: str) -> None:
-    """By the code alone: a message may quote the request."""
+    """Records only the error's code, since its message may quote the request."""
     from opentelemetry.trace import StatusCode
 
     span.set_attribute("error.type", code)

@@ -1,1 +1,1 @@
-"""The gRPC service and its client."""
+"""The gRPC server. Its methods are in service.py, and its client is cluster/client.py."""

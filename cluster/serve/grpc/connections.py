@@ -1,7 +1,7 @@
-"""Making room on the gRPC port.
+"""Dropping idle gRPC connections when the port is crowded.
 
-At its limit of connections gRPC turns every new one away, a health check's too, while those that say nothing wait out
-their time. It has no way to close one, so their sockets are shut down from outside, which it sees as a hang-up.
+At its limit of connections gRPC refuses every new one, a health check's too, while silent ones wait for their timeout.
+gRPC has no call that closes one connection, so this module shuts the socket down, which gRPC sees as a hang-up.
 """
 
 import asyncio
@@ -13,18 +13,18 @@ from typing import Any
 
 import psutil
 
-from shardstep.cluster.serve.common.connection_limits import busy_connections
+from shardstep.cluster.serve.common.connection_limits import connection_budget
 
 _CHECK_SECONDS = 0.25
 
 
-class Shedder:
+class GrpcConnections:
     """While the port is three quarters full, it drops the connections that carried no call between two checks."""
 
     def __init__(self, limit: int, num_keys: int) -> None:
-        self._busy = busy_connections(limit, num_keys)
-        self._places: dict[int, ExitStack] = {}
-        self._crowd = limit * 3 // 4
+        self._busy = connection_budget(limit, num_keys)
+        self._held: dict[int, ExitStack] = {}
+        self._crowded_at = limit * 3 // 4
         self._calls: Counter[int] = Counter()
         """Open calls by the client's port, which tells connections apart well enough."""
         self._ended: set[int] = set()
@@ -33,9 +33,9 @@ class Shedder:
     def carrying_call(self, peer: str, owner: str) -> Iterator[None]:
         port = int(peer.rpartition(":")[2]) if peer.startswith("ipv") else 0
         if port not in self._calls:
-            place = ExitStack()
-            place.enter_context(self._busy.holding(owner, 1))
-            self._places[port] = place
+            held = ExitStack()
+            held.enter_context(self._busy.holding(owner, 1))
+            self._held[port] = held
         self._calls[port] += 1
         try:
             yield
@@ -43,11 +43,11 @@ class Shedder:
             self._calls[port] -= 1
             if not self._calls[port]:
                 del self._calls[port]
-                self._places.pop(port).close()
+                self._held.pop(port).close()
             self._ended.add(port)
 
-    async def watch(self, port: int) -> None:
-        """Until it is cancelled."""
+    async def drop_idle(self, port: int) -> None:
+        """Runs until it is cancelled."""
         earlier: set[Any] = set()
         while True:
             self._ended.clear()
@@ -62,14 +62,14 @@ class Shedder:
     def _find_crowd(self, port: int) -> list[Any]:
         """The port's connections, or none if there is room."""
         process = psutil.Process()
-        if process.num_fds() < self._crowd:
+        if process.num_fds() < self._crowded_at:
             return []
         connections = [each for each in process.net_connections("tcp") if each.raddr and each.laddr.port == port]
-        return connections if len(connections) >= self._crowd else []
+        return connections if len(connections) >= self._crowded_at else []
 
 
 def _hang_up(connection: Any) -> None:
-    """The descriptor may have come to stand for something else since it was listed, so a copy is checked first."""
+    """The descriptor may have been reused since it was listed, so a copy is checked first."""
     with suppress(OSError), socket.fromfd(connection.fd, connection.family, connection.type) as copy:
         if (copy.getsockname()[1], copy.getpeername()[1]) == (connection.laddr.port, connection.raddr.port):
             copy.shutdown(socket.SHUT_RDWR)

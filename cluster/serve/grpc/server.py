@@ -12,12 +12,12 @@ from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.serve.common.connection_limits import HEADER_SECONDS, IDLE_SECONDS
 from shardstep.cluster.serve.common.gateway import Gateway
 from shardstep.cluster.serve.common.listen_config import ListenConfig
-from shardstep.cluster.serve.grpc.connections import Shedder
+from shardstep.cluster.serve.grpc.connections import GrpcConnections
 from shardstep.cluster.serve.grpc.service import SERVICE_NAME, GenerationService
 from shardstep.cluster.transport.tls import read_pem
 
 _OPTIONS = (
-    ("grpc.so_reuseport", 0),  # Else two servers share a port without a word.
+    ("grpc.so_reuseport", 0),  # Otherwise two servers could silently share a port.
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # The defaults drop part of a burst of a few thousand streams.
     ("grpc.server.max_pending_requests", 1 << 16),
@@ -26,14 +26,14 @@ _OPTIONS = (
     ("grpc.keepalive_time_ms", 5_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
-    # Let clients check on us in the same way.
+    # Clients may ping the server in the same way.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )
 _UNBOUNDED_SECONDS = 1e6
 
 
-class RpcServer:
-    def __init__(self, gateway: Gateway, listen_config: ListenConfig, max_connections: int) -> None:
+class GrpcServer:
+    def __init__(self, gateway: Gateway, config: ListenConfig, max_connections: int) -> None:
         connection_options = (
             ("grpc.max_allowed_incoming_connections", max_connections),
             ("grpc.server_handshake_timeout_ms", round(HEADER_SECONDS * 1000)),
@@ -41,15 +41,15 @@ class RpcServer:
             ("grpc.max_connection_idle_ms", round(IDLE_SECONDS * 1000)),
         )
         self._server = grpc.aio.server(options=(*_OPTIONS, *connection_options))
-        self._shedder = Shedder(max_connections, len(listen_config.keys))
+        self._connections = GrpcConnections(max_connections, len(config.keys))
         self._health: Any = health.aio.HealthServicer()
         self._is_healthy: bool | None = None
-        handlers = GenerationService(gateway, self._shedder).handlers()
+        handlers = GenerationService(gateway, self._connections).handlers()
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
-        address = listen_config.address(listen_config.port)
-        key, cert, ca = map(read_pem, (listen_config.tls.key, listen_config.tls.cert, listen_config.tls.ca))
+        address = config.address(config.port)
+        key, cert, ca = map(read_pem, (config.tls.key, config.tls.cert, config.tls.ca))
         try:
             if key and cert:
                 port = self._server.add_secure_port(address, grpc.ssl_server_credentials([(key, cert)], ca, bool(ca)))
@@ -57,14 +57,14 @@ class RpcServer:
                 port = self._server.add_insecure_port(address)
         except RuntimeError:
             raise ShardstepError(f"Cannot listen on {address}.") from None
-        self.address, self._port = listen_config.address(port), port
+        self.address, self._port = config.address(port), port
 
     async def start(self) -> None:
-        await self.show_health(True)
+        await self.set_health(True)
         await self._server.start()
-        self._shedding = asyncio.create_task(self._shedder.watch(self._port))
+        self._dropping = asyncio.create_task(self._connections.drop_idle(self._port))
 
-    async def show_health(self, is_healthy: bool) -> None:
+    async def set_health(self, is_healthy: bool) -> None:
         if is_healthy != self._is_healthy:
             self._is_healthy, statuses = is_healthy, health_pb2.HealthCheckResponse
             for name in (health.OVERALL_HEALTH, SERVICE_NAME):
@@ -76,5 +76,5 @@ class RpcServer:
         await self._server.stop(_UNBOUNDED_SECONDS)
 
     async def abort(self) -> None:
-        self._shedding.cancel()
+        self._dropping.cancel()
         await self._server.stop(0)

@@ -1,4 +1,4 @@
-"""The Generation service."""
+"""The Generation service. A new method is an rpc in the .proto, a line in `handlers` and a method below."""
 
 import asyncio
 import math
@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable, error_of
 from shardstep.cluster.api.results import Chunk
-from shardstep.cluster.serve.common.gateway import STALLED_READER_SECONDS, UPLOAD_SECONDS, Caller, Gateway
-from shardstep.cluster.serve.grpc.connections import Shedder
+from shardstep.cluster.serve.common.connection_limits import STALLED_READER_SECONDS, UPLOAD_SECONDS
+from shardstep.cluster.serve.common.gateway import Caller, Gateway
+from shardstep.cluster.serve.grpc.connections import GrpcConnections
 from shardstep.cluster.transport import convert
 from shardstep.cluster.transport.trailers import trailers_of
 from shardstep.proto.v1 import generation_pb2 as pb
@@ -27,15 +28,14 @@ _MAX_STATUS_CHARACTERS = 600  # A status travels in headers, which clients cap a
 
 
 class GenerationService:
-    def __init__(self, gateway: Gateway, shedder: Shedder) -> None:
-        self._gateway, self._shedder = gateway, shedder
-        self._pool = gateway.pool
+    def __init__(self, gateway: Gateway, connections: GrpcConnections) -> None:
+        self._gateway, self._connections = gateway, connections
 
     def handlers(self) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
-        """They read their one message themselves, as bytes: after the key is checked, and within a time limit."""
+        """Each handler takes a stream, so that its one message is read after the key check and within a time limit."""
         unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         return {
-            name: kind(partial(self._answer, name, request_type, method), None, lambda reply: reply.SerializeToString())
+            name: kind(partial(self._handle, name, request_type, method), None, lambda reply: reply.SerializeToString())
             for name, kind, request_type, method in (
                 ("Generate", stream, pb.GenerateRequest, self._generate),
                 ("Cancel", unary, pb.CancelRequest, self._cancel),
@@ -45,12 +45,12 @@ class GenerationService:
             )
         }
 
-    async def _answer(self, name: str, request_type: Any, method: Any, _: object, context: "Context") -> Any:
+    async def _handle(self, name: str, request_type: Any, method: Any, _: object, context: "Context") -> Any:
         """Checks the key, and turns our errors into statuses."""
         metadata: Any = context.invocation_metadata() or ()
         try:
-            caller = self._gateway.identify(f"{SERVICE_NAME}/{name}", dict(metadata))
-            with self._gateway.admitting(self._shedder.carrying_call(context.peer(), caller.owner)):
+            caller = self._gateway.authenticate(f"{SERVICE_NAME}/{name}", dict(metadata))
+            with self._gateway.holding(self._connections.carrying_call(context.peer(), caller.owner)):
                 return await method(request_type.FromString(await _read_message(context)), caller, context)
         except DecodeError:
             code, message = grpc.StatusCode.INVALID_ARGUMENT, f"The message is no valid {request_type.__name__}."
@@ -64,7 +64,7 @@ class GenerationService:
     async def _generate(self, request: pb.GenerateRequest, caller: Caller, context: "Context") -> None:
         has_grammar = bool(request.sampling.json_schema or request.sampling.regex)
         make = partial(convert.request_from_proto, request)
-        async with self._gateway.open(make, caller, request.ByteSize(), has_grammar) as handle:
+        async with self._gateway.submit(make, caller, request.ByteSize(), has_grammar) as handle:
             await context.send_initial_metadata(((convert.CHOICES_HEADER, str(len(handle.buffer.logs))),))
             async with _timed_writes(context) as write:
                 async for chunk in handle:
@@ -82,17 +82,17 @@ class GenerationService:
         return pb.CancelReply()
 
     async def _release(self, request: pb.ReleaseRequest, caller: Caller, _: "Context") -> pb.ReleaseReply:
-        self._pool.release(request.request_id, caller.owner)
+        self._gateway.release(request.request_id, caller)
         return pb.ReleaseReply()
 
     async def _tokenize(self, request: pb.TokenizeRequest, caller: Caller, _: "Context") -> pb.Tokens:
         def tokenize() -> pb.Tokens:
-            return pb.Tokens(ids=self._pool.tokenize(convert.prompt_from_proto(request)))
+            return pb.Tokens(ids=self._gateway.tokenize(convert.prompt_from_proto(request)))
 
         return await self._gateway.prepare(tokenize, caller, request.ByteSize())
 
     async def _get_status(self, *_: object) -> pb.Status:
-        return convert.status_to_proto(self._pool.status())
+        return convert.status_to_proto(self._gateway.status())
 
 
 async def _read_message(context: "Context") -> bytes:

@@ -1,1 +1,1 @@
-"""OpenAI's HTTP routes, with health and metrics."""
+"""The HTTP server, with OpenAI's API, health and metrics. Its routes are in routes.py."""

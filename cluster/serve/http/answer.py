@@ -26,7 +26,7 @@ T = TypeVar("T")
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Else nginx holds the events back.
+    (b"x-accel-buffering", b"no"),  # Otherwise nginx holds the events back.
 ]
 _BLOCK_BYTES = 1 << 18
 _FEW_TOKENS = 16
@@ -37,23 +37,23 @@ class Answer:
 
     def __init__(self, gateway: Gateway, caller: Caller, call: Call, num_bytes: int, send: Send) -> None:
         self._gateway, self._caller, self._call, self._num_bytes, self._send = gateway, caller, call, num_bytes, send
-        self._key = uuid4().hex
-        self._reply = Reply(call, gateway.pool.model_name, gateway.pool.tokenizer, self._key, int(time.time()))
+        self._call_id = uuid4().hex
+        self._reply = Reply(call, gateway.model_name, gateway.tokenizer, self._call_id, int(time.time()))
         self._emitting = asyncio.Lock()
 
-    async def give(self, receive: Receive) -> None:
+    async def run(self, receive: Receive) -> None:
         with naming_fields(self._call.field_names):
-            await _run([self._answer(), _await_disconnect(receive)], asyncio.FIRST_COMPLETED)
+            await _run_together([self._answer(), _await_disconnect(receive)], asyncio.FIRST_COMPLETED)
 
     async def _answer(self) -> None:
         echoes: list[Echo] = [(prompt, []) for prompt in self._call.prompts]
         if self._call.needs_prompt_ids:
             echoes = await self._gateway.prepare(self._tokenize, self._caller, self._num_bytes)
         async with AsyncExitStack() as opened:
-            handles = [await self._open(number, ids or prompt, opened) for number, (prompt, ids) in enumerate(echoes)]
+            handles = [await self._submit(number, ids or prompt, opened) for number, (prompt, ids) in enumerate(echoes)]
             if self._call.streams:
                 return await self._stream(handles, echoes)
-            usages = [await _finish(handle) for handle in handles]
+            usages = [await _await_usage(handle) for handle in handles]
         num_tokens = sum(usage.completion_tokens + self._call.echoes * usage.prompt_tokens for usage in usages)
         pieces = json_pieces(self._reply.whole((handle.result() for handle in handles), echoes))
         block = await self._encode(partial(_next_block, pieces), num_tokens)
@@ -62,17 +62,16 @@ class Answer:
         await self._send_blocks(block, pieces, num_tokens, is_last=True)
 
     def _tokenize(self) -> list[Echo]:
-        pool = self._gateway.pool
-        echoes = [(prompt, pool.tokenize(prompt)) for prompt in self._call.prompts]
-        self._call.check_reply_size([len(token_ids) for _, token_ids in echoes], pool.layout.max_context)
+        echoes = [(prompt, self._gateway.tokenize(prompt)) for prompt in self._call.prompts]
+        self._call.check_reply_size([len(token_ids) for _, token_ids in echoes], self._gateway.max_context)
         return echoes
 
-    async def _open(self, number: int, prompt: Any, opened: AsyncExitStack) -> Handle:
+    async def _submit(self, number: int, prompt: Any, opened: AsyncExitStack) -> Handle:
         call = self._call
-        request_id = f"{self._key}-{number}" if number else self._key
+        request_id = f"{self._call_id}-{number}" if number else self._call_id
         make = partial(check_request, prompt, call.sampling, request_id, call.priority, None, None)
         has_grammar = bool(call.sampling.json_schema or call.sampling.regex)
-        return await opened.enter_async_context(self._gateway.open(make, self._caller, self._num_bytes, has_grammar))
+        return await opened.enter_async_context(self._gateway.submit(make, self._caller, self._num_bytes, has_grammar))
 
     async def _stream(self, handles: list[Handle], echoes: list[Echo]) -> None:
         await self._start(_EVENT_HEADERS)
@@ -80,9 +79,9 @@ class Answer:
         try:
             for index in range(len(handles[0].buffer.logs) if self._call.is_chat else 0):
                 await self._emit(partial(self._reply.role_event, index))
-            await _run(map(self._relay, range(len(handles)), handles, echoes), asyncio.FIRST_EXCEPTION)
+            await _run_together(map(self._relay, range(len(handles)), handles, echoes), asyncio.FIRST_EXCEPTION)
             if self._call.streams_usage:
-                await self._emit(partial(self._reply.last_event, [await _finish(handle) for handle in handles]))
+                await self._emit(partial(self._reply.last_event, [await _await_usage(handle) for handle in handles]))
         except ShardstepError as error:
             ending = b"data: " + to_json(error_body(error)) + b"\n\n"
         await self._send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
@@ -91,14 +90,14 @@ class Answer:
         try:
             await self._relay_choices(number, handle, echo)
         except ShardstepError:
-            await self._emitting.acquire()  # The other prompts' relays are cancelled next, and not within an event.
+            await self._emitting.acquire()  # The other prompts' tasks are cancelled next, which must not cut an event.
             raise
 
     async def _relay_choices(self, number: int, handle: Handle, echo: Echo) -> None:
         num_echoed, scored = len(echo[1]) if self._call.echoes else 0, None
         if self._call.sampling.prompt_logprobs is not None:
             # A prompt's logprobs come with the end of its request, and its echo needs them first.
-            usage = await _finish(handle)
+            usage = await _await_usage(handle)
             scored = await self._encode(handle.result, num_echoed + usage.completion_tokens)
         prompt = await self._encode(partial(self._reply.share, echo, scored), num_echoed)
 
@@ -112,7 +111,7 @@ class Answer:
             return
         async for chunk in handle:
             if chunk.finish_reason in ("error", "cancelled"):
-                await _finish(handle)
+                await _await_usage(handle)
             if chunk.text or chunk.finish_reason or chunk.logprobs:
                 await emit(chunk)
 
@@ -131,7 +130,7 @@ class Answer:
         await self._send({"type": "http.response.body", "body": block, "more_body": not is_last})
 
     async def _encode(self, encode: Callable[[], T], num_tokens: int) -> T:
-        """Spelling out many logprobs, or a long echo, takes too long for the event loop."""
+        """Encoding many logprobs, or a long echo, takes too long for the event loop."""
         if num_tokens <= _FEW_TOKENS or (self._call.sampling.logprobs is None and not self._call.echoes):
             return encode()
         return await self._gateway.encode_reply(encode, self._caller)
@@ -153,16 +152,17 @@ def _next_block(pieces: Iterator[bytes]) -> bytes:
     return bytes(block)
 
 
-async def _finish(handle: Handle) -> Usage:
-    """Waits without building the result. OpenAI has no finish reason for an answer that was cut short."""
+async def _await_usage(handle: Handle) -> Usage:
+    """Waits without building the result. A failed or cancelled request raises: OpenAI has no finish reason for it."""
     ended = asyncio.Event()
     handle.buffer.when_done(from_any_thread(ended.set))
     await ended.wait()
-    assert handle.buffer.summary
-    if handle.buffer.summary.error or any(log.finish_reason == "cancelled" for log in handle.buffer.logs):
-        error = handle.buffer.summary.error or Error(Unavailable.code, "The server cancelled the request.")
+    summary = handle.buffer.summary
+    assert summary
+    if summary.error or any(log.finish_reason == "cancelled" for log in handle.buffer.logs):
+        error = summary.error or Error(Unavailable.code, "The server cancelled the request.")
         raise error_of(error.code, error.message)
-    return handle.buffer.summary.usage
+    return summary.usage
 
 
 async def _await_disconnect(receive: Receive) -> None:
@@ -170,8 +170,8 @@ async def _await_disconnect(receive: Receive) -> None:
         pass
 
 
-async def _run(works: Iterable[Coroutine[Any, Any, None]], until: str) -> None:
-    """Side by side. Those that are left are cancelled, and have unwound when this returns or raises."""
+async def _run_together(works: Iterable[Coroutine[Any, Any, None]], until: str) -> None:
+    """`until` is as in `asyncio.wait`. The tasks that are left are cancelled, and have unwound when this ends."""
     tasks = [asyncio.create_task(work) for work in works]
     try:
         done, _ = await asyncio.wait(tasks, return_when=until)

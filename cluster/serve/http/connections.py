@@ -10,24 +10,24 @@ from functools import partial
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from shardstep.cluster.serve.common.connection_limits import HEADER_SECONDS, busy_connections
+from shardstep.cluster.serve.common.connection_limits import HEADER_SECONDS, connection_budget
 
 _GRACE_SECONDS = 0.5  # Enough for a client that means to send a request to do so, TLS included.
 _PAUSE_SECONDS = 0.01
 
 
-class Connections:
+class HttpConnections:
     """At the limit, the connection that has been unused for longest makes way for a new one."""
 
     def __init__(self, server: uvicorn.Server, limit: int, num_keys: int) -> None:
         self._server, self._limit = server, limit
-        self._busy = busy_connections(limit, num_keys)
-        self._open: dict[Connection, asyncio.Task[None]] = {}
-        self._unused_since: dict[Connection, float] = {}
-        """The oldest comes first."""
+        self._busy = connection_budget(limit, num_keys)
+        self._open: dict[HttpConnection, asyncio.Task[None]] = {}
+        self._unused_since: dict[HttpConnection, float] = {}
+        """When each connection without a call was last used. The oldest comes first."""
 
     async def accept(self, listener: socket.socket) -> None:
-        """Until it is cancelled. Clients that find no room wait in the backlog, which takes no descriptor."""
+        """Runs until it is cancelled. Clients that find no room wait in the backlog, which takes no descriptor."""
         listener.setblocking(False)
         while True:
             try:
@@ -35,13 +35,13 @@ class Connections:
             except OSError:  # The client has gone already, or something else has used up the descriptors.
                 await asyncio.sleep(_PAUSE_SECONDS)
                 continue
-            connection = Connection(self._server, accepted, self)
+            connection = HttpConnection(self._server, accepted, self)
             self._open[connection] = asyncio.create_task(self._serve(connection))
             self._unused_since[connection] = time.monotonic()
             await self._make_room()
 
     @contextmanager
-    def carrying_call(self, connection: "Connection", owner: str) -> Iterator[None]:
+    def carrying_call(self, connection: "HttpConnection", owner: str) -> Iterator[None]:
         with self._busy.holding(owner, 1):
             self._unused_since.pop(connection, None)
             try:
@@ -50,7 +50,7 @@ class Connections:
                 if connection in self._open:
                     self._unused_since[connection] = time.monotonic()
 
-    def note_answer(self, connection: "Connection") -> None:
+    def note_response(self, connection: "HttpConnection") -> None:
         if self._unused_since.pop(connection, None) is not None:
             self._unused_since[connection] = time.monotonic()
 
@@ -59,7 +59,7 @@ class Connections:
             connection.drop()
         await asyncio.gather(*self._open.values())
 
-    async def _serve(self, connection: "Connection") -> None:
+    async def _serve(self, connection: "HttpConnection") -> None:
         try:
             await connection.serve()
         finally:
@@ -76,14 +76,14 @@ class Connections:
                 await asyncio.sleep(_PAUSE_SECONDS)
 
 
-class Connection(H11Protocol):
-    """It is dropped if a request's headers, or the rest of a refused request's body, do not arrive in time."""
+class HttpConnection(H11Protocol):
+    """The server drops it if a request's headers, or the rest of a refused request's body, arrive too late."""
 
-    def __init__(self, server: uvicorn.Server, accepted: socket.socket, connections: Connections) -> None:
+    def __init__(self, server: uvicorn.Server, accepted: socket.socket, connections: HttpConnections) -> None:
         # The routes find this in each request's state.
         state = {"carrying_call": partial(connections.carrying_call, self)}
         super().__init__(server.config, server.server_state, state)
-        self._socket, self._siblings = accepted, connections
+        self._socket, self._connections = accepted, connections
         self._closed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = self.loop.call_later(HEADER_SECONDS, self.drop)
 
@@ -106,25 +106,24 @@ class Connection(H11Protocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if self._is_between() and not self._timer:
+        if self._is_between_requests() and not self._timer:
             self._timer = self.loop.call_later(HEADER_SECONDS, self.drop)
 
     def handle_events(self) -> None:
         super().handle_events()
-        if not self._is_between():
+        if not self._is_between_requests():
             self._stop_timer()
 
     def on_response_complete(self) -> None:
-        self._siblings.note_answer(self)
+        self._connections.note_response(self)
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._closed.set()
-        self.app_state.clear()  # It refers back to this connection.
+        self.app_state.clear()  # The state refers back to this connection, which would make a cycle.
         super().connection_lost(exc)
 
-    def _is_between(self) -> bool:
-        """Whether no request is being answered."""
+    def _is_between_requests(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
 
     def _stop_timer(self) -> None:

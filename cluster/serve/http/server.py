@@ -1,38 +1,31 @@
-"""uvicorn, on an event loop whose signals are not its own."""
+"""The HTTP server: uvicorn, with our own listening socket and limits on connections."""
 
 import asyncio
 import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 
 import uvicorn
 
-from shardstep.cluster.serve.common.connection_limits import IDLE_SECONDS
-from shardstep.cluster.serve.common.gateway import STALLED_READER_SECONDS, Gateway
+from shardstep.cluster.serve.common.connection_limits import IDLE_SECONDS, STALLED_READER_SECONDS
+from shardstep.cluster.serve.common.gateway import Gateway
 from shardstep.cluster.serve.common.listen_config import ListenConfig
-from shardstep.cluster.serve.http.connections import Connections
+from shardstep.cluster.serve.http.connections import HttpConnections
 from shardstep.cluster.serve.http.routes import make_app
 
 
-class _Uvicorn(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-
 class HttpServer:
-    def __init__(self, gateway: Gateway, listen_config: ListenConfig, port: int, max_connections: int) -> None:
-        self._listener, tls = listen_config.listen(port), listen_config.tls
+    def __init__(self, gateway: Gateway, config: ListenConfig, max_connections: int) -> None:
+        self._listener, tls = config.listen(config.http_port or 0), config.tls
         for level, option, value in (  # Connections inherit these.
-            (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),  # Else a reply's body waits 40 ms behind its head.
+            (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),  # Otherwise a body waits 40 ms behind its headers.
             (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(STALLED_READER_SECONDS * 1000)),
             (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, IDLE_SECONDS),
             (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
         ):
             self._listener.setsockopt(level, option, value)
-        self.url = f"{'https' if tls.cert else 'http'}://{listen_config.address(self._listener.getsockname()[1])}"
-        config = uvicorn.Config(
+        self.url = f"{'https' if tls.cert else 'http'}://{config.address(self._listener.getsockname()[1])}"
+        settings = uvicorn.Config(
             make_app(gateway),
             lifespan="off",
             ws="none",
@@ -46,9 +39,10 @@ class HttpServer:
             ssl_ca_certs=tls.ca,
             ssl_cert_reqs=ssl.CERT_REQUIRED if tls.ca else ssl.CERT_NONE,
         )
-        config.load()
-        self._uvicorn = _Uvicorn(config)
-        self._connections = Connections(self._uvicorn, max_connections, len(listen_config.keys))
+        settings.load()
+        self._uvicorn = uvicorn.Server(settings)
+        self._uvicorn.capture_signals = nullcontext  # type: ignore[assignment]  # The command line handles signals.
+        self._connections = HttpConnections(self._uvicorn, max_connections, len(config.keys))
 
     async def start(self) -> None:
         """uvicorn gets no socket to listen on, only the connections that have been accepted for it."""

@@ -19,11 +19,12 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardstep import Client
-from shardstep.cluster.serve.common.connection_limits import ConnectionLimits
+from shardstep.cluster.serve.common.connection_limits import max_connections
 from shardstep.cluster.serve.common.keys import Keys
-from shardstep.cluster.serve.grpc import server as rpc_server
-from shardstep.cluster.serve.grpc import service as rpc_service
-from shardstep.cluster.serve.http import connections, routes
+from shardstep.cluster.serve.grpc import server as grpc_server
+from shardstep.cluster.serve.grpc import service as grpc_service
+from shardstep.cluster.serve.http import body as http_body
+from shardstep.cluster.serve.http import connections
 from shardstep.cluster.transport.tls import Tls
 from support.clients import start_upload
 from support.pools import greedy, plain_environment, serving, wait_until
@@ -70,7 +71,7 @@ def assert_healthy(address, http_url):
 @pytest.fixture
 def patience(monkeypatch):
     def set_seconds(seconds):
-        for module in (connections, rpc_server):
+        for module in (connections, grpc_server):
             monkeypatch.setattr(module, "HEADER_SECONDS", seconds)
 
     return set_seconds
@@ -79,7 +80,7 @@ def patience(monkeypatch):
 @pytest.fixture
 def few_connections(monkeypatch, patience):
     patience(600)
-    monkeypatch.setattr(ConnectionLimits, "of_this_process", lambda *_: ConnectionLimits(grpc=16, http=16))
+    monkeypatch.setattr("shardstep.cluster.serve.server.max_connections", lambda *_: (16, 16))
 
 
 def test_a_connection_without_a_whole_header_is_dropped(pool, patience):
@@ -98,7 +99,7 @@ def test_a_connection_without_a_whole_header_is_dropped(pool, patience):
             read_to_the_end(raw)
 
 
-def test_so_is_one_that_stalls_before_during_or_after_a_tls_handshake(pool, patience, tmp_path):
+def test_a_connection_that_stalls_before_during_or_after_a_tls_handshake_is_dropped(pool, patience, tmp_path):
     patience(1)
     authority, context = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(context)
@@ -115,7 +116,7 @@ def test_so_is_one_that_stalls_before_during_or_after_a_tls_handshake(pool, pati
         wait_until(lambda: not service._http._connections._open)
 
 
-def test_a_slow_answer_and_a_kept_connection_outlast_that_time(pool, patience):
+def test_a_slow_answer_and_a_kept_connection_outlast_the_time_for_headers(pool, patience):
     patience(0.3)
     slow = {"prompt": "a", "max_tokens": 12, "ignore_eos": True, "processor_args": {"slow": {"seconds": 0.05}}}
     with serving(pool) as service, httpx2.Client(base_url=service.http_url, trust_env=False, timeout=60) as http:
@@ -151,7 +152,7 @@ def test_one_keys_open_calls_leave_connections_for_health_and_for_another_key(po
 
 
 def test_an_upload_that_trickles_is_dropped_and_one_that_keeps_coming_is_not(service, http, monkeypatch):
-    monkeypatch.setattr(routes, "UPLOAD_SECONDS", 1)
+    monkeypatch.setattr(http_body, "UPLOAD_SECONDS", 1)
     trickle(raw := start_upload(service, "none", 1 << 20, b" " * (1 << 17)))
     assert read_to_the_end(raw).startswith(b"HTTP/1.1 408")
 
@@ -162,7 +163,7 @@ def test_an_upload_that_trickles_is_dropped_and_one_that_keeps_coming_is_not(ser
         yield json.dumps({"prompt": "a"}).encode()
 
     assert http.post("/v1/completions", content=steadily()).status_code == 200
-    monkeypatch.setattr(routes, "_WHOLE_UPLOAD_SECONDS", 0)
+    monkeypatch.setattr(http_body, "_WHOLE_UPLOAD_SECONDS", 0)
     assert read_to_the_end(start_upload(service, "none", 1 << 20, b" " * (1 << 17))).startswith(b"HTTP/1.1 408")
 
 
@@ -182,7 +183,7 @@ def call_without_a_message(address, key):
 
 
 def test_a_grpc_message_is_waited_for_only_after_its_key_and_not_for_long(pool, monkeypatch):
-    monkeypatch.setattr(rpc_service, "UPLOAD_SECONDS", 0.2)
+    monkeypatch.setattr(grpc_service, "UPLOAD_SECONDS", 0.2)
     with serving(pool, keys=Keys(["one"])) as service:
         with call_without_a_message(service.address, "wrong") as call:
             assert call.code() == grpc.StatusCode.UNAUTHENTICATED
@@ -193,7 +194,7 @@ def test_a_grpc_message_is_waited_for_only_after_its_key_and_not_for_long(pool, 
 def test_one_keys_grpc_calls_leave_connections_for_health_and_for_another_key(pool, few_connections):
     with serving(pool, keys=Keys(["one", "two"])) as service, ExitStack() as stack:
         calls = [stack.enter_context(call_without_a_message(service.address, "one")) for _ in range(10)]
-        wait_until(lambda: service._rpc._shedder._busy.total == 10)
+        wait_until(lambda: service._grpc._connections._busy.total == 10)
         with call_without_a_message(service.address, "one") as call:
             assert call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         assert_healthy(service.address, service.http_url)
@@ -201,14 +202,14 @@ def test_one_keys_grpc_calls_leave_connections_for_health_and_for_another_key(po
             assert client.submit("a", greedy(2)).result().error is None
         assert not any(call.done() for call in calls)
         stack.close()
-        wait_until(lambda: service._rpc._shedder._busy.total == 0)
+        wait_until(lambda: service._grpc._connections._busy.total == 0)
 
 
 def test_the_limits_leave_the_driver_descriptors_of_its_own(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 1024))
     monkeypatch.setattr(psutil.Process, "num_fds", lambda _: 88)
-    assert ConnectionLimits.of_this_process(2, has_http=True) == ConnectionLimits(grpc=200, http=600)
-    assert ConnectionLimits.of_this_process(2, has_http=False).grpc == 800
+    assert max_connections(2, has_http=True) == (200, 600)
+    assert max_connections(2, has_http=False)[0] == 800
 
 
 @pytest.mark.slow

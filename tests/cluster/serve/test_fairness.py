@@ -11,7 +11,7 @@ import pytest
 
 from shardstep import Client, Overloaded
 from shardstep.cluster.serve.common import gateway
-from shardstep.cluster.serve.common.fairness import FairThreads, Quota
+from shardstep.cluster.serve.common.fairness import FairExecutor, KeyBudget
 from shardstep.cluster.serve.common.keys import Keys
 from support.clients import start_upload
 from support.pools import greedy, serving, wait_until
@@ -24,8 +24,8 @@ def post(service, key, body, padding=0):
     )
 
 
-def test_a_quota_keeps_a_part_for_the_next_key_unless_there_is_no_other():
-    shared, alone = (Quota(64, num_keys, "bytes", "") for num_keys in (3, 1))
+def test_a_budget_keeps_a_part_for_the_next_key_unless_there_is_no_other():
+    shared, alone = (KeyBudget(64, num_keys, "bytes", "") for num_keys in (3, 1))
     with shared.holding("a", 48) as grow, shared.holding("b", 12), shared.holding("c", 3), alone.holding("a", 64):
         with pytest.raises(Overloaded, match="share is 36 bytes, and 48 are taken"):
             grow(49)
@@ -35,7 +35,7 @@ def test_a_quota_keeps_a_part_for_the_next_key_unless_there_is_no_other():
 
 
 def test_owners_take_turns_on_a_thread():
-    threads, go, order = FairThreads("test", 1, 1), threading.Event(), []
+    threads, go, order = FairExecutor("test", 1), threading.Event(), []
     threads.submit("first", go.wait)
     jobs = [threads.submit(owner, lambda owner=owner: order.append(owner)) for owner in "aaaabbc"]
     go.set()
@@ -45,7 +45,7 @@ def test_owners_take_turns_on_a_thread():
 
 
 def test_a_cancelled_job_never_runs_and_frees_its_request():
-    threads, go, request = FairThreads("test", 1, 1), threading.Event(), threading.Event()
+    threads, go, request = FairExecutor("test", 1), threading.Event(), threading.Event()
     first, job, alive = threads.submit("a", go.wait), threads.submit("a", request.set), weakref.ref(request)
     del request
     assert job.cancel() and alive() is None

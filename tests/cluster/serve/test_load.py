@@ -9,7 +9,6 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 import grpc
@@ -17,7 +16,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardstep import Client, InvalidRequest
-from shardstep.cluster.serve.grpc import service as rpc_service
+from shardstep.cluster.serve.grpc import service as grpc_service
 from shardstep.cluster.serve.http import server as http_server
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
@@ -59,7 +58,7 @@ def test_two_thousand_streams_at_once_all_get_their_answers(server, pool):
     assert asyncio.run(crowd()) == expected * 8
 
 
-def test_an_overload_is_refused_at_once_while_health_answers(server, http, pool, monkeypatch):
+def test_an_overload_is_refused_at_once_while_health_answers(service, server, http, pool, monkeypatch):
     async def crowd():
         async with grpc.aio.insecure_channel(server) as channel:
             generate, request = GenerationStub(channel).Generate, pb.GenerateRequest(text="a", sampling=SHORT)
@@ -74,7 +73,7 @@ def test_an_overload_is_refused_at_once_while_health_answers(server, http, pool,
 
     answer = tuple(pool.submit("a", greedy(3)).result().choices[0].token_ids)
     monkeypatch.setattr(pool._driver.dispatcher._quota._waiting, "limit", 4)
-    monkeypatch.setattr(pool._driver, "options", replace(pool._driver.options, max_queue=4))
+    monkeypatch.setattr(service._gateway, "max_queue", 4)
     counts = asyncio.run(crowd())
     assert "5 prompts, and max_queue is 4" in http.post("/v1/completions", json={"prompt": ["a"] * 5}).text
     assert counts[answer] == 4 and set(counts) == {answer, grpc.StatusCode.RESOURCE_EXHAUSTED}
@@ -91,11 +90,11 @@ def test_a_reader_that_stops_delays_nobody_and_later_gets_the_rest_in_few_chunks
 
 
 def test_only_a_write_counts_as_a_stall_and_not_the_wait_for_a_token(monkeypatch):
-    monkeypatch.setattr(rpc_service, "STALLED_READER_SECONDS", 0.02)
+    monkeypatch.setattr(grpc_service, "STALLED_READER_SECONDS", 0.02)
     unread = asyncio.Queue(2)
 
     async def stream():
-        async with rpc_service._timed_writes(SimpleNamespace(write=unread.put)) as write:
+        async with grpc_service._timed_writes(SimpleNamespace(write=unread.put)) as write:
             for number in range(3):
                 await asyncio.sleep(0.1)
                 await write(number)
@@ -105,8 +104,8 @@ def test_only_a_write_counts_as_a_stall_and_not_the_wait_for_a_token(monkeypatch
     assert unread.full()
 
 
-def test_a_reader_that_never_returns_is_dropped(service, monkeypatch):
-    monkeypatch.setattr(rpc_service, "STALLED_READER_SECONDS", 0.2)
+def test_a_grpc_reader_that_never_returns_is_dropped(service, monkeypatch):
+    monkeypatch.setattr(grpc_service, "STALLED_READER_SECONDS", 0.2)
     with grpc.insecure_channel(service.address, SMALL_WINDOW) as channel:
         call = GenerationStub(channel).Generate(WORDY)
         next(call)
@@ -115,7 +114,7 @@ def test_a_reader_that_never_returns_is_dropped(service, monkeypatch):
             list(call)
 
 
-def test_so_is_one_over_http(pool, monkeypatch):
+def test_an_http_reader_that_never_returns_is_dropped(pool, monkeypatch):
     monkeypatch.setattr(http_server, "STALLED_READER_SECONDS", 0.2)
     body = json.dumps({"prompt": "a", "max_tokens": 100, "ignore_eos": True, "logprobs": 20, "n": 4})
     with serving(pool) as service, socket.socket() as raw:
