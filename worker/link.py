@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from shardstep.engine.core.messages import Command, Report
 from shardstep.engine.errors import GroupBroken
-from shardstep.worker.wire import Reader, Stop, pack_report
+from shardstep.worker.wire import Reader, Stop, pack_frame
 
 _HANDSHAKE_SECONDS = 5.0
 _FLUSH_SECONDS = 30.0
@@ -73,7 +73,7 @@ class DriverLink:
         return [*commands, Stop.ABORT]
 
     def send(self, report: Report) -> None:
-        self._unsent += pack_report(report)
+        self._unsent += pack_frame(report)
         self._flush()
 
     def close(self) -> None:

@@ -1,65 +1,104 @@
-"""The messages between the driver and rank 0: a stream of msgpack arrays. Commands go down, reports come up."""
+"""The messages between the driver and rank 0. Commands go to the rank, and reports come back.
+
+Each message is a frame: its length in four bytes, then that many bytes of MessagePack.
+"""
 
 from array import array
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
 
-import msgpack
+import msgspec
 
-from shardstep.engine.core.messages import Admit, Cancel, Command, Load, Output, Report, Sample, Scored, Started
+from shardstep.engine.core.messages import Admit, Cancel, Command, Report
 from shardstep.engine.core.rule import SamplingRule
+from shardstep.engine.errors import EngineError
+
+_HEADER_BYTES = 4
 
 
 class Stop(IntEnum):
-    """The stop state. It only rises, and the highest among the ranks counts."""
+    """Whether the ranks should keep stepping. The state only rises, and the highest among the ranks counts."""
 
     RUN = 0
     DRAIN = 1
     ABORT = 2
 
 
+class _AdmitMessage(msgspec.Struct, tag="admit", array_like=True):
+    fields: Any
+    """An `Admit`. It is decoded without its annotations, because msgspec would refuse an `array` as a `Sequence`."""
+
+
+class _CancelMessage(msgspec.Struct, tag="cancel", array_like=True):
+    command: Cancel
+
+
+class _StopMessage(msgspec.Struct, tag="stop", array_like=True):
+    command: Stop
+
+
+def _encode_other(value: object) -> object:
+    """An `array` travels as its bytes. As a list it would cost each rank ten times the memory, and delay a step."""
+    if isinstance(value, array):
+        return msgspec.msgpack.Ext(ord(value.typecode), value.tobytes())
+    for plain_type in (int, float, str):  # msgspec does not take subclasses, such as a user's numpy.float64.
+        if isinstance(value, plain_type):
+            return plain_type(value)
+    raise TypeError(f"A {type(value).__name__} cannot be sent to a rank.")
+
+
+def _decode_array(typecode: int, data: memoryview) -> "array[Any]":
+    return array(chr(typecode), bytes(data))
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_encode_other).encode
+_decode_command = msgspec.msgpack.Decoder(_AdmitMessage | _CancelMessage | _StopMessage, ext_hook=_decode_array).decode
+_decode_report = msgspec.msgpack.Decoder(Report).decode
+
+
+def pack_frame(value: object) -> bytes:
+    body = _encode(value)
+    return len(body).to_bytes(_HEADER_BYTES) + body
+
+
 def pack_command(command: Command | Stop) -> bytes:
-    return msgpack.packb((type(command).__name__, command), default=_pack_array)
-
-
-def pack_report(report: Report) -> bytes:
-    return msgpack.packb(report)
-
-
-def _pack_array(values: "array[Any]") -> msgpack.ExtType:
-    """As its bytes. Long lists of numbers would cost each rank ten times the memory, and hold up a step."""
-    return msgpack.ExtType(ord(values.typecode), values.tobytes())
-
-
-def _unpack_array(code: int, data: bytes) -> "array[Any]":
-    return array(chr(code), data)
+    if isinstance(command, Admit):
+        return pack_frame(_AdmitMessage(command))
+    return pack_frame(_CancelMessage(command) if isinstance(command, Cancel) else _StopMessage(command))
 
 
 class Reader:
-    """Messages from bytes that arrive in any pieces."""
+    """Turns a stream's bytes, however they were split, into messages. It keeps an incomplete one for the next call."""
 
     def __init__(self) -> None:
-        self._unpacker = msgpack.Unpacker(max_buffer_size=0, use_list=False, ext_hook=_unpack_array)
+        self._unread = bytearray()
 
     def commands(self, data: bytes) -> Iterator[Command | Stop]:
-        for kind, fields in self._feed(data):
-            if kind == "Admit":
-                admit = Admit._make(fields)
-                yield admit._replace(rule=SamplingRule._make(admit.rule))
-            else:
-                yield Cancel._make(fields) if kind == "Cancel" else Stop(fields)
+        return map(_unpack_command, self.frames(data))
 
     def reports(self, data: bytes) -> Iterator[Report]:
-        for started, scored, outputs, load, *counts in self._feed(data):
-            yield Report(
-                [Started._make(fields) for fields in started],
-                [Scored(sequence_id, Sample._make(sample)) for sequence_id, sample in scored],
-                [Output(sequence_id, Sample._make(sample), reason) for sequence_id, sample, reason in outputs],
-                Load._make(load),
-                *counts,
-            )
+        return map(_decode_report, self.frames(data))
 
-    def _feed(self, data: bytes) -> Iterator[Any]:
-        self._unpacker.feed(data)
-        return iter(self._unpacker)
+    def frames(self, data: bytes) -> list[bytearray]:
+        """The body of each frame that `data` completes."""
+        unread, bodies = self._unread, []
+        unread += data
+        while unread and len(unread) >= (end := _HEADER_BYTES + int.from_bytes(unread[:_HEADER_BYTES])):
+            bodies.append(unread[_HEADER_BYTES:end])
+            del unread[:end]
+        return bodies
+
+
+def _unpack_command(body: bytearray) -> Command | Stop:
+    try:
+        message = _decode_command(body)
+        if not isinstance(message, _AdmitMessage):
+            return message.command
+        admit = Admit._make(message.fields)
+        return admit._replace(rule=SamplingRule._make(admit.rule))
+    except (msgspec.DecodeError, TypeError) as error:
+        raise EngineError(
+            f"The driver sent a command that this rank does not know ({error}). Install the same version of Shardstep "
+            "on every node."
+        ) from error

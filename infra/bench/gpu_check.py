@@ -16,7 +16,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 _ROOT = Path(__file__).parents[2]
-_NEEDED = ("torch", "triton", "transformers", "msgpack", "xxhash", "psutil", "pytest", "pytest_timeout", "xdist")
+_NEEDED = ("torch", "triton", "transformers", "msgspec", "xxhash", "psutil", "pytest", "pytest_timeout", "xdist")
 _TESTS = ("tests/gpu", "tests/engine/kernels/test_contract.py", "tests/engine/kernels/test_sampling.py")
 _SECONDS, _TEST_SECONDS, _OWN_SECONDS = 460, 240, 90  # The whole, and the most that a part may take of it.
 _TARGETS = {"throughput_over_transformers": 1.5, "decode_share_of_bandwidth_limit": 0.7}
