@@ -25,7 +25,7 @@ class Pool(Frontend):
         self._max_in_flight = self._driver.options.max_open_requests
         # The garbage collector may run this inside any lock, so the closing gets a thread of its own.
         self._finalizer = weakref.finalize(self, _thread.start_new_thread, self._driver.close, ())
-        self._finalizer.atexit = False
+        self._finalizer.atexit = False  # type: ignore[misc]
 
     def release(self, request_id: str) -> None:
         self._driver.release(request_id)

@@ -1,7 +1,7 @@
 """Which requests the group is given, and which of them is to blame when it fails.
 
 A new group first gets a probe of our own, which shows that it can step at all. Then each request with enough strikes
-runs alone, for a prefill and one step of decoding. If a group fails under it twice, it is the cause: once could be
+runs alone, for a prefill and two steps of decoding. If a group fails under it twice, it is the cause: once could be
 chance. When all have passed, every request resumes.
 """
 
@@ -14,7 +14,7 @@ from shardstep.engine.core.messages import Admit, Command, Output
 from shardstep.engine.core.rule import SamplingRule
 
 _STRIKES_TO_FAIL = 4
-_TRIAL_TOKENS = 2
+_TRIAL_TOKENS = 3  # With overlap, a crash also loses the token of the step before it.
 
 
 @dataclass

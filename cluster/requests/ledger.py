@@ -75,7 +75,7 @@ class Ledger:
         self._router.place(request)
 
     def record(self, replica: int, report: Report, now: float) -> bool:
-        """Returns whether the group has decoded a token or ended a choice. In a trial, that proves too little."""
+        """Returns whether any request has gained a token. One that it gains alone, on trial, proves too little."""
         queue, has_progressed = self._queues[replica], False
         queue.note_load(report.load)
         for sequence_id, num_cached in report.started:
@@ -175,10 +175,10 @@ class Ledger:
             return False
         choice = sequence_id - request.command.sequence_id
         self._events.append(TokenSampled(request, choice, sample, reason))
-        is_progress = request.add_token(choice, sample.token_id, reason is not None)
+        request.add_token(choice, sample.token_id, reason is not None)
         if reason:
             self._end_choice(request, sequence_id, now)
-        return is_progress
+        return True
 
     def _end_choice(self, request: OpenRequest, sequence_id: int, now: float) -> None:
         del self._of_sequence[sequence_id]

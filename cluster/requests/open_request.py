@@ -62,8 +62,7 @@ class OpenRequest:
         self._num_scores += is_new
         return is_new
 
-    def add_token(self, choice: int, token_id: int, is_last: bool) -> bool:
-        """Returns whether the token shows that the group works: it came from decoding, or it ended its choice."""
+    def add_token(self, choice: int, token_id: int, is_last: bool) -> None:
         if choice not in self._outputs:
             self._outputs[choice] = array("i")
         self._outputs[choice].append(token_id)
@@ -74,4 +73,3 @@ class OpenRequest:
             decoded = {each for each, number in self._num_in_group.items() if number > 1}
             if decoded and decoded >= self._outputs.keys() & self.open_choices.keys():
                 self.strikes = 0
-        return is_last or count > 1

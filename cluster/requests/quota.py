@@ -1,5 +1,6 @@
 """The bounds on what a pool takes in: how many requests wait, and how much memory the open ones hold."""
 
+import math
 from collections import Counter
 
 from shardstep.cluster.api.checks import Request
@@ -36,8 +37,10 @@ class _Pot:
         if self.total + amount <= self.limit:
             return True
         own = self._of_owner[owner]
-        equal_part = -(-self.limit // (len(self._of_owner) + (not own)))
-        return own + amount <= equal_part and self.total + amount <= 2 * self.limit
+        num_owners = len(self._of_owner) + (not own)
+        # Equal parts for ever more owners would add up without bound. Parts that shrink by the square do not.
+        num_parts = num_owners if self.total + amount <= 2 * self.limit else num_owners**2
+        return own + amount <= math.ceil(self.limit / num_parts)
 
     def add(self, owner: str, amount: int) -> None:
         self.total += amount
@@ -47,7 +50,7 @@ class _Pot:
 
 
 class Quota:
-    """Nothing that was accepted is ever dropped to make room, so sharing fairly can take a total to twice its limit."""
+    """Nothing that was accepted is ever dropped to make room, so sharing fairly can take a total past its limit."""
 
     def __init__(self, max_queue: int, max_bytes: int = MAX_OPEN_BYTES) -> None:
         self._waiting, self._bytes = _Pot(max_queue), _Pot(max_bytes)

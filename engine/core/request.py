@@ -6,7 +6,7 @@ from shardstep.engine.core.messages import Admit, RequestTag
 from shardstep.engine.core.sequence import Sequence
 
 
-class Request:
+class RequestState:
     """A choice becomes a `Sequence` only when its turn comes, so a waiting request holds its prompt and rule once."""
 
     def __init__(self, command: Admit, number: int, num_groups: int) -> None:
@@ -14,6 +14,7 @@ class Request:
         """Its place in the order of arrival."""
         self.tag = RequestTag(command.owner)
         self.priority, self.num_choices = command.priority, command.num_choices
+        self.num_prompt_tokens = command.num_prompt_tokens
         outputs = command.resumed or [(choice, ()) for choice in range(command.num_choices)]
         self.unmade: dict[int, Tokens[int]] = {command.sequence_id + choice: output for choice, output in outputs}
         """By sequence id, the output so far of each choice that is no `Sequence` yet."""

@@ -18,6 +18,7 @@ is never preempted, and there is no livelock.
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -38,12 +39,12 @@ from shardstep.engine.core.messages import (
     Started,
 )
 from shardstep.engine.core.queue import WaitingQueue
-from shardstep.engine.core.request import Request
+from shardstep.engine.core.request import RequestState
 from shardstep.engine.core.sequence import Sequence
 from shardstep.engine.core.shares import Shares
 from shardstep.engine.core.tables import Hit, PageTables
 
-_MIN_GANGS = 8  # The choices of a request stay together while they take no more than one in this many slots.
+_MAX_CONTENDING_OWNERS = 8  # This bounds the work of a step in which nobody can cut in.
 
 
 @dataclass
@@ -67,9 +68,9 @@ class Scheduler:
         self._num_slots = min(limits.max_batch_requests, limits.max_batch_tokens)
         self._margin = int(limits.admission_margin * shape.num_pages)
         self._tables = PageTables(shape, limits.prefix_cache)
-        self._requests: dict[int, Request] = {}  # By the id of each choice that has not ended.
+        self._requests: dict[int, RequestState] = {}  # By the id of each choice that has not ended.
         self._running: dict[int, Sequence] = {}  # In order of admission.
-        self._waiting = WaitingQueue(max(self._num_slots // _MIN_GANGS, 1))
+        self._waiting = WaitingQueue()
         self._held: OrderedDict[int, Sequence] = OrderedDict()
         self._num_held_pages = 0  # A shared page counts once for each holder.
         self._started: list[Started] = []
@@ -92,7 +93,7 @@ class Scheduler:
     def apply(self, command: Command) -> None:
         if isinstance(command, Admit):
             self._num_requests += 1
-            request = Request(command, self._num_requests, len(self._shape.windows))
+            request = RequestState(command, self._num_requests, len(self._shape.windows))
             self._requests.update(dict.fromkeys(request.unmade, request))
             self._waiting.update(request, self._num_steps)
         elif command.sequence_id in self._requests:
@@ -105,7 +106,8 @@ class Scheduler:
         self._num_steps += 1
         for sequence in self._running.values():
             self._tables.tidy(sequence)
-        shares = Shares(self._running.values(), self._size_of)
+        pool = self._tables.pool
+        shares = Shares(self._running.values(), self._tables.count_own, self._num_slots, pool.num_pages, pool.num_free)
         draft = _Draft(Plan([], [], [], []), shares, self._limits.max_batch_tokens)
         self._admit_early(draft)
         self._advance_running(draft)
@@ -148,10 +150,6 @@ class Scheduler:
         if finish_reason := sequence.commit(sample.token_id):
             self._end(sequence.id, is_finished=finish_reason != "error")
         return Output(sequence.id, sample, finish_reason)
-
-    def _size_of(self, sequence: Sequence) -> int:
-        """The larger of its share of the slots and its share of the pages, times both totals."""
-        return max(self._shape.num_pages, self._tables.count_own(sequence) * self._num_slots)
 
     def _advance_running(self, draft: _Draft) -> None:
         num_preempted = len(draft.preempted)
@@ -197,21 +195,21 @@ class Scheduler:
 
     def _admit_early(self, draft: _Draft) -> None:
         """Give up to half of the step to waiting requests that others would keep out unfairly."""
-        kept = draft.tokens_left - draft.tokens_left // 2
-        while self._waiting and draft.tokens_left > kept:
-            queue = self._waiting.neediest(draft.shares.usage_of)
-            if not any(
-                self._cut_in(each, queue.claim(each), draft.tokens_left - kept, draft) for each in queue.heads()
-            ):
+        budget = draft.tokens_left
+        while self._waiting and (max_tokens := draft.tokens_left - (budget + 1) // 2) > 0:
+            prefilling = {each.tag.owner for each in self._running.values() if each.num_to_compute >= budget}
+            if not any(self._cut_in(request, max_tokens, prefilling, draft) for request in self._contenders(draft)):
                 return
 
-    def _cut_in(self, request: Request, claim: int, max_tokens: int, draft: _Draft) -> bool:
-        """Admit it in the place of sequences that are over their share, or beside a prompt that fills whole steps."""
-        sequence, tables, budget = request.next_waiting(), self._tables, self._limits.max_batch_tokens
-        excess = draft.shares.in_excess(sequence, claim)
-        prefilling = {each.tag.owner for each in self._running.values() if each.num_to_compute >= budget}
+    def _cut_in(self, request: RequestState, max_tokens: int, prefilling: set[str], draft: _Draft) -> bool:
+        """Admit it in the place of sequences that are over their share, or beside a prompt that fills whole steps.
+
+        `prefilling` has the owners of such prompts.
+        """
+        excess = draft.shares.in_excess(request)
         if not (excess or prefilling):
             return False
+        sequence, tables = request.next_waiting(), self._tables
         hit = self._find_hit(sequence)
         num_known = sequence.num_computed if hit is None else hit.length * self._shape.page_size
         # An owner's long prompts take turns: the later ones may well share the prefix that is being computed.
@@ -234,15 +232,37 @@ class Scheduler:
 
     def _admit_waiting(self, draft: _Draft) -> None:
         while self._waiting and draft.tokens_left and len(self._running) < self._num_slots:
-            request = self._waiting.neediest(draft.shares.usage_of).first(self._num_steps)
+            queue = self._waiting.by_need(draft.shares.usage_of)[0]
+            request = draft.shares.choose(queue.first_started(), queue.first_new(self._num_steps))
             sequence = request.next_waiting()
             hit = self._find_hit(sequence)
             if self._spare_pages(sequence, hit) < (self._margin if self._running else 0):
                 if self._break_hold(is_last_resort=not self._running):
                     continue
                 if self._running:
-                    return
+                    return self._backfill(request, self._tables.count_own(sequence), draft)
             self._admit(request, sequence, hit, draft.tokens_left, draft)
+
+    def _backfill(self, blocked: RequestState, num_needed: int, draft: _Draft) -> None:
+        """Let small requests past one that waits for much of the cache, into pages that it will not need."""
+        num_pages = self._shape.num_pages
+        if 4 * num_needed < num_pages:
+            return
+        later = [each for each in self._running.values() if self._requests[each.id].number > blocked.number]
+        room = min(num_pages - self._margin - num_needed, num_pages // 8) - sum(map(self._tables.count_own, later))
+        for request in list(self._contenders(draft)):
+            if not draft.tokens_left or len(self._running) == self._num_slots:
+                return
+            sequence = request.next_waiting()
+            if (size := self._tables.count_own(sequence)) <= room and request is not blocked:
+                hit = self._find_hit(sequence)
+                if self._spare_pages(sequence, hit) >= self._margin:
+                    self._admit(request, sequence, hit, draft.tokens_left, draft)
+                    room -= size
+
+    def _contenders(self, draft: _Draft) -> Iterator[RequestState]:
+        for queue in self._waiting.by_need(draft.shares.usage_of)[:_MAX_CONTENDING_OWNERS]:
+            yield from sorted(queue.contenders(), key=draft.shares.claim)
 
     def _find_hit(self, sequence: Sequence) -> Hit | None:
         return None if sequence.is_swapped else self._tables.find_prefix(sequence)
@@ -251,7 +271,9 @@ class Scheduler:
         """All its known tokens must fit, not just one chunk: a prefill that is preempted halfway is wasted."""
         return self._tables.pool.num_free - self._tables.pages_to_start(sequence, hit, self._limits.max_batch_tokens)
 
-    def _admit(self, request: Request, sequence: Sequence, hit: Hit | None, max_tokens: int, draft: _Draft) -> None:
+    def _admit(
+        self, request: RequestState, sequence: Sequence, hit: Hit | None, max_tokens: int, draft: _Draft
+    ) -> None:
         self._running[sequence.id] = request.waiting.pop(sequence.id)
         draft.shares.add(sequence)
         if hit is None:

@@ -17,7 +17,7 @@ class Sequence:
         self, command: Admit, sequence_id: int, output: Iterable[int], tag: RequestTag, num_groups: int
     ) -> None:
         choice = sequence_id - command.sequence_id
-        self.id, self.tag = sequence_id, tag
+        self.id, self.tag, self.num_choices = sequence_id, tag, command.num_choices
         self.rule = command.rule._replace(choice=command.rule.choice + choice)
         self.holds_pages = command.holds_pages
         self.history = History(command.token_ids, command.num_prompt_tokens, self.rule.cache_salt)

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from shardstep.engine.core.messages import RequestTag, Segment
+from shardstep.engine.core.rule import SamplingRule
 
 _SHARE = 0.5
 _ORDINARY_SECONDS = 0.0005  # What a row of an everyday grammar may take.
-_LONE_SECONDS = 0.05
+_MAX_EXTRA_SECONDS = 0.4  # A request that arrives during a step waits this much longer.
 
 
 @dataclass
@@ -44,18 +45,19 @@ class HostBudget:
         self._allowance, self._spent = _SHARE * (self._step_began - began - self._spent), 0.0
         on_host = [segment for segment in segments if segment.samples and segment.rule.runs_on_host]
         requests = {segment.tag: segment.rule for segment in on_host}
-        if on_host and len(on_host) == sum(segment.samples for segment in segments):
-            # No plain request is waiting, and putting off ordinary rows would only waste their forward pass.
-            self._allowance += _ORDINARY_SECONDS * len(on_host)
-            if len(requests) == 1:  # It delays only those that have yet to arrive.
-                self._allowance, self._balance = max(self._allowance, _LONE_SECONDS), 0.0
-        self._balance = min(self._balance, 0.0) + self._allowance
         if not requests:
+            self._balance = min(self._balance, 0.0) + self._allowance
             return
-        num_of_owner = Counter(tag.owner for tag in requests)
-        for tag, rule in requests.items():
-            if (account := self._accounts.get(tag)) is None:
-                account = self._accounts[tag] = _Account(max(rule.grammar_seconds, _ORDINARY_SECONDS))
+        accounts = {tag: self._account_of(tag, rule) for tag, rule in requests.items()}
+        if len(on_host) == sum(segment.samples for segment in segments):
+            # No plain request is waiting. To put off rows that cost as little as any would only waste forward passes.
+            cheapest = max(min(account.row_cost for account in accounts.values()), _ORDINARY_SECONDS)
+            self._allowance += min(cheapest * len(on_host), _MAX_EXTRA_SECONDS)
+            if len(accounts) == 1:
+                self._balance = 0.0  # A request that runs alone owes nobody anything.
+        self._balance = min(self._balance, 0.0) + self._allowance
+        num_of_owner = Counter(tag.owner for tag in accounts)
+        for tag, account in accounts.items():
             account.share = self._allowance / len(num_of_owner) / num_of_owner[tag.owner]
             account.savings = min(account.savings + account.share, max(account.row_cost, account.share))
 
@@ -78,3 +80,8 @@ class HostBudget:
             account.savings -= account.row_cost
             self._spent += account.row_cost
             self._balance -= account.row_cost
+
+    def _account_of(self, tag: RequestTag, rule: SamplingRule) -> _Account:
+        if (account := self._accounts.get(tag)) is None:
+            account = self._accounts[tag] = _Account(max(rule.grammar_seconds, _ORDINARY_SECONDS))
+        return account

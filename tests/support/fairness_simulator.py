@@ -50,16 +50,18 @@ def _simulate(rng):
     stepper = Stepper(limits, shape, overlaps=rng.random() < 0.5)
     kind = rng.choice(["choices", "requests", "prompt"])
     hogs = {
-        "choices": [admit(1000 * i, rng.randint(1, 12), 90, 64) for i in range(rng.choice([1, 3]))],
+        "choices": [admit(1000 * i, rng.randint(1, 12), 90, 64) for i in range(rng.choice([1, 3, 12]))],
         "requests": [admit(i, rng.randint(1, 60), 90) for i in range(80)],
         "prompt": [admit(0, min(shape.max_length(1500) // 2, 700), 20)],
     }[kind]
-    # Within one key, single requests are first come, first served. Between keys, no priority counts.
+    # Within one key, single requests are first come, first served.
     is_other_key = kind == "requests" or rng.random() < 0.5
-    priority = rng.choice([-9, 0, 9] if is_other_key or len(hogs) == 1 else [-9, 0])
+    priority = rng.choice([-9, 0, 9])
     stepper.step(*hogs)
     for _ in range(rng.randrange(3 if kind == "prompt" else 80)):
         stepper.step()
+    if rng.random() < 0.3:  # A prompt that needs most of the cache waits ahead of it.
+        stepper.step(admit(_SMALL_ID - 1, shape.max_length(30_000) * 9 // 10, 2, owner=rng.choice(["", "third"])))
     preemptions = stepper.scheduler.load.preemptions
     commands = [admit(_SMALL_ID, 5, _SMALL_TOKENS, priority=priority, owner="other" if is_other_key else "")]
     waited = 0

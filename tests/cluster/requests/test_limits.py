@@ -65,8 +65,8 @@ def test_the_queue_is_bounded_in_bytes_and_still_takes_small_requests_and_other_
 
 
 def test_a_key_that_fills_the_queue_leaves_each_other_key_its_part():
-    bench = Bench(max_queue=12)
-    assert [len(bench.fill(owner=owner)[0]) for owner in "abcd"] == [12, 6, 4, 2]
+    bench = Bench(max_queue=60)
+    assert [len(bench.fill(owner=owner)[0]) for owner in "abcdef"] == [60, 30, 20, 10, 3, 2]
 
 
 def test_a_replay_sends_a_request_s_prompt_and_rule_once():

@@ -9,6 +9,7 @@ import pytest
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.core.scheduler import Scheduler
+from shardstep.engine.core.shares import Shares
 from shardstep.worker.wire import Reader, pack_command
 from support.fairness_simulator import Stepper, admit, simulate_fairness
 
@@ -92,3 +93,36 @@ def test_a_waiting_request_holds_its_prompt_and_bias_once_whatever_its_choices()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held / len(messages) < 9 * size + 4 * 4000 + 256 * 200
+
+
+def test_an_urgent_request_s_few_choices_run_together_among_a_backlog_of_single_ones():
+    stepper = Stepper(Limits(512, 256), CacheShape(16, (None,), 100_000))
+    settle(stepper, *(admit(1000 + i, 4, 30 + i % 40, priority=5) for i in range(2000)))
+    stepper.step(admit(0, 5, 50, 16, priority=-5))
+    assert settle(stepper)[0] == 16 and stepper.scheduler.load.preemptions == 0
+
+
+@pytest.mark.parametrize(("num_choices", "num_pages"), [(4, 1024), (64, 512)])
+def test_sharing_costs_a_batch_of_like_requests_no_more_steps_than_first_come_first_served(
+    monkeypatch, num_choices, num_pages
+):
+    def count_steps():
+        stepper, count = Stepper(Limits(512, 256, admission_margin=0.02), CacheShape(16, (None,), num_pages)), 1
+        stepper.step(*(admit(1000 * i, 1000 + 77 * i, 60, num_choices) for i in range(12)))
+        while not stepper.scheduler.is_idle:
+            stepper.step()
+            count += 1
+        return count
+
+    shared = count_steps()
+    monkeypatch.setattr(Scheduler, "_admit_early", lambda self, draft: None)
+    monkeypatch.setattr(Shares, "choose", lambda self, started, new: started or new)
+    assert shared <= 1.05 * count_steps()
+
+
+def test_small_requests_that_pass_a_large_one_do_not_starve_it():
+    stepper = make_stepper(pages=100)
+    settle(stepper, admit(0, 150, 60))
+    stepper.step(admit(1, 340, 1))
+    served = [sequence_id for step in range(60) for sequence_id in stepper.step(admit(100 + step, 5, 8))]
+    assert served.index(100) < served.index(1)

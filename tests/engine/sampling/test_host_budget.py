@@ -62,3 +62,9 @@ def test_a_key_with_one_request_gets_its_time_beside_a_key_with_many():
 def test_ordinary_grammars_and_a_request_that_is_alone_lose_no_step():
     assert sum(run([row for _ in range(256) for row in rows(1, 0.0004)])[2].values()) == 256 * 200
     assert sum(run(rows(1, 3.0))[2].values()) == 200
+
+
+@pytest.mark.parametrize(("num_requests", "cost"), [(2, 0.15), (64, 0.005)])
+def test_a_job_whose_rows_are_all_equally_slow_wastes_next_to_no_steps(num_requests, cost):
+    served = run([row for _ in range(num_requests) for row in rows(1, cost)])[2]
+    assert sum(served.values()) > 0.95 * num_requests * 200
