@@ -1,4 +1,4 @@
-"""A pool's methods, over gRPC."""
+"""The client of `shardstep serve`, which has a pool's methods and calls them over gRPC."""
 
 import os
 import threading
@@ -106,7 +106,7 @@ class Client(Frontend):
         return handle
 
     def _cancel(self, handle: Handle, call: Any) -> None:
-        """By id, so that the stream still ends with its usage. Once this returns, the id is free, as with a pool."""
+        """Cancels by id, so that the stream still ends with its usage. Once this returns, the id may be used again."""
         with suppress(grpc.RpcError, ValueError, TimeoutError):  # ValueError: the channel is closed.
             self._stub.Cancel(pb.CancelRequest(request_id=handle.request_id), _CANCEL_SECONDS, self._metadata)
             handle.result(_CANCEL_SECONDS)

@@ -12,14 +12,14 @@ from shardstep.cluster.api.sampling import Sampling
 from shardstep.engine.sampling.grammars import Grammars, Vocabulary, fault_of
 
 _MAX_CPU_SECONDS = 0.25  # Rank 0 does the same work inside a step.
-_MAX_NARROWING_SECONDS = 0.5  # Of CPU, in Python, while the driver's other threads share the GIL.
+_MAX_NARROWING_SECONDS = 0.5  # Of CPU. Narrowing holds the GIL, which slows the driver's other threads.
 _MAX_GRAMMAR_BYTES = 512 << 10
 # With forcing, fixed text that spells an added token, such as <think>, must be that token, which no grammar allows.
 _HEAD = '%llguidance {"no_forcing": true}\n'
 
 
 class GrammarCompiler:
-    """It runs on the caller's thread. llguidance lets go of the GIL."""
+    """Compiles each grammar once on the caller's thread, to refuse a bad or costly one. llguidance releases the GIL."""
 
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._grammars = vocabulary and Grammars(vocabulary)
@@ -27,14 +27,12 @@ class GrammarCompiler:
         self._check = lru_cache(maxsize=256)(self._time_compiling)
 
     def grammar_of(self, sampling: Sampling) -> tuple[str, float]:
-        """With the seconds that it takes to compile. Empty if the request has neither."""
+        """The grammar and the CPU seconds that it takes to compile. It is empty without a schema or a regex."""
         if sampling.json_schema is None and sampling.regex is None:
             return "", 0.0
         try:
-            grammar = _HEAD + (
-                _from_regex(sampling.regex) if sampling.regex else _from_schema(str(sampling.json_schema))
-            )
-            return grammar, self._check(grammar)
+            rules = _from_regex(sampling.regex) if sampling.regex else _from_schema(str(sampling.json_schema))
+            return (grammar := _HEAD + rules), self._check(grammar)
         except ValueError as error:
             field = "regex" if sampling.regex else "json_schema"
             raise InvalidRequest(f"The {field} cannot be used: {error}", field) from None
@@ -44,7 +42,7 @@ class GrammarCompiler:
             raise ValueError("that takes a model with a tokenizer.json, or one that converts to it, and an EOS token.")
         try:
             with self._lock:
-                _ = self._grammars.tokenizer
+                _ = self._grammars.tokenizer  # Its first use indexes the vocabulary, which must not be timed.
         except ValueError as error:
             raise ValueError(f"llguidance cannot read this model's tokeniser: {describe(error)}") from None
         began = time.thread_time()

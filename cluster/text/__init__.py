@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Tokenising prompts and chats, and turning output tokens into text."""

@@ -1,11 +1,11 @@
 """From messages to token ids, such that only the chat template can write a control token.
 
-A chat is rendered as it is, and again in disguise: in its messages, the characters that begin or end a control token,
-such as `<` and `>`, are swapped for stand-ins. The control tokens of the second text are the template's own, however
+A chat is rendered twice, as it is and masked. In masked messages, the characters that begin or end a control token,
+such as `<` and `>`, become placeholders. The control tokens of the second text are the template's own, however
 the template cuts or joins the messages. If the first text has no others, it is tokenised as transformers would.
 Otherwise the second text is cut at the template's tokens, and what lies between them is restored and tokenised as text.
 
-The stand-ins are lone surrogates. No message can hold one, since the checks of a request refuse them.
+The placeholders are lone surrogates. No message can hold one, since the checks of a request refuse them.
 
 The `sanitize_control_tokens` of recent transformers sees only whole tokens within one string, and alters the text.
 """
@@ -32,7 +32,7 @@ class ChatEncoder:
         alphabet = sorted(set(self._names + self._names.upper() + "".join(names)))
         self._hide_all = {ord(each): _FIRST_SURROGATE + i for i, each in enumerate(alphabet) if not each.isspace()}
         self._hide_ends = {ord(end): self._hide_all[ord(end)] for name in names for end in (name[0], name[-1])}
-        self._restore = {stand_in: original for original, stand_in in self._hide_all.items()}
+        self._restore = {placeholder: original for original, placeholder in self._hide_all.items()}
         # The template must still find the tags that it looks for, such as the </think> at which it cuts a reply.
         tags = set(re.findall(r"</?[\w:|]+>|\[/?\w+\]", self._template.source))
         tags = {tag for tag in tags if tag.lower() not in self._names and len(self._controls.split(tag)) == 1}
@@ -40,10 +40,10 @@ class ChatEncoder:
 
     def encode(self, chat: Chat) -> list[int]:
         messages = list(map(self._template.adapt, chat.messages))
-        disguised = list(map(self._disguise_message, messages))
+        masked = list(map(self._mask_message, messages))
         text = self._template.render(messages, chat.continue_last)
-        disguised_text = text if disguised == messages else self._template.render(disguised, chat.continue_last)
-        pieces = self._controls.split(self._unescape(disguised_text, text))
+        masked_text = text if masked == messages else self._template.render(masked, chat.continue_last)
+        pieces = self._controls.split(self._unescape(masked_text, text))
         if pieces[1::2] == self._controls.split(text)[1::2]:
             token_ids = list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
             # A normaliser or the vocabulary can make a control token of text that does not spell one. They can also
@@ -54,22 +54,22 @@ class ChatEncoder:
         return self._controls.encode([piece.translate(self._restore) for piece in pieces])
 
     def _unescape(self, text: str, plain_text: str) -> str:
-        """A template that writes JSON in ASCII, or a repr, turns the stand-ins into escapes."""
-        for stand_in in self._restore if "\\ud" in text else ():
-            if (escape := f"\\u{stand_in:x}") not in plain_text:
-                text = text.replace(escape, chr(stand_in))
+        """A template that writes JSON in ASCII, or a repr, turns the placeholders into escapes."""
+        for placeholder in self._restore if "\\ud" in text else ():
+            if (escape := f"\\u{placeholder:x}") not in plain_text:
+                text = text.replace(escape, chr(placeholder))
         return text
 
-    def _disguise_message(self, message: Message) -> Message:
-        disguised = dict(message)
+    def _mask_message(self, message: Message) -> Message:
+        masked = dict(message)
         for key, value in message.items():
             if isinstance(value, list):
-                disguised[key] = [part | {"text": self._disguise(part["text"])} for part in value]
+                masked[key] = [part | {"text": self._mask(part["text"])} for part in value]
             elif key != "role" or not self._template.knows(value):  # Some templates build <|user|> from the role.
-                disguised[key] = self._disguise(value)
-        return disguised
+                masked[key] = self._mask(value)
+        return masked
 
-    def _disguise(self, text: str) -> str:
+    def _mask(self, text: str) -> str:
         if text.strip().lower() in self._names:  # The template could supply both ends of a token.
             return text.translate(self._hide_all)
         pieces = self._tags.split(text)

@@ -27,11 +27,11 @@ class ControlTokens:
             if token.content.strip() and (token.special or token_id in special_ids or _marks_turns(token, template))
         }
         self.ids = frozenset(self.id_of.values()) - {tokenizer.unk_token_id}
-        """Without the unknown token, which any text may give."""
+        """The control tokens' ids, except the unknown token's, which any text may give."""
         self._pattern = re.compile(f"({_any_of(self.id_of)})")
 
     def split(self, text: str) -> list[str]:
-        """Text at the even places, and the control tokens' names between them."""
+        """Returns text at the even indices, and the names of control tokens at the odd ones."""
         return self._pattern.split(text)
 
     def encode(self, pieces: list[str]) -> list[int]:
@@ -39,7 +39,7 @@ class ControlTokens:
         return self._encode_in_python(pieces) if self._backend is None else self._encode_in_rust(pieces)
 
     def _encode_in_rust(self, pieces: list[str]) -> list[int]:
-        """In one pass, so that spaces at the start and around control tokens are treated as in any other text."""
+        """Encodes in one pass, so that spaces at the start and around control tokens are treated as in any text."""
         backend, aliases, added_ids = self._aliased
         encoding = backend.encode("".join(aliases[piece] if i % 2 else piece for i, piece in enumerate(pieces)))
         control_ids = {aliases[name]: self.id_of[name] for name in pieces[1::2]}
@@ -75,7 +75,7 @@ class ControlTokens:
     def _aliased(self) -> tuple[Any, dict[str, str], dict[int, int]]:
         """A second tokeniser on the same vocabulary, which knows each control token only by an unguessable alias.
 
-        With it come the aliases by name, and the model's id for each of its ids of an ordinary added token.
+        It is returned with each name's alias, and the model's id for each of its ids of an ordinary added token.
         """
         import tokenizers
 
@@ -110,7 +110,7 @@ def _marks_turns(token: Any, template: ChatTemplate) -> bool:
 def _any_of(names: Iterable[str]) -> str:
     """A regex for the longest of these names. It is a trie, so its speed does not depend on how many there are."""
     ordered = sorted(names)
-    groups = groupby(filter(None, ordered), key=lambda name: name[0])
-    branches = [re.escape(first) + _any_of(name[1:] for name in group) for first, group in groups]
+    by_first = groupby(filter(None, ordered), key=lambda name: name[0])
+    branches = [re.escape(first) + _any_of(name[1:] for name in alike) for first, alike in by_first]
     branches += [""] if "" in ordered else []
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"

@@ -1,4 +1,4 @@
-"""A model's chat template, and the shape in which it takes messages."""
+"""A model's chat template, and the form in which it takes messages."""
 
 import re
 from functools import cached_property, lru_cache
@@ -60,6 +60,6 @@ class ChatTemplate:
             chat.insert(len(before), {"role": role, **fields})
             try:
                 return self.render(chat)
-            except Exception:  # Templates raise what they like.
+            except Exception:  # A template may raise any exception.
                 continue
         return ""

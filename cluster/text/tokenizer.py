@@ -16,14 +16,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Wraps one of transformers, or None for a model without one. Safe to call from several threads."""
+    """Wraps a tokeniser of transformers, or None for a model without one. Safe to call from several threads."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._size = 0 if tokenizer is None else len(tokenizer)
         if self._backend is not None:
-            # A tokeniser file can ask for both. Nothing may be cut or added silently.
+            # A tokenizer.json can ask for truncation and padding, which would silently change a prompt.
             self._backend.no_truncation()
             self._backend.no_padding()
 
@@ -36,7 +36,7 @@ class Tokenizer:
             raise InvalidRequest("This model has no chat template, so a prompt must be text or token ids.", "prompt")
         try:
             return self._chats.encode(prompt) if isinstance(prompt, Chat) else self._encode_text(prompt)
-        except Exception as error:  # Templates raise what they like, at a role that they do not know for one.
+        except Exception as error:  # A template may raise any exception, for example at an unknown role.
             raise InvalidRequest(
                 f"The model's tokeniser or chat template refused the prompt: {describe(error)}", "prompt"
             ) from error

@@ -1,4 +1,4 @@
-"""Proxy variables are for other hosts. A proxy that is asked for loopback would reach its own, and see the API key."""
+"""Keeps loopback traffic away from proxies. A proxy would connect to its own loopback, and would see the API key."""
 
 import ipaddress
 import re
@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 
 def is_loopback(address: str) -> bool:
-    """Of a URL, or a gRPC target such as `host:port`, `dns:///host:port` or `ipv4:host:port`. No name is looked up."""
+    """Takes a URL or a gRPC target, such as `host:port`, `dns:///host:port` or `ipv4:host:port`. It uses no DNS."""
     authority = re.sub(r"^(dns:(//[^/]*/)?|ipv[46]:/*|\w+://)", "", address.strip())
     try:
         host = (urlsplit(f"//{authority}").hostname or "").rstrip(".")

@@ -15,11 +15,11 @@ class Tls:
     cert: str | None = None
     key: str | None = None
     ca: str | None = None
-    """What the other end's certificate must come from."""
+    """The authority that must have signed the other end's certificate."""
 
     @classmethod
     def checked(cls, cert: File | None, key: File | None, ca: File | None) -> "Tls":
-        """gRPC would say no more of a bad file than that it cannot listen or connect."""
+        """Loads the files to name a bad one. gRPC would say only that it cannot listen or connect."""
         files = cls(*(None if path is None else os.fspath(path) for path in (cert, key, ca)))
         if (cert is None) != (key is None):
             raise InvalidOption("A TLS certificate and its key must be given together.")

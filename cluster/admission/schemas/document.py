@@ -1,8 +1,8 @@
-"""Reading a JSON schema: its references and combinations are resolved into plain alternatives, called shapes."""
+"""Resolves a JSON schema's references and combinations into clauses. A value fits the schema if it fits any clause."""
 
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
@@ -13,7 +13,7 @@ from shardstep.cluster.api.errors import brief
 Schema = dict[str, Any] | bool
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-_MAX_ENTRIES = 5_000_000  # Bounds the memory of all shapes, in pointers. A shape itself counts as 100.
+_MAX_ENTRIES = 5_000_000  # Bounds the memory of all clauses, in pointers. A clause itself counts as 100.
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 _UNENFORCEABLE = (
     *("if", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
@@ -29,18 +29,18 @@ _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("$ref", "pattern", "format"), (str,)),
     "type": (str, list),
     "items": (dict, bool, list),
-    "required": (list, bool),  # Draft 3 has a flag, which is passed over.
+    "required": (list, bool),  # Draft 3 has a flag, which is ignored.
 }
 
 
-class Shape:
-    """The values that fit every one of `parts` by its own keywords, and none of `rivals`."""
+class Clause:
+    """The values that fit every one of `parts` by its own keywords, and none of `exclusions`."""
 
-    def __init__(self, document: "Document", parts: list[dict[str, Any]], rivals: list[Schema]) -> None:
-        self._document, self.parts, self.rivals = document, parts, rivals
+    def __init__(self, document: "Document", parts: list[dict[str, Any]], exclusions: list[Schema]) -> None:
+        self._document, self.parts, self.exclusions = document, parts, exclusions
 
-    def with_part(self, part: dict[str, Any]) -> "Shape":
-        return Shape(self._document, [*self.parts, part], self.rivals) if part else self
+    def with_part(self, part: dict[str, Any]) -> "Clause":
+        return Clause(self._document, [*self.parts, part], self.exclusions) if part else self
 
     def stated(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
@@ -74,14 +74,14 @@ class Shape:
     @cached_property
     def numeric_keys(self) -> dict[str, None]:
         """pydantic gives the keys of a dict as numbers if they are an IntEnum, and reads them back from text."""
-        names = self._document.shapes(self.stated("propertyNames"))
-        numeric = [each for each in names if each.types <= {"integer", "number"} and not each.rivals]
+        names = self._document.clauses(self.stated("propertyNames"))
+        numeric = [each for each in names if each.types <= {"integer", "number"} and not each.exclusions]
         return dict.fromkeys(json.dumps(value) for each in numeric for value in (each.values or {}).values())
 
     @cached_property
     def tags(self) -> dict[str, frozenset[str]]:
-        """The properties whose values are listed, each with their canonical texts."""
-        listed = {key: [shape.values for shape in self._document.shapes(self.member(key))] for key in self.declared}
+        """The properties that can tell a union's branches apart: those with listed values, as canonical texts."""
+        listed = {key: [clause.values for clause in self._document.clauses(self.member(key))] for key in self.declared}
         return {
             key: frozenset(text for values in lists for text in values or ())
             for key, lists in listed.items()
@@ -107,7 +107,7 @@ class Shape:
         return schemas
 
     def fits(self, value: Any) -> bool:
-        """Whether the parts allow this value. The rivals are not asked."""
+        """Whether the parts allow this value, whatever the exclusions say."""
         return self._allows(value) if self.values is None else canonical(value) in self.values
 
     def _allows(self, value: Any) -> bool:
@@ -134,24 +134,26 @@ class Document:
 
     def __init__(self, root: dict[str, Any], max_cpu_seconds: float) -> None:
         self._max_cpu_seconds, self._began = max_cpu_seconds, time.thread_time()
-        self._places: dict[int, tuple[str, str]] = {}
+        self._locations: dict[int, tuple[str, str]] = {}
         """The JSON pointer and the base URI of each object."""
         self._named: dict[str, Any] = {"": root}
-        self._shapes: dict[int, list[Shape] | None] = {}
+        self._clauses: dict[int, list[Clause] | None] = {}
         self._answers: dict[str, bool] = {}
         self._num_entries = 0
         self._index(root, "#", "")
 
-    def shapes(self, schemas: Iterable[Schema]) -> list[Shape]:
+    def clauses(self, schemas: Iterable[Schema]) -> list[Clause]:
         """The alternatives for a value that fits all of these schemas."""
-        shapes = None
+        clauses = None
         for schema in schemas:
             if schema is not True:
-                shapes = self._shapes_of(schema) if shapes is None else self._both(shapes, self._shapes_of(schema))
-        return [Shape(self, [], [])] if shapes is None else shapes
+                clauses = self._clauses_of(schema) if clauses is None else self._both(clauses, self._clauses_of(schema))
+        return [Clause(self, [], [])] if clauses is None else clauses
 
     def fits(self, value: Any, schemas: Iterable[Schema]) -> bool:
-        return any(shape.fits(value) and not self.fits_any(value, shape.rivals) for shape in self.shapes(schemas))
+        return any(
+            clause.fits(value) and not self.fits_any(value, clause.exclusions) for clause in self.clauses(schemas)
+        )
 
     def fits_any(self, value: Any, schemas: Iterable[Schema]) -> bool:
         self.check_time()
@@ -163,8 +165,8 @@ class Document:
             self._answers[text] = probes.is_satisfiable(schema)
         return self._answers[text]
 
-    def place_of(self, schema: Schema) -> str:
-        return self._places.get(id(schema), ("#", ""))[0]
+    def pointer_to(self, schema: Schema) -> str:
+        return self._locations.get(id(schema), ("#", ""))[0]
 
     def check_time(self) -> None:
         if time.thread_time() - self._began > self._max_cpu_seconds:
@@ -177,12 +179,13 @@ class Document:
                 base = urldefrag(urljoin(base, uri)).url
             if isinstance(node.get("$anchor"), str):
                 self._named[f"{base}#{node['$anchor']}"] = node
-            self._places[id(node)] = pointer, base
-        for key, child in _children(node):
+            self._locations[id(node)] = pointer, base
+        children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+        for key, child in children:
             self._index(child, f"{pointer}/{key!s:.60}", base)
 
     def _target(self, schema: dict[str, Any]) -> Any:
-        reference, base = schema["$ref"], self._places[id(schema)][1]
+        reference, base = schema["$ref"], self._locations[id(schema)][1]
         uri, fragment = (base, reference[1:]) if reference.startswith("#") else urldefrag(urljoin(base, reference))
         anchor, *steps = unquote(fragment).split("/")
         try:
@@ -193,67 +196,69 @@ class Document:
             raise ValueError(f"the $ref {brief(reference)} names nothing within this schema.") from None
         return node
 
-    def _shapes_of(self, schema: Any) -> list[Shape]:
+    def _clauses_of(self, schema: Any) -> list[Clause]:
         if isinstance(schema, bool):
-            return [Shape(self, [], [])] if schema else []
+            return [Clause(self, [], [])] if schema else []
         if not isinstance(schema, dict):
             raise ValueError(f"{brief(schema)} stands where a schema belongs.")
-        if id(schema) not in self._shapes:
-            self._shapes[id(schema)] = None
-            self._shapes[id(schema)] = self._resolve(schema)
-        if (shapes := self._shapes[id(schema)]) is None:
-            raise ValueError(f"{self.place_of(schema)} refers to itself with no object or array in between.")
-        return shapes
+        if id(schema) not in self._clauses:
+            self._clauses[id(schema)] = None
+            self._clauses[id(schema)] = self._resolve(schema)
+        if (clauses := self._clauses[id(schema)]) is None:
+            raise ValueError(f"{self.pointer_to(schema)} refers to itself with no object or array in between.")
+        return clauses
 
-    def _resolve(self, schema: dict[str, Any]) -> list[Shape]:
+    def _resolve(self, schema: dict[str, Any]) -> list[Clause]:
         self._check_keywords(schema)
         if schema.get("not") in (True, {}):
             return []
-        own = [Shape(self, [schema], [schema["not"]] if "not" in schema else [])]
-        shapes = self.shapes([])
+        own = [Clause(self, [schema], [schema["not"]] if "not" in schema else [])]
+        clauses = self.clauses([])
         # Properties are written in the order in which the schema names them.
         for keyword in dict.fromkeys([*schema, "properties"]):
             if keyword == "properties":
-                shapes = self._both(shapes, own)
+                clauses = self._both(clauses, own)
             elif keyword in _COMBINERS:
-                shapes = self._both(shapes, self._combine(schema, keyword))
-        return shapes
+                clauses = self._both(clauses, self._combine(schema, keyword))
+        return clauses
 
-    def _combine(self, schema: dict[str, Any], keyword: str) -> list[Shape]:
+    def _combine(self, schema: dict[str, Any], keyword: str) -> list[Clause]:
         if keyword in ("$ref", "allOf"):
-            return self.shapes([self._target(schema)] if keyword == "$ref" else schema[keyword])
-        shapes, branches = [], schema[keyword]
+            return self.clauses([self._target(schema)] if keyword == "$ref" else schema[keyword])
+        clauses, branches = [], schema[keyword]
         for index, branch in enumerate(branches):
-            rivals = branches[:index] + branches[index + 1 :] if keyword == "oneOf" else []
-            shapes += [self._new_shape(shape.parts, shape.rivals + rivals) for shape in self._shapes_of(branch)]
-        return shapes
+            exclusions = branches[:index] + branches[index + 1 :] if keyword == "oneOf" else []
+            clauses += [
+                self._new_clause(clause.parts, clause.exclusions + exclusions) for clause in self._clauses_of(branch)
+            ]
+        return clauses
 
-    def _both(self, first: list[Shape], second: list[Shape]) -> list[Shape]:
-        shapes = []
+    def _both(self, first: list[Clause], second: list[Clause]) -> list[Clause]:
+        clauses = []
         for one in first:
             self.check_time()
             for other in second:
                 parts = {id(part): part for part in one.parts + other.parts}
-                shapes.append(self._new_shape(list(parts.values()), one.rivals + other.rivals))
-        return shapes
+                clauses.append(self._new_clause(list(parts.values()), one.exclusions + other.exclusions))
+        return clauses
 
-    def _new_shape(self, parts: list[dict[str, Any]], rivals: list[Schema]) -> Shape:
-        self._num_entries += 100 + len(parts) + len(rivals)
+    def _new_clause(self, parts: list[dict[str, Any]], exclusions: list[Schema]) -> Clause:
+        self._num_entries += 100 + len(parts) + len(exclusions)
         if self._num_entries > _MAX_ENTRIES:
             raise ValueError("it is too costly: its anyOf, oneOf and allOf combine into too many alternatives.")
-        return Shape(self, parts, rivals)
+        return Clause(self, parts, exclusions)
 
     def _check_keywords(self, schema: dict[str, Any]) -> None:
         for keyword, value in schema.items():
             if keyword in _UNENFORCEABLE:
-                raise ValueError(f"{keyword}, at {self.place_of(schema)}, cannot be enforced. Leave it out.")
+                raise ValueError(f"{keyword}, at {self.pointer_to(schema)}, cannot be enforced. Leave it out.")
             is_valid = keyword not in _KINDS or type(value) in _KINDS[keyword]
             if is_valid and keyword == "type":
                 is_valid = all(name in TYPES for name in ([value] if isinstance(value, str) else value))
             if keyword == "required" and isinstance(value, list):
                 is_valid = all(isinstance(key, str) for key in value)
             if not is_valid:
-                raise ValueError(f"{brief(value)} is not a valid {keyword}, at {self.place_of(schema)}.")
+                raise ValueError(f"{brief(value)} is not a valid {keyword}, at {self.pointer_to(schema)}.")
 
 
 def type_of(value: Any) -> str:
@@ -269,10 +274,6 @@ def canonical(value: Any) -> str:
     if isinstance(value, dict):
         return f"{{{','.join(f'{key!r}:{canonical(value[key])}' for key in sorted(value))}}}"
     return repr(int(value) if type_of(value) == "integer" else value)
-
-
-def _children(node: Any) -> Iterator[tuple[Any, Any]]:
-    yield from node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
 
 
 def _split_items(part: dict[str, Any]) -> tuple[list[Schema], Schema]:

@@ -1,6 +1,6 @@
-"""Writing a user's schema anew, such that all that fits the new one fits theirs, and every start can be finished.
+"""Rewrites a user's schema so that every value of the new one fits theirs, and every prefix of a value can be finished.
 
-Allowing less is always right, and is how most of this works: objects are closed, a union's tag is always written, and
+Most of the rewriting allows fewer values than the original: objects are closed, a union's tag is always written, and
 a dict with listed keys becomes optional properties. Each combination of schemas that applies to some value becomes one
 definition, which is how recursive schemas come to an end.
 """
@@ -13,8 +13,8 @@ from itertools import combinations, islice, pairwise, permutations
 from typing import Any
 
 from shardstep.cluster.admission.schemas import probes, scalars
-from shardstep.cluster.admission.schemas.document import TYPES, Document, Schema, Shape, canonical
-from shardstep.cluster.admission.schemas.rivals import keep_apart
+from shardstep.cluster.admission.schemas.document import TYPES, Clause, Document, Schema, canonical
+from shardstep.cluster.admission.schemas.exclusions import keep_apart
 
 _MAX_SETS = 400  # Each array without repeats is an alternative that the parser tracks.
 _TYPE_OF_KEYWORD = {
@@ -27,12 +27,12 @@ _NOTHING: dict[str, Any] = {"enum": []}
 def narrow(schema: dict[str, Any], max_cpu_seconds: float) -> dict[str, Any]:
     """Raises `ValueError`, with the cause and the place, if the schema cannot be enforced."""
     try:
-        return _Writer(Document(schema, max_cpu_seconds)).write(schema)
+        return _Narrower(Document(schema, max_cpu_seconds)).write(schema)
     except RecursionError:
         raise ValueError("it has too long a chain of references.") from None
 
 
-class _Writer:
+class _Narrower:
     def __init__(self, document: Document) -> None:
         self._document = document
         self._references: dict[tuple[int, ...], dict[str, Any]] = {}
@@ -41,11 +41,11 @@ class _Writer:
 
     def write(self, root: dict[str, Any]) -> dict[str, Any]:
         start, definitions = self._refer([root]), {}
-        for schemas, reference in self._pending:  # It grows meanwhile.
+        for schemas, reference in self._pending:  # Writing one definition may add others to the list.
             try:
                 definitions[reference["$ref"]] = list(self._alternatives(schemas))
             except ValueError as error:
-                place = self._document.place_of(schemas[0])
+                place = self._document.pointer_to(schemas[0])
                 raise ValueError(str(error) if place == "#" or "#/" in str(error) else f"at {place}, {error}") from None
         finite = self._finishable(definitions)
         written = {
@@ -87,56 +87,58 @@ class _Writer:
         return self._references[key]
 
     def _alternatives(self, schemas: list[Schema]) -> Iterator[dict[str, Any]]:
-        shapes = self._document.shapes(schemas)
-        has_number = any("number" in shape.types for shape in shapes)
-        for shape in shapes:
+        clauses = self._document.clauses(schemas)
+        has_number = any("number" in clause.types for clause in clauses)
+        for clause in clauses:
             self._document.check_time()
-            if shape.values is not None:
-                yield _listing(self._values(shape))
+            if clause.values is not None:
+                yield _listing(self._values(clause))
                 continue
-            if has_number and _is_decimal_text(shape):  # A Decimal is written as a number.
+            if has_number and _is_decimal_text(clause):  # A Decimal is written as a number.
                 continue
-            for kind in _types_to_write(shape):
-                apart = keep_apart(self._document, shape, kind)
+            for kind in _types_to_write(clause):
+                apart = keep_apart(self._document, clause, kind)
                 if kind in ("array", "object"):
                     yield self._array(apart) if kind == "array" else self._object(apart)
                 else:
                     yield self._scalar(apart, kind)
 
-    def _scalar(self, shape: Shape, kind: str) -> dict[str, Any]:
-        constraints = scalars.constraints_on(kind, shape.parts)
-        scalar, (least, most) = scalars.enforceable(kind, constraints), shape.bounds("Length")
+    def _scalar(self, clause: Clause, kind: str) -> dict[str, Any]:
+        constraints = scalars.constraints_on(kind, clause.parts)
+        scalar, (least, most) = scalars.enforceable(kind, constraints), clause.bounds("Length")
         if scalars.are_only_lengths(constraints):
             return scalar if kind != "string" or least <= most else _NOTHING
         return scalar if self._document.is_satisfiable(scalar) else _NOTHING
 
-    def _values(self, shape: Shape) -> list[Any]:
-        return [value for value in (shape.values or {}).values() if not self._document.fits_any(value, shape.rivals)]
+    def _values(self, clause: Clause) -> list[Any]:
+        return [
+            value for value in (clause.values or {}).values() if not self._document.fits_any(value, clause.exclusions)
+        ]
 
     def _listed(self, schemas: list[Schema]) -> list[Any] | None:
         """All the values that fit, if the schemas list them."""
-        shapes = self._document.shapes(schemas)
-        shapes = [
-            shape.with_part({"enum": [True, False, None]}) if shape.types <= {"boolean", "null"} else shape
-            for shape in shapes
+        clauses = self._document.clauses(schemas)
+        clauses = [
+            clause.with_part({"enum": [True, False, None]}) if clause.types <= {"boolean", "null"} else clause
+            for clause in clauses
         ]
-        if any(shape.values is None for shape in shapes):
+        if any(clause.values is None for clause in clauses):
             return None
-        return list({canonical(value): value for shape in shapes for value in self._values(shape)}.values())
+        return list({canonical(value): value for clause in clauses for value in self._values(clause)}.values())
 
-    def _array(self, shape: Shape) -> dict[str, Any]:
-        least, most = shape.bounds("Items")
+    def _array(self, clause: Clause) -> dict[str, Any]:
+        least, most = clause.bounds("Items")
         if least > most:
             return _NOTHING
-        if any(shape.stated("uniqueItems")) and most > 1:
-            return self._set(shape, least, most)
-        *prefix, rest = (self._refer(shape.item(index)) for index in range(shape.num_prefix_items + 1))
+        if any(clause.stated("uniqueItems")) and most > 1:
+            return self._set(clause, least, most)
+        *prefix, rest = (self._refer(clause.item(index)) for index in range(clause.num_prefix_items + 1))
         array = {"type": "array", "prefixItems": prefix, "items": rest, "minItems": least}
-        return array | ({"maxItems": most} if shape.stated("maxItems") else {})
+        return array | ({"maxItems": most} if clause.stated("maxItems") else {})
 
-    def _set(self, shape: Shape, least: int, most: float) -> dict[str, Any]:
+    def _set(self, clause: Clause, least: int, most: float) -> dict[str, Any]:
         """A grammar cannot remember items, so every array is listed: in any order if they are few, else in one."""
-        if not shape.num_prefix_items and (items := self._listed(shape.item(0))) is not None:
+        if not clause.num_prefix_items and (items := self._listed(clause.item(0))) is not None:
             for choose in (permutations, combinations):
                 arrays = (
                     list(each) for size in range(least, int(min(most, len(items))) + 1) for each in choose(items, size)
@@ -148,17 +150,17 @@ class _Writer:
             "set, and drop repeats afterwards."
         )
 
-    def _object(self, shape: Shape) -> dict[str, Any]:
-        keys, patterns, others = self._keys(shape)
-        properties = {key: self._refer(shape.member(key)) for key in keys}
-        # A union's reader needs the tag, also where the schema does not.
-        tags = [each.get("propertyName") for each in shape.stated("discriminator") if isinstance(each, dict)]
-        required = [key for key in keys if key in shape.required or (key in tags and properties[key] is not _NOTHING)]
+    def _object(self, clause: Clause) -> dict[str, Any]:
+        keys, patterns, others = self._keys(clause)
+        properties = {key: self._refer(clause.member(key)) for key in keys}
+        # Whoever parses a union needs its tag, even if the schema makes the tag optional.
+        tags = [each.get("propertyName") for each in clause.stated("discriminator") if isinstance(each, dict)]
+        required = [key for key in keys if key in clause.required or (key in tags and properties[key] is not _NOTHING)]
         written: dict[str, Any] = {"type": "object", "properties": properties, "required": required}
         written |= {"patternProperties": patterns, "additionalProperties": others}
         has_free_keys = others is not _NOTHING or any(each is not _NOTHING for each in patterns.values())
         self._has_other_keys |= others is not _NOTHING and bool(keys or patterns)
-        least, most = shape.bounds("Properties")
+        least, most = clause.bounds("Properties")
         if most < max(least, len(required)) or (least > len(keys) and not has_free_keys):
             return _NOTHING
         if has_free_keys and least > len(required) + 1:
@@ -168,21 +170,21 @@ class _Writer:
         written |= {"minProperties": least} if least > len(required) else {}
         return written | ({"maxProperties": most} if most < (math.inf if has_free_keys else len(keys)) else {})
 
-    def _keys(self, shape: Shape) -> tuple[list[str], dict[str, Any], dict[str, Any]]:
+    def _keys(self, clause: Clause) -> tuple[list[str], dict[str, Any], dict[str, Any]]:
         """An object's named keys, the schema for each pattern of further keys, and the schema for any other key."""
-        keys, names = shape.declared, shape.stated("propertyNames")
-        stated = list(dict.fromkeys(pattern for patterns in shape.stated("patternProperties") for pattern in patterns))
-        is_open = bool(shape.stated("additionalProperties")) or not (stated or shape.stated("properties"))
+        keys, names = clause.declared, clause.stated("propertyNames")
+        stated = list(dict.fromkeys(pattern for patterns in clause.stated("patternProperties") for pattern in patterns))
+        is_open = bool(clause.stated("additionalProperties")) or not (stated or clause.stated("properties"))
         if (listed := self._listed(names)) is not None:
-            more = [*(key for key in listed if isinstance(key, str)), *shape.numeric_keys]
+            more = [*(key for key in listed if isinstance(key, str)), *clause.numeric_keys]
             if listed and not more:
                 raise ValueError("propertyNames lists no text, but the keys of a JSON object are text.")
             return list(dict.fromkeys(keys + more if is_open or stated else keys)), {}, _NOTHING
         # A pattern that matches only named keys would let a key begin that cannot be finished.
         patterns = {
-            pattern: self._refer(_under_pattern(shape, pattern)) for pattern in stated if self._has_key(pattern, keys)
+            pattern: self._refer(_under_pattern(clause, pattern)) for pattern in stated if self._has_key(pattern, keys)
         }
-        others = self._refer(shape.stated("additionalProperties")) if is_open else _NOTHING
+        others = self._refer(clause.stated("additionalProperties")) if is_open else _NOTHING
         if (patterns or others is not _NOTHING) and (pattern := self._pattern_of_keys(names, bool(patterns))):
             return keys, {pattern: others} if self._has_key(pattern, keys) else {}, _NOTHING
         if patterns and others is not _NOTHING and not probes.has_another_key(None, keys, patterns):
@@ -195,23 +197,17 @@ class _Writer:
 
     def _pattern_of_keys(self, names: list[Schema], has_patterns: bool) -> str | None:
         """What `propertyNames` asks for, as one regex. None if it allows any key."""
-        (shape, *more), patterns = self._document.shapes(names), []
-        for constraints in scalars.constraints_on("string", shape.parts):
+        (clause, *more), patterns = self._document.clauses(names), []
+        for constraints in scalars.constraints_on("string", clause.parts):
             if "pattern" in constraints or "format" in constraints:
-                is_whole = constraints.get("format") in ("date", "uuid")
-                patterns += [
-                    constraints.get("pattern", scalars.FORMAT_PATTERNS[constraints["format"]] if is_whole else None)
-                ]
-        least, most = shape.bounds("Length")
+                name = constraints.get("format")  # The patterns of the other formats cover only part of a value.
+                of_format = scalars.FORMAT_PATTERNS[name] if name in ("date", "uuid") else None
+                patterns.append(constraints.get("pattern", of_format))
+        least, most = clause.bounds("Length")
         if least or most < math.inf:
             patterns.append(rf"^[\s\S]{{{least},{most if most < math.inf else ''}}}$")
-        if (
-            more
-            or shape.rivals
-            or "string" not in shape.types
-            or None in patterns
-            or len(patterns) > (not has_patterns)
-        ):
+        is_plain_string = not more and not clause.exclusions and "string" in clause.types
+        if not is_plain_string or None in patterns or len(patterns) > (0 if has_patterns else 1):
             raise ValueError(
                 "propertyNames can be enforced only if it is one of: an enum, a pattern, bounds on the length, or the "
                 "format date or uuid. Only an enum can go with patternProperties."
@@ -219,29 +215,29 @@ class _Writer:
         return patterns[0] if patterns else None
 
 
-def _under_pattern(shape: Shape, pattern: str) -> list[Schema]:
+def _under_pattern(clause: Clause, pattern: str) -> list[Schema]:
     """The schemas for a key that matches only this pattern. llguidance refuses patterns that overlap."""
     return [
-        part.get("patternProperties", {}).get(pattern, part.get("additionalProperties", True)) for part in shape.parts
+        part.get("patternProperties", {}).get(pattern, part.get("additionalProperties", True)) for part in clause.parts
     ]
 
 
-def _types_to_write(shape: Shape) -> list[str]:
+def _types_to_write(clause: Clause) -> list[str]:
     """A schema that has properties or items but no type means an object or an array."""
-    implied = {_TYPE_OF_KEYWORD[keyword] for part in shape.parts for keyword in part if keyword in _TYPE_OF_KEYWORD}
-    types = implied if implied and not shape.stated("type") else shape.types
+    implied = {_TYPE_OF_KEYWORD[keyword] for part in clause.parts for keyword in part if keyword in _TYPE_OF_KEYWORD}
+    types = implied if implied and not clause.stated("type") else clause.types
     return [kind for kind in TYPES if kind in types and not (kind == "integer" and "number" in types)]
 
 
-def _is_decimal_text(shape: Shape) -> bool:
+def _is_decimal_text(clause: Clause) -> bool:
     """Whether this is the string in pydantic's `anyOf` for a Decimal, which rejects any text but a number's.
 
     Some versions of pydantic give that string a pattern. The others give a bare string, straight after the number.
     """
-    if scalars.constraints_on("string", shape.parts):
-        return any(pattern.startswith(scalars.DECIMAL_PATTERN_START) for pattern in shape.stated("pattern"))
-    bare = {id(part) for part in shape.parts if part == {"type": "string"}}
-    pairs = (pair for branches in shape.stated("anyOf") if bare for pair in pairwise(branches))
+    if scalars.constraints_on("string", clause.parts):
+        return any(pattern.startswith(scalars.DECIMAL_PATTERN_START) for pattern in clause.stated("pattern"))
+    bare = {id(part) for part in clause.parts if part == {"type": "string"}}
+    pairs = (pair for branches in clause.stated("anyOf") if bare for pair in pairwise(branches))
     return any(id(text) in bare and isinstance(first, dict) and first.get("type") == "number" for first, text in pairs)
 
 

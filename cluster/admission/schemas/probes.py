@@ -1,4 +1,4 @@
-"""Questions about small schemas, which llguidance answers. Its regexes take linear time, as Python's do not."""
+"""Asks llguidance about small schemas, and explains its errors. Its regexes take linear time, unlike Python's."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def explain(fault: str) -> str:
 
 
 def is_satisfiable(schema: dict[str, Any]) -> bool:
-    """For a schema of strings or numbers. It raises `ValueError` if the schema cannot be enforced."""
+    """Whether any string or number fits the schema. Raises `ValueError` if the schema cannot be enforced."""
     from llguidance import LLMatcher
 
     fault = LLMatcher.validate_grammar(grammar_for(schema))

@@ -9,7 +9,7 @@ FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4",
 STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 NUMBER_KEYWORDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf")
 DECIMAL_PATTERN_START = r"^(?!^[-+.]*$)"
-"""How pydantic's patterns for a Decimal begin."""
+"""How the pattern for a Decimal begins, in the versions of pydantic that write one."""
 
 _LARGEST_BOUND = 9e18  # llguidance counts in 64 bits.
 # Patterns with look-around that pydantic and zod write, and plain ones that allow nothing more.

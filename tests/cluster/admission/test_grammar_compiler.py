@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from shardstep import InvalidRequest, Sampling
-from shardstep.cluster.admission import grammar_compiler as structure
+from shardstep.cluster.admission import grammar_compiler
 from shardstep.cluster.admission.schemas.scalars import FORMATS
 from support.pools import SCHEMA, greedy
 
@@ -74,7 +74,7 @@ def test_a_bad_grammar_is_refused_before_any_rank_sees_it(pool, fields, cause):
 
 
 def test_a_costly_grammar_is_refused(pool, monkeypatch):
-    monkeypatch.setattr(structure, "_MAX_CPU_SECONDS", 0)
+    monkeypatch.setattr(grammar_compiler, "_MAX_CPU_SECONDS", 0)
     with pytest.raises(InvalidRequest, match="too costly"):
         pool.submit("a", Sampling(regex="never seen before"))
 

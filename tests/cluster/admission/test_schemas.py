@@ -23,7 +23,7 @@ from support.models import byte_tokenizer
 TOKENIZER = byte_tokenizer()
 EOS = TOKENIZER.eos_token_id
 VOCABULARY = Vocabulary(TOKENIZER.backend_tokenizer.to_str(), len(TOKENIZER), (EOS,))
-STRUCTURE, GRAMMARS = GrammarCompiler(VOCABULARY), Grammars(VOCABULARY)
+COMPILER, GRAMMARS = GrammarCompiler(VOCABULARY), Grammars(VOCABULARY)
 WEIGHTS = numpy.ones(len(TOKENIZER))
 WEIGHTS[TOKENIZER.encode('",]}')] = 30, 5, 5, 5
 WEIGHTS[TOKENIZER.encode("eE")] = 0.01  # Python reads a huge exponent as infinity.
@@ -32,7 +32,7 @@ INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 
 
 def start(schema):
-    grammar, _ = STRUCTURE.grammar_of(check_sampling(Sampling(json_schema=schema)))
+    grammar, _ = COMPILER.grammar_of(check_sampling(Sampling(json_schema=schema)))
     return GRAMMARS.compile(grammar)
 
 
