@@ -1,27 +1,25 @@
-"""What `Pool` and `Client` both offer on top of `submit`."""
+"""The methods that `Pool` and `Client` share. A subclass only has to start a checked request."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from numbers import Number
-from queue import SimpleQueue
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from tqdm import tqdm
 
 from shardstep.cluster.api.checks import Prompt, Request, check_request
-from shardstep.cluster.api.errors import InvalidRequest, Overloaded, Unavailable
+from shardstep.cluster.api.errors import InvalidRequest
 from shardstep.cluster.api.handle import Handle
-from shardstep.cluster.api.results import Error, Result, Status
+from shardstep.cluster.api.results import Result, Status
 from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.api.stream import Stream
+from shardstep.cluster.api.submitting import submit_all
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
-
-_RETRY_SECONDS = 0.01
 
 
 class Frontend(ABC):
@@ -63,28 +61,16 @@ class Frontend(ABC):
                 f"There are {len(prompts)} prompts and {len(samplings)} samplings: give one, or one each."
             )
         # Sorted, prompts with a common prefix run side by side, while its pages are still in the cache.
-        todo = sorted(range(len(prompts)), key=lambda index: _sort_key(prompts[index]), reverse=True)
+        order = sorted(range(len(prompts)), key=lambda index: _sort_key(prompts[index]))
+        requests = ((index, partial(self.submit, prompts[index], samplings[index])) for index in order)
         results: dict[int, Result] = {}
-        running: dict[Handle, int] = {}
-        finished: SimpleQueue[Handle] = SimpleQueue()
-        try:
-            with tqdm(total=len(prompts), unit="request", disable=not progress) as bar:
-                while todo or running:
-                    if todo and len(running) < self._max_in_flight and finished.empty():
-                        index = todo.pop()
-                        started = self._start_patiently(prompts[index], samplings[index], bool(results or running))
-                        if isinstance(started, Handle):
-                            running[started] = index
-                            started.buffer.when_done(partial(finished.put, started))
-                            continue
-                        results[index] = started
-                    else:
-                        handle = finished.get()
-                        results[running.pop(handle)] = handle.result()
-                    bar.update()
-        finally:
-            for handle in running:
-                handle.cancel()
+        with (
+            tqdm(total=len(prompts), unit="request", disable=not progress) as bar,
+            closing(submit_all(requests, self._max_in_flight)) as ended,
+        ):
+            for index, result in filter(None, ended):
+                results[index] = result
+                bar.update()
         return [results[index] for index in range(len(prompts))]
 
     @abstractmethod
@@ -109,17 +95,6 @@ class Frontend(ABC):
     @abstractmethod
     def _start(self, request: Request) -> Handle: ...
 
-    def _start_patiently(self, prompt: Prompt, sampling: Any, has_work_to_lose: bool) -> Handle | Result:
-        while True:
-            try:
-                return self.submit(prompt, sampling)
-            except Overloaded:
-                time.sleep(_RETRY_SECONDS)
-            except (InvalidRequest, Unavailable) as error:
-                if isinstance(error, Unavailable) and not has_work_to_lose:
-                    raise
-                return Result(request_id="", choices=[], error=Error.of(error))
-
 
 def _list_prompts(prompts: Any) -> list[Prompt]:
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
@@ -134,4 +109,4 @@ def _sort_key(prompt: object) -> str:
     try:
         return prompt if isinstance(prompt, str) else repr(prompt)
     except (ValueError, RecursionError):
-        return ""  # It will be refused.
+        return ""  # `submit` refuses this prompt.

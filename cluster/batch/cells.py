@@ -28,7 +28,7 @@ def read_value(name: str, value: Any) -> Any:
         return text.lower() == "true" if text else None
     if re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", text) and not name.endswith("ids"):  # 1,024 could be either.
         text = text.replace(",", ".")
-    if re.fullmatch(r"[1-9]\d{0,2}\.000", text) and name.endswith("tokens"):  # A thousand, in much of the world.
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", text) and name.endswith("tokens"):  # 1.000 is a thousand in many countries.
         return cell
     if (parsed := parse_literal(text)) is not None and (name != "stop" or isinstance(parsed, list)):
         return parsed

@@ -15,21 +15,21 @@ from shardstep.cluster.batch.formats.detect import read_records
 from shardstep.cluster.batch.formats.records import Source, Unreadable, normalise
 from shardstep.cluster.batch.locations import Location, explaining
 from shardstep.cluster.batch.rows import Row, RowReader
-from shardstep.cluster.batch.shards import Shard
+from shardstep.cluster.batch.shards import InputShard
 from shardstep.cluster.batch.spool import Spool
 
 
 @dataclass(frozen=True)
-class Survey:
+class InputSummary:
     bytes_digest: str
-    """Of the shards' bytes, in order. Their names may change."""
+    """A digest of the shards' bytes, in order. It leaves out their names, which may change."""
     rows_digest: str
-    """Of the rows as they were read, which a file's ending or its folder's name can change."""
+    """A digest of the rows as they were read, which a file's ending or its folder's name can change."""
     has_openai: bool
     has_own: bool
 
 
-def read_input(shards: Sequence[Shard], reader: RowReader, spool: Spool) -> Survey:
+def read_input(shards: Sequence[InputShard], reader: RowReader, spool: Spool) -> InputSummary:
     bytes_digest, rows_digest, kinds = hashlib.sha256(), hashlib.sha256(), set()
     for shard in shards:
         with explaining("read", shard.location), _open(shard.location) as file:
@@ -44,10 +44,10 @@ def read_input(shards: Sequence[Shard], reader: RowReader, spool: Spool) -> Surv
     if not spool.num_rows:
         others = f" Nor have the other {len(shards) - 1:,} files." if len(shards) > 1 else ""
         raise ShardstepError(f"{shards[0].location.name} has no rows.{others}")
-    return Survey(bytes_digest.hexdigest(), rows_digest.hexdigest(), True in kinds, False in kinds)
+    return InputSummary(bytes_digest.hexdigest(), rows_digest.hexdigest(), True in kinds, False in kinds)
 
 
-def _read_rows(file: IO[bytes], shard: Shard, reader: RowReader) -> Iterator[Row]:
+def _read_rows(file: IO[bytes], shard: InputShard, reader: RowReader) -> Iterator[Row]:
     source = Source(file, shard.location.name, reader.named_columns, reader.flags.encoding)
     seen: set[str] = set()
     first, has_prompts = None, False
@@ -70,7 +70,7 @@ def _read_rows(file: IO[bytes], shard: Shard, reader: RowReader) -> Iterator[Row
 
 
 def _without_defaults(value: Any) -> dict[str, Any]:
-    """So that a field which is added to a dataclass changes no stored digest."""
+    """A dataclass as JSON. Defaults are left out, so that adding a field changes no stored digest."""
     return {each.name: item for each in fields(value) if (item := getattr(value, each.name)) != each.default}
 
 

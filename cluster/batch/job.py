@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, Unavailable
 from shardstep.cluster.api.options import OPTIONS
+from shardstep.cluster.api.results import Result
 from shardstep.cluster.batch.inputs import read_input
 from shardstep.cluster.batch.lines import LineWriter, finish_reasons, is_line_of
 from shardstep.cluster.batch.locations import Location, check_target, explaining
 from shardstep.cluster.batch.lock import locked
 from shardstep.cluster.batch.migration import Format1Reader, confirming_flags, with_implied_flags
-from shardstep.cluster.batch.order import group_for_hits
-from shardstep.cluster.batch.outputs import AppendedOutput, AtomicOutput, Output, is_parquet
+from shardstep.cluster.batch.order import order_for_prefix_hits
+from shardstep.cluster.batch.outputs import AppendedOutput, AtomicOutput, JobOutput, is_parquet
 from shardstep.cluster.batch.progress import Progress, Totals
 from shardstep.cluster.batch.rows import Row, RowReader
 from shardstep.cluster.batch.running import run_rows
-from shardstep.cluster.batch.shards import Shard, find_shards
+from shardstep.cluster.batch.shards import InputShard, find_shards
 from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.batch.spool import Spool
 from shardstep.cluster.batch.state import Journal, Manifest
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# The others change no result under `exact`, so a job can resume at another tp or with more replicas.
+# These options may not change when a job resumes. The others, such as tp, change no result under `exact`.
 _DECISIVE_OPTIONS = ("dtype", "device", "attention", "exact", "compile", "max_context", "logits_processors")
 
 
@@ -44,27 +45,29 @@ def run_job(spec: JobSpec, open_pool: Callable[[], AbstractContextManager["Drive
         with explaining("write", target):
             check_lock = stack.enter_context(locked(folder, target))
         with explaining("resume", target):
-            job = _Job(spec, shards, target, folder, spool, Journal(folder, check_lock))
-        pool = stack.enter_context(open_pool()) if job.totals.done < spool.num_rows else None
-        if pool:
-            job.record_model(pool)
+            job = _Job(spec, shards, target, spool, Journal(folder, check_lock))
+        driver = stack.enter_context(open_pool()) if job.totals.done < spool.num_rows else None
+        if driver:
+            job.record_model(driver)
         with job.writing():
             check_lock()
             job.begin()
-            if pool:
-                job.run(pool)
+            if driver:
+                job.run(driver)
             check_lock()
             job.finish()
         return job.totals
 
 
 class _Job:
+    _has_warned = False
+
     def __init__(
-        self, spec: JobSpec, shards: list[Shard], target: Location, folder: Location, spool: Spool, journal: Journal
+        self, spec: JobSpec, shards: list[InputShard], target: Location, spool: Spool, journal: Journal
     ) -> None:
-        self._target, self._folder, self._spool, self._journal = target, folder, spool, journal
+        self._target, self._folder, self._spool, self._journal = target, journal.folder, spool, journal
         kind = AppendedOutput if target.is_local and not is_parquet(target) else AtomicOutput
-        self._output: Output = kind(target, folder, spool, journal)
+        self._output: JobOutput = kind(target, spool, journal)
         stored = None if spec.overwrite else self._read_stored()
         if stored and stored.began_in_format == 1:
             spec = replace(spec, flags=with_implied_flags(spec.flags))
@@ -73,19 +76,19 @@ class _Job:
         self._old_reader = Format1Reader(defaults, spec.flags, shards) if stored and stored.rows is None else None
         if stored and self._old_reader:
             stored.settings = confirming_flags(spec.flags, shards) | stored.settings
-        self._survey = read_input(shards, self._old_reader or RowReader(defaults, spec.flags), spool)
-        if self._survey.has_openai and is_parquet(target):
+        self._input = read_input(shards, self._old_reader or RowReader(defaults, spec.flags), spool)
+        if self._input.has_openai and is_parquet(target):
             raise InvalidOption(f"OpenAI's batch lines are answered in JSON Lines, so {target.name} cannot be Parquet.")
         self.totals, self._model = Totals(spool.num_rows), JobModel(spec.options)
-        self._manifest = Manifest(self._survey.bytes_digest, self._survey.rows_digest, _settings(spec))
+        self._manifest = Manifest(self._input.bytes_digest, self._input.rows_digest, _settings(spec))
         if spec.sampling.seed is not None:
             self._manifest.seed = spec.sampling.seed
         if stored:
             self._resume(stored)
 
-    def record_model(self, pool: "Driver") -> None:
+    def record_model(self, driver: "Driver") -> None:
         """The files may have changed since the job looked at them, so what counts is what the pool loaded."""
-        self._manifest.model = self._model.record(pool.layout.model.identity)
+        self._manifest.model = self._model.record(driver.layout.model.identity)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -102,7 +105,7 @@ class _Job:
         if self._is_new:
             if not self._spec.overwrite and self._target.size():
                 raise ShardstepError(f"{self._target.name} was written by something else while the model was loading.")
-            # In this order, so that after a kill no old row can pass for one of the new job.
+            # The old manifest goes first, so that after a kill no old row can pass for one of the new job.
             with suppress(FileNotFoundError):
                 self._folder.fs.rm_file(f"{self._folder.path}/job.json")
             self._journal.remove()
@@ -112,35 +115,34 @@ class _Job:
         if self.totals.done < self.totals.rows:
             self._manifest.write(self._folder)
 
-    def run(self, pool: "Driver") -> None:
+    def run(self, driver: "Driver") -> None:
         totals, options = self.totals, self._spec.options
-        writer = LineWriter(pool, self._manifest.created, self._survey.has_openai and not self._survey.has_own)
-        rows = group_for_hits(map(self._seeded, self._spool.rows(self._output.num_written)))
-        has_warned = False
-        with (
-            closing(Progress(totals)) as progress,
-            closing(run_rows(pool, rows, 2 * options.replicas * options.max_batch_requests)) as tasks,
-        ):
-            for task in tasks:
-                if task:
-                    results = [result for _, result in sorted(task.results.items())]
-                    text = writer.write(task.row, results, self._manifest.seed_of(task.place))
-                    self._output.add(task.place, text)
-                    self._count(fields := json.loads(text))
-                    totals.computed += 1
-                    totals.tokens += sum(result.usage.completion_tokens for result in results)
-                    if fields["error"] and not has_warned:
-                        cause = fields["error"]["message"].removeprefix(f"{task.row.where}: ")
-                        logger.warning("%s is the first to fail: %s", task.row.where, cause)
-                        has_warned = True
+        writer = LineWriter(driver, self._manifest.created, self._input.has_openai and not self._input.has_own)
+        rows = order_for_prefix_hits(map(self._seeded, self._spool.rows(self._output.num_written)))
+        max_open = 2 * options.replicas * options.max_batch_requests
+        with closing(Progress(totals)) as progress, closing(run_rows(driver, rows, max_open)) as finished_rows:
+            for finished in finished_rows:
+                if finished:
+                    self._store(writer, *finished)
                 self._journal.tick()
                 progress.show()
 
     def finish(self) -> None:
         self._output.finish(self._manifest, self.totals.failed)
 
+    def _store(self, writer: LineWriter, place: int, row: Row, results: list[Result]) -> None:
+        text = writer.write(row, results, self._manifest.seed_of(place))
+        self._output.add(place, text)
+        self._count(fields := json.loads(text))
+        self.totals.computed += 1
+        self.totals.tokens += sum(result.usage.completion_tokens for result in results)
+        if fields["error"] and not self._has_warned:
+            cause = fields["error"]["message"].removeprefix(f"{row.where}: ")
+            logger.warning("%s is the first to fail: %s", row.where, cause)
+            self._has_warned = True
+
     def _read_stored(self) -> Manifest | None:
-        """None if there is nothing to resume, and so nothing to lose."""
+        """The manifest of the job to resume, or None if no earlier run has stored a row."""
         has_output = bool(self._target.size())
         stored = Manifest.read(self._folder) if has_output or not self._journal.is_empty else None
         if stored is None and has_output:
@@ -173,7 +175,7 @@ class _Job:
                     "An earlier release began this job. The remaining rows get this release's answers, which can "
                     'differ: see "Answers that change" in the changelog.'
                 )
-        self._manifest = replace(stored, rows=self._survey.rows_digest)
+        self._manifest = replace(stored, rows=self._input.rows_digest)
 
     def _reuse(self, place: int, fields: dict[str, Any]) -> None:
         row = self._spool.row(place)
@@ -207,5 +209,5 @@ def _settings(spec: JobSpec) -> dict[str, Any]:
     options = spec.options
     settings = {name: value for name in _DECISIVE_OPTIONS if (value := getattr(options, name)) != OPTIONS[name].default}
     settings |= vars(spec.sampling) | vars(spec.flags)
-    # Through JSON, so that they compare equal to the stored ones.
+    # The settings go through JSON, so that they compare equal to the stored ones.
     return dict(json.loads(json.dumps({name: value for name, value in settings.items() if value is not None})))

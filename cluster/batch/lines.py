@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LineWriter:
-    pool: "Driver"
+    driver: "Driver"
     created: int
     prefers_openai: bool
-    """For a row that could not be read."""
+    """Whether a row that could not be read gets a line in OpenAI's format."""
 
     def write(self, row: Row, results: list[Result], seed: int) -> bytes:
         """Ids and times come from the job, so that a resumed one writes what an undisturbed one would."""
@@ -38,20 +38,20 @@ class LineWriter:
                 fault["finish_reasons"] = reasons
             return line | {"error": fault}
         assert row.call
-        prompt_ids = [self.pool.tokenize(prompt) if row.call.needs_prompt_ids else [] for prompt in row.prompts]
-        reply = Reply(row.call, self.pool.model_name, self.pool.tokenizer, key, self.created)
+        prompt_ids = [self.driver.tokenize(prompt) if row.call.needs_prompt_ids else [] for prompt in row.prompts]
+        reply = Reply(row.call, self.driver.model_name, self.driver.tokenizer, key, self.created)
         body = reply.whole(results, list(zip(row.prompts, prompt_ids, strict=True)))
         return line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}}
 
 
 def is_line_of(row: Row, fields: dict[str, Any]) -> bool:
-    """A row that could not be read has no id."""
+    """Whether a stored output line belongs to this row. A row that could not be read has no id to compare."""
     ids = json.loads(to_json(row.id)), fields.get("custom_id", fields.get("id"))
     return (ids[0] == ids[1] or None in ids) and ("custom_id" in fields or fields.get("line") == row.line)
 
 
 def finish_reasons(fields: dict[str, Any]) -> list[str]:
-    """Of the choices of an output line, in either format."""
+    """The finish reasons of an output line's choices, in either format."""
     if "custom_id" in fields and fields["error"]:
         return list(fields["error"].get("finish_reasons", ()))
     choices = fields["response"]["body"]["choices"] if "custom_id" in fields else fields["choices"]
@@ -59,7 +59,7 @@ def finish_reasons(fields: dict[str, Any]) -> list[str]:
 
 
 def _failing_if_cut(result: Result, sampling: Sampling) -> Result:
-    """Whoever asks for a schema or a regex counts on output that fits it, and nobody reads each row of a job."""
+    """Output that was cut before it fitted its schema or regex is an error, since nobody reads each row of a job."""
     cut = next((choice for choice in result.choices if _is_cut(choice, sampling)), None)
     if result.error or cut is None:
         return result

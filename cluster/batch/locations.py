@@ -22,7 +22,7 @@ class Location:
     fs: Any
     path: str
     name: str
-    """As the user would write it."""
+    """The path or URL as the user would write it, for messages."""
 
     @classmethod
     def of(cls, name: str) -> "Location":
@@ -67,7 +67,7 @@ class Location:
 
 @contextmanager
 def explaining(verb: str, location: Location, advice: str = "") -> Iterator[None]:
-    """Each remote file system has errors of its own kinds."""
+    """Turn any error into one that names the location. Each remote file system raises its own exception types."""
     try:
         yield
     except ShardstepError:

@@ -93,10 +93,10 @@ def _lease(folder: Location, refusal: ShardstepError) -> Iterator[Callable[[], N
 
 
 def _is_kept(lease: Location) -> bool:
-    """By watching it, since the clocks of two hosts cannot be compared."""
+    """Whether the lease's holder lives. The lease is watched for changes, since two hosts' clocks may differ."""
     with suppress(FileNotFoundError):
         first = lease.fs.cat_file(lease.path)
-        with suppress(ValueError):  # It is being written.
+        with suppress(ValueError):  # The holder is in the middle of writing the lease.
             if (holder := Process(*json.loads(first)[0])).is_within_reach:
                 return holder.exists
         logger.info("Waiting up to %g s to see whether the job that last wrote here still runs.", _STALE_SECONDS)

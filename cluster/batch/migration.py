@@ -16,7 +16,7 @@ from shardstep.cluster.batch.formats.detect import suffix_of
 from shardstep.cluster.batch.formats.records import PROMPT_COLUMNS, Cell, Record, normalise
 from shardstep.cluster.batch.rows import NO_TOOLS, Row, RowReader
 from shardstep.cluster.batch.settings import SAMPLING_FIELDS
-from shardstep.cluster.batch.shards import Shard
+from shardstep.cluster.batch.shards import InputShard
 from shardstep.cluster.batch.spec import InputFlags
 from shardstep.cluster.openai.encoding import to_json
 
@@ -32,11 +32,11 @@ def upgrade_manifest(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_implied_flags(flags: InputFlags) -> InputFlags:
-    """So that the command which began the job also resumes it."""
+    """Add what format 1 did unasked, so that the command which began the job also resumes it."""
     return replace(flags, **{name: value for name, value in _IMPLIED_FLAGS.items() if getattr(flags, name) is None})
 
 
-def confirming_flags(flags: InputFlags, shards: Sequence[Shard]) -> dict[str, str]:
+def confirming_flags(flags: InputFlags, shards: Sequence[InputShard]) -> dict[str, str]:
     """Those of the flags that an ambiguous file needs now, and that only confirm how format 1 read it."""
     is_text = flags.format == "txt" and all(suffix_of(shard.location.name) == ".txt" for shard in shards)
     column = {"prompt_field": flags.prompt_field} if flags.prompt_field in PROMPT_COLUMNS else {}
@@ -46,7 +46,7 @@ def confirming_flags(flags: InputFlags, shards: Sequence[Shard]) -> dict[str, st
 class Format1Reader(RowReader):
     """Reads rows as `RowReader` does, and keeps the first sign that format 1 read one of them differently."""
 
-    def __init__(self, defaults: Sampling, flags: InputFlags, shards: Sequence[Shard]) -> None:
+    def __init__(self, defaults: Sampling, flags: InputFlags, shards: Sequence[InputShard]) -> None:
         super().__init__(defaults, flags)
         names = (name for shard in shards for name in shard.columns if normalise(name) in SAMPLING_FIELDS)
         self.difference = next((f"the folders' names now set {name}" for name in names), None)

@@ -10,7 +10,7 @@ _BLOCK_CHARACTERS = 64  # About a page of tokens. A shorter common prefix gives 
 _Item = tuple[str, int, Row]
 
 
-def group_for_hits(rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Row]]:
+def order_for_prefix_hits(rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Row]]:
     window: list[_Item] = []
     size = 0
     for place, row in rows:
@@ -24,7 +24,7 @@ def group_for_hits(rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Row]]
 
 
 def _walk(window: list[_Item]) -> Iterator[tuple[int, Row]]:
-    """Depth first through the tree of prefixes. Sorting would also scatter unrelated rows, and hold up the output."""
+    """Walk the tree of prefixes depth first. Sorting would also move unrelated rows, which delays the output."""
     stack = [(0, window)]
     while stack:
         depth, items = stack.pop()

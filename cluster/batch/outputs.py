@@ -14,10 +14,10 @@ from shardstep.cluster.batch.spool import Spool
 from shardstep.cluster.batch.state import Journal, Manifest
 
 
-class Output(ABC):
-    def __init__(self, target: Location, folder: Location, spool: Spool, journal: Journal) -> None:
+class JobOutput(ABC):
+    def __init__(self, target: Location, spool: Spool, journal: Journal) -> None:
         self.num_written = 0
-        self._target, self._folder, self._spool, self._journal = target, folder, spool, journal
+        self._target, self._folder, self._spool, self._journal = target, journal.folder, spool, journal
 
     @abstractmethod
     def recover(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
@@ -26,8 +26,10 @@ class Output(ABC):
     @abstractmethod
     def open(self) -> None: ...
 
-    @abstractmethod
-    def add(self, place: int, text: bytes) -> None: ...
+    def add(self, place: int, text: bytes) -> None:
+        """Keep a finished row until it can go into the file."""
+        self._journal.add(place, text)
+        self._spool.add_result(place, text)
 
     @abstractmethod
     def finish(self, manifest: Manifest, num_failed: int) -> None: ...
@@ -35,18 +37,14 @@ class Output(ABC):
     def close(self) -> None:
         self._journal.flush()
 
-    def _keep(self, place: int, text: bytes) -> None:
-        self._journal.add(place, text)
-        self._spool.add_result(place, text)
-
     def changed(self, how: str) -> ShardstepError:
         return ShardstepError(
             f"{self._target.name} was changed after the job wrote it: {how}. Add --overwrite to start again."
         )
 
 
-class AppendedOutput(Output):
-    """The file is itself the record of its rows."""
+class AppendedOutput(JobOutput):
+    """A local JSON Lines file, which grows in input order. Only rows that finish early go to the journal."""
 
     _file: IO[bytes] | None = None
     _whole_bytes = 0
@@ -54,7 +52,7 @@ class AppendedOutput(Output):
     def recover(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
         for text, fields, is_last in self._read_lines():
             if fields is None and is_last and text.lstrip()[:1] in b"{\0":
-                break  # Torn.
+                break  # A kill tore the last line.
             self.num_written += 1
             self._whole_bytes += len(text)
             yield fields or {}
@@ -69,7 +67,7 @@ class AppendedOutput(Output):
         if place == self.num_written:
             self._write(text)
         else:
-            self._keep(place, text)
+            super().add(place, text)
 
     def finish(self, manifest: Manifest, num_failed: int) -> None:
         self._journal.flush()
@@ -83,7 +81,7 @@ class AppendedOutput(Output):
                 self._file.close()
 
     def _write(self, text: bytes | None) -> None:
-        """That row, and those that waited behind it."""
+        """Append the next row, and the finished rows that waited behind it."""
         assert self._file
         while text is not None:
             self._file.write(text)
@@ -111,8 +109,8 @@ class AppendedOutput(Output):
                 yield text, fields if isinstance(fields, dict) else None, not file.peek(1)
 
 
-class AtomicOutput(Output):
-    """Until then the journal has every row, and there is no output that could be taken for a finished one."""
+class AtomicOutput(JobOutput):
+    """A Parquet or remote file, which appears whole at the end. Until then the journal has every row."""
 
     def recover(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
         if manifest.finished is None:
@@ -126,9 +124,6 @@ class AtomicOutput(Output):
 
     def open(self) -> None:
         """There is nothing to open."""
-
-    def add(self, place: int, text: bytes) -> None:
-        self._keep(place, text)
 
     def finish(self, manifest: Manifest, num_failed: int) -> None:
         self._journal.flush()

@@ -5,15 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-_GROUP_BYTES = 4 << 20
+_ROW_GROUP_BYTES = 4 << 20
 _SCALARS = {
     frozenset({bool}): pa.bool_(),
     frozenset({int}): pa.int64(),
     frozenset({float}): pa.float64(),
     frozenset({int, float}): pa.float64(),
+    frozenset({np.int64}): pa.int64(),
+    frozenset({int, np.int64}): pa.int64(),
 }
 _FLOATS, _ALTERNATIVES = pa.list_(pa.float64()), pa.list_(pa.map_(pa.int32(), pa.float64()))
 _CHOICE = {
@@ -51,8 +54,8 @@ def write_parquet(lines: Callable[[], Iterator[bytes]], file: IO[bytes]) -> None
     # Parquet has no struct without fields.
     schema = pa.schema({"id": id_type, **_FIXED, "extra": pa.struct(extra_types) if extra_types else pa.null()})
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
-        for group in _groups(lines()):
-            for row in group:
+        for rows in _row_groups(lines()):
+            for row in rows:
                 row["id"], row["source"] = _fit(row["id"], id_type), _text(row["source"])
                 row["extra"] = {_text(k): _fit(v, extra_types[_text(k)]) for k, v in row["extra"].items()} or None
                 row["error"] = row["error"] and {name: _text(text) for name, text in row["error"].items()}
@@ -60,39 +63,32 @@ def write_parquet(lines: Callable[[], Iterator[bytes]], file: IO[bytes]) -> None
                 row["prompt_top_logprobs"] = _as_maps(row["prompt_top_logprobs"])
                 for choice in row["choices"]:
                     choice["top_logprobs"] = _as_maps(choice["top_logprobs"])
-            writer.write_table(pa.Table.from_pylist(group, schema))
+            writer.write_table(pa.Table.from_pylist(rows, schema))
 
 
 def read_outcomes(file: IO[bytes]) -> Iterator[dict[str, Any]]:
-    """Of each row, only its line, its error and its choices' finish reasons."""
+    """Read back each row's line, error and finish reasons, which is all that resuming needs."""
     columns = ["line", "error", "choices.list.element.finish_reason"]
     for batch in pyarrow.parquet.ParquetFile(file).iter_batches(4096, columns=columns):
         yield from batch.to_pylist()
 
 
-def _groups(lines: Iterator[bytes]) -> Iterator[list[dict[str, Any]]]:
-    group, size = [], 0
+def _row_groups(lines: Iterator[bytes]) -> Iterator[list[dict[str, Any]]]:
+    rows, size = [], 0
     for line in lines:
-        group.append(json.loads(line))
-        if (size := size + len(line)) > _GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+        rows.append(json.loads(line))
+        if (size := size + len(line)) > _ROW_GROUP_BYTES:
+            yield rows
+            rows, size = [], 0
+    if rows:
+        yield rows
 
 
 def _kind(value: Any) -> set[type]:
-    """An integer that a float cannot hold must not share a column with floats, and a larger one is text."""
+    """An integer that a float cannot hold counts as int64, so that it shares no column with floats, or as text."""
     if type(value) is int and abs(value) > 1 << 53:
-        return {_LargeInt if abs(value) < 1 << 63 else str}
+        return {np.int64 if abs(value) < 1 << 63 else str}
     return set() if value is None else {type(value)}
-
-
-class _LargeInt:
-    pass
-
-
-_SCALARS |= {frozenset({_LargeInt}): pa.int64(), frozenset({_LargeInt, int}): pa.int64()}
 
 
 def _fit(value: Any, column: Any) -> Any:

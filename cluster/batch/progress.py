@@ -19,9 +19,8 @@ class Totals:
     reused: int = 0
     computed: int = 0
     failed: int = 0
-    """Among the reused rows too."""
+    """This count and the finish reasons include the reused rows."""
     finish_reasons: Counter[str] = field(default_factory=Counter)
-    """Of every choice, among the reused rows too."""
     tokens: int = 0
     seconds: float = 0.0
 

@@ -35,6 +35,11 @@ class Row:
     error: str | None = None
 
     @property
+    def num_requests(self) -> int:
+        """A row with an error counts as one request, which is refused."""
+        return 1 if self.error else len(self.prompts)
+
+    @property
     def where(self) -> str:
         return f"Line {self.line} of {self.source}"
 

@@ -24,18 +24,18 @@ _KINDS = {".txt": "text", ".xlsx": "Excel", ".arrow": "Arrow", ".feather": "Arro
 
 
 @dataclass(frozen=True)
-class Shard:
+class InputShard:
     location: Location
     columns: dict[str, Cell | None] = field(default_factory=dict)
-    """From folders named `column=value`, which is where a partitioned data set keeps those columns."""
+    """The columns that a partitioned data set keeps in folders named `column=value`."""
 
 
-def find_shards(source: Location, target: Location) -> list[Shard]:
-    """In the order of their names, with numbers counted as numbers."""
+def find_shards(source: Location, target: Location) -> list[InputShard]:
+    """The input's files in the order of their names, with part-2 before part-10."""
     with explaining("read", source):
         is_folder = source.fs.isdir(source.path)
         if not is_folder and source.fs.exists(source.path):
-            return [Shard(source)]
+            return [InputShard(source)]
         root = source.path
         while not is_folder and has_magic(root):
             root = posixpath.dirname(root)
@@ -56,7 +56,7 @@ def find_shards(source: Location, target: Location) -> list[Shard]:
             logger.info("Left out as hidden: %s.", _some(hidden))
     if not shown:
         raise InvalidOption(_explain_absence(source, is_folder))
-    return [Shard(file, _partition_columns(name)) for name, file in shown.items()]
+    return [InputShard(file, _partition_columns(name)) for name, file in shown.items()]
 
 
 def _is_hidden(name: str, pattern: list[str]) -> bool:

@@ -43,7 +43,7 @@ class Spool:
         self.num_rows += 1
 
     def rows(self, first: int = 0) -> Iterator[tuple[int, Row]]:
-        """Those that have no result here."""
+        """The rows from place `first` on that have no result yet."""
         query = "SELECT place, row FROM rows WHERE place >= ? AND place NOT IN (SELECT place FROM results) ORDER BY 1"
         for place, row in self._run(query, (first,)):
             yield place, pickle.loads(row)

@@ -25,7 +25,7 @@ class Manifest:
     rows: str | None
     """A digest of the rows as they were read. None until a job of format 1 has been checked."""
     settings: dict[str, Any]
-    """All that decides the results, but for the model and for what is at its default."""
+    """The flags and options that decide the results, except the model. Those at their defaults are left out."""
     model: Any = None
     """What `JobModel` records, which only it can compare."""
     seed: int = field(default_factory=lambda: secrets.randbits(53))
@@ -78,15 +78,15 @@ class Manifest:
         return changes
 
     def seed_of(self, place: int) -> int:
-        """53 bits, which JSON readers keep exactly."""
+        """The seed of the row at that place. It has 53 bits, which JSON readers keep exactly."""
         return int.from_bytes(blake2b(f"{self.seed} {place}".encode(), digest_size=8).digest()) >> 11
 
 
 class Journal:
-    """Finished rows that are not yet in the output. An object cannot be appended to, so there each upload is one."""
+    """Finished rows that are not yet in the output. On an object store, each upload is a new segment."""
 
     def __init__(self, folder: Location, check_lock: Callable[[], None]) -> None:
-        self._folder, self._check_lock = folder, check_lock
+        self.folder, self._check_lock = folder, check_lock
         self._last_places = {segment.path: -1 for segment in folder.children("rows-")}
         self._file: IO[bytes] | None = None
         self._unsent = bytearray()
@@ -99,7 +99,7 @@ class Journal:
     def replay(self) -> Iterator[tuple[int, bytes, dict[str, Any]]]:
         """Each row's place, line and fields. A torn line is passed over."""
         for path in self._last_places:
-            for line in self._folder.fs.cat_file(path).split(b"\n")[:-1]:
+            for line in self.folder.fs.cat_file(path).split(b"\n")[:-1]:
                 number, _, text = line.partition(b" ")
                 with suppress(ValueError):
                     place, fields = int(number), json.loads(text)
@@ -108,7 +108,7 @@ class Journal:
 
     def add(self, place: int, text: bytes) -> None:
         line = b"%d %b" % (place, text)
-        if not self._folder.is_local:
+        if not self.folder.is_local:
             self._unsent += line
             return
         if self._file is None or self._file.tell() > _SEGMENT_BYTES:
@@ -119,7 +119,7 @@ class Journal:
         self._file.flush()
 
     def tick(self) -> None:
-        """A kill loses a hundredth of the time so far, within bounds, and a long job makes few objects."""
+        """Upload the waiting rows if it is time. The interval grows with the job's age, to make few objects."""
         now = time.monotonic()
         interval = min(max((now - self._began) / 100, _MIN_UPLOAD_SECONDS), _MAX_UPLOAD_SECONDS)
         if self._unsent and (now - self._last_upload > interval or len(self._unsent) > _SEGMENT_BYTES):
@@ -132,7 +132,7 @@ class Journal:
         if self._unsent:
             self._check_lock()
             path = self._new_path()
-            self._folder.fs.pipe_file(path, bytes(self._unsent))
+            self.folder.fs.pipe_file(path, bytes(self._unsent))
             self._last_places[path], self._last_upload = 0, time.monotonic()
             self._unsent.clear()
 
@@ -142,10 +142,10 @@ class Journal:
         return [path for path, last in self._last_places.items() if last < num_written and path != current]
 
     def remove(self, paths: list[str] | None = None) -> None:
-        """By default, all of it."""
+        """Delete those segments, or by default all of them."""
         for path in list(self._last_places) if paths is None else paths:
             del self._last_places[path]
-            self._folder.fs.rm_file(path)
+            self.folder.fs.rm_file(path)
 
     def _new_path(self) -> str:
-        return f"{self._folder.path}/rows-{secrets.token_hex(8)}"
+        return f"{self.folder.path}/rows-{secrets.token_hex(8)}"

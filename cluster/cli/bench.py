@@ -16,16 +16,16 @@ logger = logging.getLogger(__name__)
 
 PERCENTILES = (50, 90, 99)
 _SHARES_OF_CAPACITY = (0.25, 0.5, 0.75)
-_TOKEN_IDS = range(10, 100)  # Any vocabulary has these.
+_TOKEN_IDS = range(10, 100)  # Every vocabulary has these ids.
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
     num_requests: int
     prompt_tokens: int
     max_tokens: int
     seed: int
-    """Of the arrival times. Prompts are new each time, so that none is found in the prefix cache."""
+    """The seed of the arrival times. Prompts are not seeded, so that none is found in the prefix cache."""
 
 
 @dataclass(frozen=True)
@@ -51,45 +51,45 @@ class _Times:
     num_tokens: int = 0
 
 
-def run_bench(pool: Frontend, load: Load, rates: Sequence[float]) -> list[Figures]:
-    """Without rates, a burst finds the capacity, and shares of that follow."""
+def run_bench(frontend: Frontend, workload: Workload, rates: Sequence[float]) -> list[Figures]:
+    """Measure at each rate. Without rates, a burst finds the capacity, and fractions of that are measured."""
 
     def measure(rate: float) -> Figures:
-        pace = f"at {rate:.3g} a second" if math.isfinite(rate) else "at once"
-        logger.info("Sending %d requests %s.", load.num_requests, pace)
-        return asyncio.run(_measure(pool, load, rate))
+        arrival = f"at {rate:.3g} a second" if math.isfinite(rate) else "at once"
+        logger.info("Sending %d requests %s.", workload.num_requests, arrival)
+        return asyncio.run(_measure(frontend, workload, rate))
 
-    asyncio.run(_send(pool, load, time.monotonic(), _Times()))  # Warms up, and finds a bad size early.
+    asyncio.run(_send(frontend, workload, time.monotonic(), _Times()))  # Warms up, and finds a bad size early.
     if rates:
         return [measure(rate) for rate in sorted(rates)]
     burst = measure(math.inf)
     return [*(measure(share * burst.requests_per_second) for share in _SHARES_OF_CAPACITY if burst.completed), burst]
 
 
-async def _measure(pool: Frontend, load: Load, rate: float) -> Figures:
-    arrivals, times, began = random.Random(load.seed), _Times(), time.monotonic()
-    due, sendings = began, []
-    for _ in range(load.num_requests):
-        sendings.append(_send(pool, load, due, times))
+async def _measure(frontend: Frontend, workload: Workload, rate: float) -> Figures:
+    arrivals, times, began = random.Random(workload.seed), _Times(), time.monotonic()
+    due, requests = began, []
+    for _ in range(workload.num_requests):
+        requests.append(_send(frontend, workload, due, times))
         due += arrivals.expovariate(rate)
-    await asyncio.gather(*sendings)
+    await asyncio.gather(*requests)
     seconds, completed = time.monotonic() - began, len(times.latency)
     return Figures(
         rate if math.isfinite(rate) else None,
         completed,
-        load.num_requests - completed,
+        workload.num_requests - completed,
         completed / seconds,
         times.num_tokens / seconds,
         *map(_percentiles, (times.first_token, times.between_tokens, times.latency)),
     )
 
 
-async def _send(pool: Frontend, load: Load, due: float, times: _Times) -> None:
+async def _send(frontend: Frontend, workload: Workload, due: float, times: _Times) -> None:
     await asyncio.sleep(due - time.monotonic())
-    prompt = random.choices(_TOKEN_IDS, k=load.prompt_tokens)
-    sampling = Sampling(max_tokens=load.max_tokens, temperature=0, ignore_eos=True, n=1)
+    prompt = random.choices(_TOKEN_IDS, k=workload.prompt_tokens)
+    sampling = Sampling(max_tokens=workload.max_tokens, temperature=0, ignore_eos=True, n=1)
     try:
-        stream = await asyncio.to_thread(pool.stream, prompt, sampling)
+        stream = await asyncio.to_thread(frontend.stream, prompt, sampling)
     except Overloaded:
         return
     last = None
@@ -105,7 +105,7 @@ async def _send(pool: Frontend, load: Load, due: float, times: _Times) -> None:
 
 
 def _percentiles(values: list[float]) -> dict[str, float | None]:
-    """By nearest rank."""
+    """Percentiles by the nearest-rank method."""
     ordered = sorted(values)
     return {
         f"p{share}": ordered[math.ceil(len(ordered) * share / 100) - 1] if ordered else None for share in PERCENTILES

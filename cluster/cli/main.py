@@ -75,8 +75,8 @@ def generate(prompt: str, chat: bool, server: str | None, **flags: Any) -> None:
     if not prompt:
         raise InvalidOption("The prompt is empty.")
     is_plain = sampling.logprobs is None and sampling.prompt_logprobs is None and not sampling.timestamps
-    with _open(server, flags) as pool:
-        handle = pool.submit([{"role": "user", "content": prompt}] if chat else prompt, sampling)
+    with _open(server, flags) as frontend:
+        handle = frontend.submit([{"role": "user", "content": prompt}] if chat else prompt, sampling)
         for chunk in handle:
             if is_plain and chunk.index == 0:
                 print(chunk.text, end="", flush=True)
@@ -231,12 +231,12 @@ def bench(server: str | None, rates: list[float], as_json: bool, **flags: Any) -
     shardstep bench --tp 2
     shardstep bench --server 127.0.0.1:50051 --rate 2,4,8 --requests 200
     """
-    from shardstep.cluster.cli.bench import Load, run_bench
+    from shardstep.cluster.cli.bench import Workload, run_bench
     from shardstep.cluster.cli.tables import console, show_bench
 
-    load = Load(flags["requests"], flags["prompt_tokens"], flags["max_tokens"], flags["seed"])
-    with _open(server, flags) as pool:
-        runs = run_bench(pool, load, rates)
+    workload = Workload(flags["requests"], flags["prompt_tokens"], flags["max_tokens"], flags["seed"])
+    with _open(server, flags) as frontend:
+        runs = run_bench(frontend, workload, rates)
     print(json.dumps([asdict(run) for run in runs])) if as_json else console().print(show_bench(runs))
 
 

@@ -25,22 +25,22 @@ def serve_pool(options: Options, listen_config: ListenConfig, drain_timeout: flo
     if warning := listen_config.check():
         logger.warning("%s", warning)
     # The pool comes first: it forks, and forking beside a live gRPC server can abort.
-    with Driver(options) as pool:
-        warm_up(pool)
-        logger.info("Ready after %s.", pool.phases)
+    with Driver(options) as driver:
+        warm_up(driver)
+        logger.info("Ready after %s.", driver.phases)
         with suppress(ValueError, OSError):  # Each HTTP stream takes a descriptor, and the usual limit is 1,024.
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         gc.freeze()  # Else the collector walks all of transformers' objects now and then, and every stream waits.
-        signals = uvloop.run(_serve(pool, listen_config, drain_timeout))
-        if pool.status().state == "failed":
+        signals = uvloop.run(_serve(driver, listen_config, drain_timeout))
+        if driver.status().state == "failed":
             raise ShardstepError("The pool has failed, so the server has stopped.")
     if signal.SIGINT in signals:
         raise KeyboardInterrupt
 
 
-async def _serve(pool: Driver, listen_config: ListenConfig, drain_timeout: float) -> list[signal.Signals]:
+async def _serve(driver: Driver, listen_config: ListenConfig, drain_timeout: float) -> list[signal.Signals]:
     """Returns the signals that stopped the server."""
-    server, signals = Server(pool, listen_config), list[signal.Signals]()
+    server, signals = Server(driver, listen_config), list[signal.Signals]()
 
     def stop(received: signal.Signals) -> None:
         signals.append(received)
@@ -48,7 +48,7 @@ async def _serve(pool: Driver, listen_config: ListenConfig, drain_timeout: float
         logger.info(f"Letting open requests finish, for up to {grace:g} s." if grace else "Stopping.")
         server.deliver_within(grace)
         retry = Unavailable("The server is shutting down. Retry the request on another, or later.")
-        threading.Thread(target=pool.close, args=(True, grace, retry)).start()
+        threading.Thread(target=driver.close, args=(True, grace, retry)).start()
 
     for each in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(each, stop, each)

@@ -24,7 +24,7 @@ def print_status(status: Status, as_json: bool) -> None:
 
 
 def watch_status(server: Frontend, as_json: bool) -> None:
-    """A server that has answered once is waited for. Without a terminal, each status follows the last."""
+    """Show the status every second. A server that has answered once is waited for if it goes away."""
     server.status()
     screen = console()
     is_live = screen.is_terminal and not as_json

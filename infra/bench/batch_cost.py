@@ -13,11 +13,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from shardstep import Pool, Sampling
+from shardstep import Sampling
 from shardstep.cluster.api.options import DEFAULT_MODEL, resolve_options
 from shardstep.cluster.batch.job import run_job
 from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.cli.main import run
+from shardstep.cluster.driver import Driver
 from workloads import build_workloads
 
 _TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
@@ -65,16 +66,16 @@ def measure_speed(args: argparse.Namespace, folder: Path) -> None:
     write_rows(source, ({"token_ids": each["prompt"], "max_tokens": each["max_tokens"]} for each in requests))
     options = resolve_options({"model": args.model, "tp": args.tp, "prefix_cache": False})
     spec = JobSpec(str(source), str(folder / "out.jsonl"), options, Sampling(**greedy), overwrite=True)
-    with Pool(**vars(options)) as pool:
+    with Driver(options) as driver:
 
         def generate() -> int:
             samplings = [Sampling(max_tokens=each["max_tokens"], **greedy) for each in requests]
-            results = pool.generate([each["prompt"] for each in requests], samplings)
+            results = driver.generate([each["prompt"] for each in requests], samplings)
             return sum(result.usage.completion_tokens for result in results)
 
-        ways = {"generate": generate, "batch": lambda: run_job(spec, lambda: nullcontext(pool)).tokens}
+        ways = {"generate": generate, "batch": lambda: run_job(spec, lambda: nullcontext(driver)).tokens}
         rates: dict[str, list[float]] = {name: [] for name in ways}
-        pool.generate([each["prompt"] for each in requests[:8]], Sampling(max_tokens=8))
+        driver.generate([each["prompt"] for each in requests[:8]], Sampling(max_tokens=8))
         for _ in range(args.repeats):
             for name, way in ways.items():
                 began, num_tokens = time.perf_counter(), way()

@@ -34,7 +34,7 @@ def read_parquet(source: Source) -> Iterator[Record]:
 
 
 def read_arrow(source: Source) -> Iterator[Record]:
-    """The stream that `datasets` writes, or the file that is also called Feather."""
+    """Read Arrow's stream format, which `datasets` writes, or its file format, which is also called Feather."""
     is_stream = source.file.read(6) != b"ARROW1"
     source.file.seek(0)
     if is_stream:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from shardstep.cluster.api.errors import brief
-from shardstep.cluster.batch.formats.header import MAX_HEADER_LINE, Split, find_header, measure_width, name_cells
+from shardstep.cluster.batch.formats.header import MAX_HEADER_LINE, SplitLine, find_header, measure_width, name_cells
 from shardstep.cluster.batch.formats.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Source, Unreadable
 from shardstep.cluster.batch.formats.text import Line, check_encoding, find_bad_byte, numbered_lines, open_text
 
@@ -44,14 +44,14 @@ def read_delimited(source: Source, delimiters: str = _DELIMITERS) -> Iterator[Re
     yield from name_cells(header, rows, source)
 
 
-def _split_each_way(lines: list[str], delimiters: str) -> Iterator[Split]:
+def _split_each_way(lines: list[str], delimiters: str) -> Iterator[SplitLine]:
     """Each line at each delimiter. A line that continues a quoted cell is left out, since it cannot be the header."""
     readers = [csv.reader(lines, delimiter=delimiter, skipinitialspace=True) for delimiter in delimiters]
     row_ends = set.intersection(*({0, *(reader.line_num for _ in reader)} for reader in readers))
     for index, line in enumerate(lines):
         for delimiter in delimiters if index in row_ends else ():
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            yield Split(index + 1, cells, measure_width(next(csv.reader([line], delimiter=delimiter))), delimiter)
+            yield SplitLine(index + 1, cells, measure_width(next(csv.reader([line], delimiter=delimiter))), delimiter)
 
 
 def _is_unquoted(lines: Iterable[Line], width: int, dialect: dict[str, Any]) -> bool:

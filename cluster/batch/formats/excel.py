@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from shardstep.cluster.api.errors import brief
-from shardstep.cluster.batch.formats.header import MAX_HEADER_LINE, Split, find_header, measure_width, name_cells
+from shardstep.cluster.batch.formats.header import MAX_HEADER_LINE, SplitLine, find_header, measure_width, name_cells
 from shardstep.cluster.batch.formats.records import Cell, Record, Source, Unreadable, normalise
 
 
@@ -14,7 +14,7 @@ def read_excel(source: Source) -> Iterator[Record]:
     """The rows of the one visible sheet that has a prompt column."""
     import openpyxl
 
-    warnings.filterwarnings("ignore", module="openpyxl")  # They are about what it would lose in saving the file.
+    warnings.filterwarnings("ignore", module="openpyxl")  # openpyxl warns of what saving the file would lose.
     # openpyxl gives a cell's value or its formula, and only both tell an empty cell from one never calculated.
     values, formulas = (openpyxl.load_workbook(source.file, read_only=True, data_only=only) for only in (True, False))
     starts, headers = [], {}
@@ -24,7 +24,7 @@ def read_excel(source: Source) -> Iterator[Record]:
             texts = {number: list(map(str, cells)) for number, cells in rows}
             starts += filter(any, texts.values())
             padding = [""] * max(map(len, texts.values()), default=0)
-            splits = [Split(line, row + padding[len(row) :], measure_width(row)) for line, row in texts.items()]
+            splits = [SplitLine(line, row + padding[len(row) :], measure_width(row)) for line, row in texts.items()]
             if header := find_header(splits, source):
                 headers[sheet.title] = header
     if len(headers) > 1:

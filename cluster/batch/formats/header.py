@@ -16,7 +16,7 @@ MAX_HEADER_LINE = 30
 _OWN_COLUMNS = {"id", *PROMPT_COLUMNS, *(field.name for field in fields(Sampling))}
 
 
-class Split(NamedTuple):
+class SplitLine(NamedTuple):
     """One of a table's first lines, split at one delimiter."""
 
     line: int
@@ -39,7 +39,7 @@ def measure_width(cells: list[str]) -> int:
     return max((number for number, cell in enumerate(cells, 1) if cell[:1].strip()), default=1)
 
 
-def find_header(splits: list[Split], source: Source) -> Split | None:
+def find_header(splits: list[SplitLine], source: Source) -> SplitLine | None:
     """The first line that names a prompt column. The file is refused if that line may be a row that says "prompt"."""
     blank = {split.line for split in splits if not split.names}
     splits = [split for split in splits if split.line not in blank]
@@ -65,7 +65,7 @@ def find_header(splits: list[Split], source: Source) -> Split | None:
     return header
 
 
-def name_cells(header: Split, rows: Iterable[tuple[int, Sequence[Any] | str]], source: Source) -> Iterator[Record]:
+def name_cells(header: SplitLine, rows: Iterable[tuple[int, Sequence[Any] | str]], source: Source) -> Iterator[Record]:
     """A record for each row, which is given as its line number and either its cells or an error message."""
     names = [cell.strip() for cell in header.cells]
     for number, cells in rows:

@@ -28,7 +28,7 @@ def open_text(source: Source) -> IO[str]:
 
 
 def numbered_lines(text: IO[str]) -> Iterator[Line]:
-    """From the start of the file. A line over the limit is never held whole."""
+    """Each line, from the start of the file. A line over the limit is never held whole."""
     number = text.seek(0)
     while line := text.readline(MAX_ROW_CHARACTERS + 2):
         number += 1

@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletion
 
 from shardstep import Sampling
 from shardstep.cluster.batch import progress
-from shardstep.cluster.batch.order import group_for_hits
+from shardstep.cluster.batch.order import order_for_prefix_hits
 from shardstep.cluster.batch.rows import Row
 from support.pools import greedy
 
@@ -122,7 +122,7 @@ def test_openai_lines_get_openai_lines(batch, pool):
 def test_rows_with_a_common_prefix_run_side_by_side_and_the_rest_keep_their_order():
     prompts = ["z", "A" * 70 + "1", "y", "B" * 70 + "1", "A" * 70 + "2", "x", "B" * 70 + "2"]
     rows = [(place, Row("in", place, prompts=[prompt])) for place, prompt in enumerate(prompts)]
-    assert [place for place, _ in group_for_hits(rows)] == [0, 1, 4, 2, 3, 6, 5]
+    assert [place for place, _ in order_for_prefix_hits(rows)] == [0, 1, 4, 2, 3, 6, 5]
 
 
 def test_a_log_gets_lines_of_progress_and_a_summary(batch, caplog, monkeypatch):
