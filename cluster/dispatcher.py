@@ -61,7 +61,8 @@ class Dispatcher:
 
     def open(self, request: Request, command: Admit, submitted: float) -> Handle:
         writer = ResultWriter(request, command, self._decoding, self.meter, submitted)
-        opened = OpenRequest((request.owner, request.request_id), command, count_bytes(request, command), request.hold)
+        num_bytes = count_bytes(command, request.sampling.stop or ())
+        opened = OpenRequest((request.owner, request.request_id), command, num_bytes, request.hold)
         with self._changing() as ledger:
             if self._refusal:
                 raise Unavailable(self._refusal)

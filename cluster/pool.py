@@ -23,9 +23,8 @@ class Pool(Frontend):
     def __init__(self, model: "str | os.PathLike[str] | None" = None, **options: Any) -> None:
         self._driver = Driver(resolve_options({"model": model, **options}))
         self._max_in_flight = self._driver.options.max_open_requests
-        # The garbage collector may run this inside any lock, so the closing gets a thread of its own.
-        self._finalizer = weakref.finalize(self, _thread.start_new_thread, self._driver.close, ())
-        self._finalizer.atexit = False  # type: ignore[misc]
+        self._finalizer = weakref.finalize(self, _close_in_background, self._driver)
+        self._finalizer.atexit = False
 
     def release(self, request_id: str) -> None:
         self._driver.release(request_id)
@@ -39,3 +38,8 @@ class Pool(Frontend):
 
     def _start(self, request: Request) -> Handle:
         return self._driver.start(request)
+
+
+def _close_in_background(driver: Driver) -> None:
+    """The garbage collector may call this inside any lock, even one that starting a `threading.Thread` takes."""
+    _thread.start_new_thread(driver.close, ())

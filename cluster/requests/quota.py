@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 
-from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import Overloaded
 from shardstep.engine.core.messages import Admit
 
@@ -13,9 +13,9 @@ _SMALL_BYTES = 64 << 10
 _REQUEST_BYTES, _CHOICE_BYTES, _TOKEN_BYTES, _BIAS_BYTES, _STOP_ID_BYTES, _CHARACTER_BYTES = 4096, 1024, 16, 128, 48, 4
 
 
-def count_bytes(request: Request, command: Admit) -> int:
+def count_bytes(command: Admit, stop_strings: Iterable[str]) -> int:
     rule = command.rule
-    texts = (rule.grammar, *(request.sampling.stop or ()), *(arguments for _, arguments in rule.processors))
+    texts = (rule.grammar, *stop_strings, *(arguments for _, arguments in rule.processors))
     return (
         _REQUEST_BYTES
         + _CHOICE_BYTES * command.num_choices

@@ -1,4 +1,4 @@
-"""What goes into a scheduler and what comes out. Named tuples: they are cheap to make and msgpack carries them."""
+"""What goes into a scheduler and what comes out. Named tuples: they are cheap to make and the wire carries them."""
 
 from __future__ import annotations
 
