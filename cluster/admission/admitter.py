@@ -16,17 +16,20 @@ from shardstep.cluster.models.defaults import Defaults
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.core.messages import Admit
 from shardstep.engine.core.rule import SamplingRule
+from shardstep.engine.core.sampling import PLAIN_DEFAULTS
 from shardstep.engine.sampling.processors import make_processor
 
 _GREEDY_TEMPERATURE = 1e-4  # At or below this, sampling would differ from greedy only in a near tie.
-_MAX_CHARACTERS_A_TOKEN = 256  # Far above any real vocabulary's mean. It spares tokenising what cannot fit.
+_MAX_CHARACTERS_PER_TOKEN = 256  # No vocabulary's mean comes near this, so longer text is refused untokenised.
 MAX_LOGPROBS = 1 << 24
-"""Of one request, alternatives included."""
-_SEED_BITS = 53  # What JSON readers keep exactly.
+"""The most logprobs that one request may ask for, alternatives included."""
+_SEED_BITS = 53  # JSON readers keep an integer of this size exactly.
 
 
 @dataclass(frozen=True)
 class Admitter:
+    """Turns a checked request into the `Admit` command for the ranks."""
+
     tokenizer: Tokenizer
     defaults: Defaults
     vocab_size: int
@@ -34,7 +37,7 @@ class Admitter:
     max_cached: int
     """The longest sequence that the cache can carry."""
     processors: tuple[str, ...]
-    structure: GrammarCompiler
+    grammar_compiler: GrammarCompiler
 
     def resolve(self, request: Request) -> tuple[Request, Admit]:
         """The request with its defaults filled in, and its command, which still lacks a sequence id."""
@@ -49,7 +52,7 @@ class Admitter:
             token_ids=array("i", token_ids),
             num_prompt_tokens=len(token_ids),
             max_length=_fit_logprobs(len(token_ids), max_length, sampling, "max_tokens" in given),
-            rule=self._rule(sampling, len(token_ids))._replace(cache_salt=request.owner),
+            rule=self._rule(sampling, len(token_ids), request.owner),
             num_choices=sampling.n or 1,
             priority=request.priority,
             holds_pages=bool(request.hold),
@@ -61,7 +64,7 @@ class Admitter:
         if isinstance(prompt, Chat) and len(prompt.messages) > self.max_context:
             raise self._too_long(f"{len(prompt.messages):,} messages")
         size = prompt.num_characters if isinstance(prompt, Chat) else len(prompt)
-        if not isinstance(prompt, list) and size > self.max_context * _MAX_CHARACTERS_A_TOKEN:
+        if not isinstance(prompt, list) and size > self.max_context * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{size:,} characters")
         token_ids = self.tokenizer.encode(prompt)
         if not token_ids:
@@ -72,7 +75,7 @@ class Admitter:
     def _too_long(self, size: str) -> ContextExceeded:
         return ContextExceeded(f"The prompt has {size}; the context holds {self.max_context:,} tokens.", "prompt")
 
-    def _max_length(self, num_prompt: int, sampling: Sampling, is_asked_for: bool) -> int:
+    def _max_length(self, num_prompt: int, sampling: Sampling, has_own_max_tokens: bool) -> int:
         for limit, name in ((self.max_context, "context"), (self.max_cached, "cache")):
             if num_prompt >= limit:
                 raise ContextExceeded(
@@ -83,7 +86,7 @@ class Admitter:
             num_prompt + sampling.max_tokens if sampling.max_tokens else stated if stated > num_prompt else math.inf
         )
         max_length = int(min(wanted, self.max_context))
-        if is_asked_for and max_length > self.max_cached:
+        if has_own_max_tokens and max_length > self.max_cached:
             raise InvalidRequest(
                 f"The prompt's {num_prompt:,} tokens and max_tokens={sampling.max_tokens:,} need room for "
                 f"{max_length:,}; the cache holds {self.max_cached:,}. Lower max_tokens, or raise cache_tokens.",
@@ -91,35 +94,31 @@ class Admitter:
             )
         return min(max_length, self.max_cached)
 
-    def _rule(self, sampling: Sampling, num_prompt: int) -> SamplingRule:
+    def _rule(self, sampling: Sampling, num_prompt: int, owner: str) -> SamplingRule:
         self._check_ids("stop_token_ids", sampling.stop_token_ids or ())
         self._check_ids("logit_bias", sampling.logit_bias or ())
-        grammar, grammar_seconds = self.structure.grammar_of(sampling)
+        grammar, grammar_seconds = self.grammar_compiler.grammar_of(sampling)
         # Nothing but EOS can follow a grammar's end.
         eos_ids = () if sampling.ignore_eos and not grammar else self.defaults.eos_token_ids
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
         return SamplingRule(
+            **{name: value for name in PLAIN_DEFAULTS if (value := getattr(sampling, name)) is not None},
             temperature=temperature if temperature > _GREEDY_TEMPERATURE else 0.0,
-            top_k=sampling.top_k or 0,
-            top_p=sampling.top_p or 1.0,
-            min_p=sampling.min_p or 0.0,
             seed=sampling.seed or 0,
             num_alternatives=self._count_alternatives(sampling.logprobs),
             num_prompt_alternatives=self._count_alternatives(sampling.prompt_logprobs),
             stop_token_ids=array("i", sorted({*eos_ids, *(sampling.stop_token_ids or ())})),
             min_length=num_prompt + (sampling.min_tokens or 0),
-            repetition_penalty=sampling.repetition_penalty or 1.0,
-            presence_penalty=sampling.presence_penalty or 0.0,
-            frequency_penalty=sampling.frequency_penalty or 0.0,
             bias_ids=array("i", sampling.logit_bias or ()),
             bias_values=array("f", (sampling.logit_bias or {}).values()),
             processors=self._processors(sampling.processor_args or {}),
             grammar=grammar,
             grammar_seconds=grammar_seconds,
+            cache_salt=owner,
         )
 
     def _processors(self, processor_args: Mapping[str, Any]) -> list[tuple[str, str]]:
-        """In the pool's order. A request names one by its import path, or by the last part of it."""
+        """The chosen processors, in the pool's order. A request names one by its import path or its last part."""
         chosen = {}
         for name, arguments in processor_args.items():
             paths = [path for path in self.processors if name in (path, path.replace(":", ".").rpartition(".")[2])]
@@ -146,17 +145,17 @@ class Admitter:
             raise InvalidRequest(message, name.removeprefix("The "))
 
 
-def _fit_logprobs(num_prompt: int, max_length: int, sampling: Sampling, is_asked_for: bool) -> int:
+def _fit_logprobs(num_prompt: int, max_length: int, sampling: Sampling, has_own_max_tokens: bool) -> int:
     """Without a `max_tokens` of the request's own, the output ends at the limit, as it does at that of the context."""
     of_prompt = 0 if sampling.prompt_logprobs is None else num_prompt * (1 + sampling.prompt_logprobs)
-    a_position = 0 if sampling.logprobs is None else (sampling.n or 1) * (1 + sampling.logprobs)
-    total = of_prompt + (max_length - num_prompt) * a_position
+    per_position = 0 if sampling.logprobs is None else (sampling.n or 1) * (1 + sampling.logprobs)
+    total = of_prompt + (max_length - num_prompt) * per_position
     if total <= MAX_LOGPROBS:
         return max_length
-    if is_asked_for or of_prompt + max(sampling.min_tokens or 0, 1) * a_position > MAX_LOGPROBS:
+    if has_own_max_tokens or of_prompt + max(sampling.min_tokens or 0, 1) * per_position > MAX_LOGPROBS:
         raise InvalidRequest(
             f"The answer could hold {total:,} logprobs, alternatives included; the limit is {MAX_LOGPROBS:,}. Lower n, "
             "max_tokens or the number of alternatives.",
             "prompt_logprobs" if of_prompt > MAX_LOGPROBS else "logprobs",
         )
-    return num_prompt + (MAX_LOGPROBS - of_prompt) // a_position
+    return num_prompt + (MAX_LOGPROBS - of_prompt) // per_position

@@ -1,32 +1,26 @@
-"""The checks of a request that need no model. They also bring it to plain Python types."""
+"""The checks of a request that need no model. They also bring its values to plain Python types."""
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, NotRequired, get_args
 from uuid import uuid4
+
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
+from typing_extensions import TypedDict
 
 from shardstep.cluster.api.errors import InvalidRequest, brief, describe
 from shardstep.cluster.api.generation_config import convert_generation_config
-from shardstep.cluster.api.sampling import Sampling
-from shardstep.engine.core.messages import MAX_ALTERNATIVES
+from shardstep.cluster.api.validation import Flag, Text, in_range, must_be, plain, record, validator
+from shardstep.engine.core.sampling import MAX_INT32, MAX_STOP_LENGTH, MAX_STOP_STRINGS, SAMPLING_FIELDS, Sampling
 
 MAX_PROMPT_BYTES = 8 << 20
-"""Of text in UTF-8. A token id counts as four, and a message or a content part as 64 beside its text."""
+"""Text counts in UTF-8. A token id counts as four bytes, and a message or a content part as 64 beside its text."""
 MAX_REQUEST_BYTES = 16 << 20
-"""Of a gRPC message or an HTTP body."""
-MAX_CHOICES = 256
-MAX_STOP_STRINGS = 64
-MAX_NAME_LENGTH = 256
-"""Of a stop string or a request id."""
-MAX_GRAMMAR_CHARACTERS = 1 << 16
+"""The size of a gRPC message or an HTTP body."""
 MAX_NESTING = 64
-_LEAST_TOP_P = 1e-9  # Below the probability of the likeliest token in any vocabulary.
-_INT32, _INT64 = 2**31 - 1, 2**63 - 1
-_Checked = TypeVar("_Checked")
+_LEAST_TOP_P = 1e-9  # This is below the probability of the likeliest token in any vocabulary.
 
 
 @dataclass(frozen=True)
@@ -65,14 +59,9 @@ class Request:
 def check_request(
     prompt: object, sampling: object, request_id: object, priority: object, timeout: object, hold: object
 ) -> Request:
-    return Request(
-        prompt=check_prompt(prompt),
-        sampling=check_sampling(sampling),
-        request_id=uuid4().hex if request_id is None else _field("request_id", request_id, _name),
-        priority=_field("priority", priority, _integer, -_INT32, _INT32),
-        timeout=None if timeout is None else _field("timeout", timeout, _number, 0, math.inf),
-        hold=None if hold is None else _field("hold", hold, _number, 0, _INT32),
-    )
+    request_id = uuid4().hex if request_id is None else request_id
+    options = {"request_id": request_id, "priority": priority, "timeout": timeout, "hold": hold}
+    return Request(check_prompt(prompt), check_sampling(sampling), **_check_options(options))
 
 
 def check_sampling(sampling: object) -> Sampling:
@@ -83,7 +72,7 @@ def check_sampling(sampling: object) -> Sampling:
         sampling = convert_generation_config(sampling)
     if not isinstance(sampling, Sampling):
         raise InvalidRequest(f"sampling must be a Sampling or a GenerationConfig, not {brief(sampling)}.", "sampling")
-    given = {name: _field(name, value, _FIELDS[name]) for name, value in vars(sampling).items() if value is not None}
+    given = _check_fields({name: value for name, value in vars(sampling).items() if value is not None})
     sampling = Sampling(**{name: value for name, value in given.items() if value not in ([], {})})
     if sampling.max_tokens and (sampling.min_tokens or 0) > sampling.max_tokens:
         raise InvalidRequest(
@@ -99,7 +88,21 @@ def check_sampling(sampling: object) -> Sampling:
 
 
 def check_prompt(prompt: object) -> str | list[int] | Chat:
-    return _field("prompt", prompt, _prompt)
+    try:
+        if isinstance(prompt, Chat):
+            return _check_chat(_check_list(prompt.messages), prompt.continue_last)
+        checked: str | list[Any] = (_check_text if isinstance(prompt, str) else _check_list)(prompt)
+        if isinstance(checked, str):
+            check_prompt_size(len(checked.encode()))
+        elif isinstance(checked[0], Mapping):
+            return _check_chat(checked)
+        else:
+            check_prompt_size(num_ids=len(checked))
+            checked = _check_token_ids({"prompt": checked})["prompt"]
+        return checked
+    except InvalidRequest as error:
+        error.param = "prompt"
+        raise
 
 
 def check_prompt_size(text_bytes: int = 0, num_ids: int = 0, num_messages: int = 0) -> None:
@@ -115,206 +118,123 @@ def is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def _field(name: str, value: object, check: Callable[..., _Checked], *limits: float) -> _Checked:
-    """Run one field's check, so that a refusal names the field as its `param`."""
-    try:
-        return check(name, value, *limits)
-    except InvalidRequest as error:
-        error.param = name
-        raise
-
-
-def _prompt(name: str, value: object) -> str | list[int] | Chat:
-    if isinstance(value, Chat):
-        return _chat(_list("A chat's messages", value.messages, "a list"), _flag("continue_last", value.continue_last))
-    if isinstance(value, str):
-        checked: Any = _text("The prompt", value)
-    else:
-        checked = _list("The prompt", value, "text, a list of token ids or a list of messages")
-    if not checked:
-        raise InvalidRequest("The prompt is empty.")
-    if isinstance(checked, str):
-        check_prompt_size(len(checked.encode()))
-        return checked
-    if not isinstance(checked[0], Mapping):
-        check_prompt_size(num_ids=len(checked))
-        return _ids(name, checked)
-    return _chat(checked)
-
-
-def _chat(messages: list[Any], continue_last: bool = False) -> Chat:
-    if not messages:
-        raise InvalidRequest("The prompt is empty.")
-    contents = [_plain(item.get("content")) for item in messages if isinstance(item, Mapping)]
-    num_items = len(messages) + sum(len(content) for content in contents if isinstance(content, list | tuple))
+def _check_chat(messages: list[Any], continue_last: bool = False) -> Chat:
+    """The messages and parts are counted first, so that too many of them are refused before each is checked."""
+    contents = [plain(item.get("content")) for item in messages if isinstance(item, Mapping)]
+    num_items = len(messages) + sum(len(content) for content in contents if isinstance(content, list))
     check_prompt_size(num_messages=num_items)
-    chat = Chat(list(map(_message, messages)), continue_last=continue_last)
+    chat = Chat(_check_messages(messages), continue_last=continue_last)
     # The 64 bytes of a message stand for its role.
     text_bytes = sum(len(text.encode()) for text in chat.texts()) - sum(len(item["role"]) for item in chat.messages)
     check_prompt_size(text_bytes, num_messages=num_items)
     return chat
 
 
-def _message(message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise InvalidRequest(f"A message must have the keys role and content: got {brief(message)}.")
+def _without_echoes(message: object) -> object:
+    """Clients send an earlier reply back as they got it, with its nulls, its empty lists and what they parsed."""
+    if not isinstance(message, dict):
+        return message
     for key, value in message.items():
-        # Clients send an earlier reply back as they got it, with its nulls, its empty lists and what they parsed.
-        if key not in ("role", "content", "name", "parsed") and _plain(value) not in (None, [], ()):
+        if key not in ("role", "content", "name", "parsed") and plain(value) not in (None, []):
             raise InvalidRequest(f"{brief(key)} in a message is not supported: it may have role, content and name.")
-    if not {"role", "content"} <= message.keys():
-        raise InvalidRequest(f"A message must have the keys role and content: got {brief(message)}.")
-    checked: dict[str, Any] = {"role": _name("A message's role", message["role"])}
-    if isinstance(content := message["content"], str):
-        checked["content"] = _text("A message's content", content)
-    else:
-        checked["content"] = list(map(_part, _list("A message's content", content, "text or a list of parts"))) or ""
-    if _plain(message.get("name")) not in (None, ""):
-        checked["name"] = _name("A message's name", message["name"])
-    return checked
+    if "name" in message and plain(message["name"]) in (None, ""):
+        return {key: value for key, value in message.items() if key != "name"}
+    return message
 
 
-def _part(part: object) -> dict[str, str]:
-    kind = part.get("type") if isinstance(part, Mapping) else part
-    if not isinstance(part, Mapping) or _plain(kind) != "text":
-        raise InvalidRequest(f"A content part must have the type text, and a text. {brief(kind)} is not supported.")
-    return {"type": "text", "text": _text("A content part's text", part.get("text"))}
-
-
-def _plain(value: Any) -> Any:
-    """Arrays, tensors and their scalars as Python's own types."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _integer(name: str, value: object, least: int, most: int) -> int:
-    value = _plain(value)
-    value = int(value) if isinstance(value, float) and value.is_integer() else value  # As data frames write them.
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise InvalidRequest(f"{name} must be an integer from {least:,} to {most:,}, not {brief(value)}.")
-    return int(value)
-
-
-def _number(name: str, value: Any, least: float, most: float) -> float:
-    value = _plain(value)
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not least <= value <= most:
-        raise InvalidRequest(f"{name} must be a number from {least:g} to {most:g}, not {brief(value)}.")
-    return float(value if abs(value) < 1e300 else math.inf if value > 0 else -math.inf)
-
-
-def _flag(name: str, value: object) -> bool:
-    value = _plain(value)
-    if not isinstance(value, bool):
-        raise InvalidRequest(f"{name} must be true or false, not {brief(value)}.")
-    return value
-
-
-def _text(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise InvalidRequest(f"{name} must be text, not {brief(value)}.")
+def _as_json(arguments: dict[Any, Any]) -> Any:
     try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequest(f"{name} is not valid Unicode: character {error.start} is a lone surrogate.") from None
-    return str(value)
-
-
-def _name(name: str, value: object) -> str:
-    text = _text(name, value)
-    if not 0 < len(text) <= MAX_NAME_LENGTH:
-        raise InvalidRequest(f"{name} must have 1 to {MAX_NAME_LENGTH} characters; it has {len(text):,}.")
-    return text
-
-
-def _list(name: str, value: Any, expected: str) -> list[Any]:
-    value = _plain(value)
-    if not isinstance(value, list | tuple | range):
-        raise InvalidRequest(f"{name} must be {expected}, not {brief(value)}.")
-    return list(value)
-
-
-def _mapping(name: str, value: object, expected: str) -> Mapping[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise InvalidRequest(f"{name} must map {expected}, not be {brief(value)}.")
-    return value
-
-
-def _ids(name: str, value: object) -> list[int]:
-    ids = _list(name, value, "a list of token ids")
-    if all(type(item) is int and 0 <= item <= _INT32 for item in ids):
-        return ids
-    return [_integer(f"A token id in {name}", item, 0, _INT32) for item in ids]
-
-
-def _stop(name: str, value: object) -> list[str]:
-    strings = [value] if isinstance(value, str) else _list(name, value, "text or a list of texts")
-    if len(strings) > MAX_STOP_STRINGS:
-        raise InvalidRequest(f"There are {len(strings):,} stop strings; the limit is {MAX_STOP_STRINGS}.")
-    return [_name("A stop string", string) for string in strings]
-
-
-def _logit_bias(name: str, value: object) -> dict[int, float]:
-    biases = _mapping(name, value, "token ids to numbers")
-    # JSON has only text for keys.
-    ids = _ids(
-        name, [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in biases]
-    )
-    return {
-        i: _number(f"A value in {name}", bias, -math.inf, 1e30) for i, bias in zip(ids, biases.values(), strict=True)
-    }
-
-
-def _processor_args(name: str, value: object) -> dict[str, Any]:
-    checked = {}
-    for processor, arguments in _mapping(name, value, "processors' names to their arguments").items():
-        try:
-            plain = json.loads(json.dumps(dict(_mapping(f"{name}[{brief(processor)}]", arguments, "names to values"))))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequest(f"{name} must be plain data, as JSON can hold it: {error}.") from None
-        checked[_name("A processor's name", processor)] = plain
-    return checked
-
-
-def _grammar(name: str, value: object) -> str:
-    if not 0 < len(text := _text(name, value)) <= MAX_GRAMMAR_CHARACTERS:
-        raise InvalidRequest(f"{name} must have 1 to {MAX_GRAMMAR_CHARACTERS:,} characters; it has {len(text):,}.")
-    return text
-
-
-def _schema(name: str, value: object) -> str:
-    """As text, so that {}, which allows any JSON, does not count as unset."""
-    try:
-        text = _grammar(name, json.dumps(dict(value), allow_nan=False) if isinstance(value, Mapping) else value)
-        schema = json.loads(text)
-        json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()
+        return json.loads(json.dumps(arguments))
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{name} is not JSON: {describe(error)}.") from None
+        message = f"processor_args must be plain data, as JSON can hold it: {error}."
+        raise InvalidRequest(message, "processor_args") from None
+
+
+def _schema_text(value: object, check_text: Any) -> str:
+    """A schema is kept as text, so that {}, which allows any JSON, does not count as unset."""
+    try:
+        text: str = check_text(json.dumps(dict(value), allow_nan=False) if isinstance(value, Mapping) else value)
+        json.dumps(schema := json.loads(text), ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"json_schema is not JSON: {describe(error)}.", "json_schema") from None
     if not isinstance(schema, dict) or is_too_deep(schema):
-        raise InvalidRequest(f"{name} must be a JSON object of at most {MAX_NESTING} levels, not {brief(text)}.")
+        message = f"json_schema must be a JSON object of at most {MAX_NESTING} levels, not {brief(text)}."
+        raise InvalidRequest(message, "json_schema")
     return text
 
 
-_FIELDS: dict[str, Callable[[str, Any], Any]] = {
-    "max_tokens": partial(_integer, least=1, most=_INT32),
-    "min_tokens": partial(_integer, least=0, most=_INT32),
-    "temperature": partial(_number, least=0, most=1e6),
-    "do_sample": _flag,
-    "top_k": lambda name, value: max(_integer(name, value, -1, _INT32), 0),
-    "top_p": lambda name, value: _number(name, value, 0, 1) or _LEAST_TOP_P,
-    "min_p": partial(_number, least=0, most=1),
-    "seed": partial(_integer, least=-_INT64 - 1, most=_INT64),
-    "n": partial(_integer, least=1, most=MAX_CHOICES),
-    "stop": _stop,
-    "stop_token_ids": lambda name, ids: _ids(name, list(ids) if isinstance(ids, set | frozenset) else ids),
-    "ignore_eos": _flag,
-    "repetition_penalty": partial(_number, least=1e-6, most=1e6),
-    "presence_penalty": partial(_number, least=-1e6, most=1e6),
-    "frequency_penalty": partial(_number, least=-1e6, most=1e6),
-    "logit_bias": _logit_bias,
-    "logprobs": partial(_integer, least=0, most=MAX_ALTERNATIVES),
-    "prompt_logprobs": partial(_integer, least=0, most=MAX_ALTERNATIVES),
-    "timestamps": _flag,
-    "json_schema": _schema,
-    "regex": _grammar,
-    "processor_args": _processor_args,
+_Name = Annotated[str, Field(min_length=1, max_length=256)]
+_Grammar = Annotated[str, Field(min_length=1, max_length=1 << 16), must_be("text")]
+
+
+class _Part(TypedDict):
+    type: Annotated[Literal["text"], must_be("'text'", "A content part's type")]
+    text: Annotated[Text, must_be("text", "A content part's text"), Field(default=None, validate_default=True)]
+
+
+class _Message(TypedDict):
+    role: Annotated[_Name, must_be("text", "A message's role")]
+    content: Annotated[
+        Text | list[Annotated[_Part, must_be("an object with a type and a text", "A content part")]],
+        must_be("text or a list of parts", "A message's content"),
+        AfterValidator(lambda content: content or ""),
+    ]
+    name: NotRequired[Annotated[_Name, must_be("text", "A message's name")]]
+
+
+_TokenId = Annotated[int, Field(ge=0, le=MAX_INT32), must_be(f"an integer from 0 to {MAX_INT32:,}", "A token id in {}")]
+# JSON has only text for keys.
+_ID_AS_TEXT = BeforeValidator(
+    lambda key: int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+)
+_Bias = Annotated[float, Field(le=1e30), must_be("a number up to 1e+30", "A value in {}")]
+_StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), must_be("text", "A stop string")]
+_Arguments = Annotated[dict[Any, Any], must_be("a mapping", "A processor's arguments"), AfterValidator(_as_json)]
+
+
+def _declared(name: str) -> Any:
+    kind, limits = get_args(SAMPLING_FIELDS[name].type)[0], SAMPLING_FIELDS[name].metadata
+    return Flag if kind is bool else in_range(kind, limits["ge"], limits["le"])
+
+
+# The sampling fields that need more than the check of their declared type and range.
+_SPECIAL_FIELDS = {
+    "top_k": Annotated[_declared("top_k"), AfterValidator(lambda top_k: max(top_k, 0))],
+    "top_p": Annotated[_declared("top_p"), AfterValidator(lambda top_p: top_p or _LEAST_TOP_P)],
+    "stop": Annotated[
+        list[_StopString],
+        Field(max_length=MAX_STOP_STRINGS),
+        must_be("text or a list of texts"),
+        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    ],
+    "stop_token_ids": Annotated[
+        list[_TokenId],
+        must_be("a list of token ids"),
+        BeforeValidator(lambda ids: list(ids) if isinstance(ids, set | frozenset) else ids),
+    ],
+    "logit_bias": Annotated[
+        dict[Annotated[_TokenId, _ID_AS_TEXT], _Bias], must_be("a mapping of token ids to numbers")
+    ],
+    "json_schema": Annotated[_Grammar, WrapValidator(_schema_text)],
+    "regex": _Grammar,
+    "processor_args": Annotated[
+        dict[Annotated[_Name, must_be("text", "A processor's name")], _Arguments],
+        must_be("a mapping of processors' names to their arguments"),
+    ],
 }
+_check_fields = validator(record(**{name: _SPECIAL_FIELDS.get(name) or _declared(name) for name in SAMPLING_FIELDS}))
+_check_options = validator(
+    record(
+        request_id=Annotated[_Name, must_be("text")],
+        priority=in_range(int, -MAX_INT32, MAX_INT32),
+        timeout=in_range(float, 0, math.inf) | None,
+        hold=in_range(float, 0, MAX_INT32) | None,
+    )
+)
+_PROMPT = must_be("text, a list of token ids or a list of messages", "The prompt")
+_check_text = validator(Annotated[str, Field(min_length=1), _PROMPT])
+_check_list = validator(Annotated[list[Any], Field(min_length=1), _PROMPT])
+_check_token_ids = validator(record(prompt=list[_TokenId]))
+_check_messages = validator(
+    list[Annotated[_Message, BeforeValidator(_without_echoes), must_be("an object with role and content", "A message")]]
+)

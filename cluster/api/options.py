@@ -1,4 +1,4 @@
-"""The options of a pool: one list, for keywords, flags, SHARDSTEP_* variables and config files."""
+"""The one declaration of a pool's options: its keywords, flags, SHARDSTEP_* variables, config keys and docs table."""
 
 import os
 import tomllib
@@ -17,8 +17,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SERVER_FLAGS = ("host", "port", "http_port", "drain_timeout", "api_keys_file", "tls_cert", "tls_key", "tls_client_ca")
 
 
-def _option(default: Any, description: str, **limits: float) -> Any:
-    return field(default=default, metadata={"description": description, **limits})
+def _option(default: Any, description: str, unset: str | None = None, **limits: float) -> Any:
+    """`unset` describes the default, where that is worked out at start."""
+    return field(default=default, metadata={"description": description, "unset": unset or default, **limits})
 
 
 @dataclass(frozen=True)
@@ -27,46 +28,48 @@ class Options:
 
     __pydantic_config__: ClassVar = {"allow_inf_nan": False}
 
-    model: str | None = _option(None, "A name on the Hugging Face hub, or a folder.", min_length=1)
+    model: str | None = _option(None, "A name on the Hugging Face hub, or a folder.", DEFAULT_MODEL, min_length=1)
     revision: str | None = _option(None, "A branch, tag or commit of the model on the hub.")
-    tp: int = _option(1, "How many ranks the model is split over.", ge=1)
-    replicas: int = _option(1, "How many groups of tp ranks serve.", ge=1, le=4096)
+    tp: int = _option(1, "How many ranks the model is split over, up to its number of query heads.", ge=1)
+    replicas: int = _option(1, "How many groups of tp ranks serve, behind one address.", ge=1, le=4096)
     cpus_per_rank: int | None = _option(
-        None, "Cores a rank. Default: an equal share of this machine's, or of half a cluster's free ones.", ge=1
+        None, "Cores for each rank.", "an equal share of this machine's, or of half a cluster's free ones", ge=1
     )
     device: Literal["auto", "cpu", "cuda"] = _option(
         "auto", "auto takes GPUs if the cluster has any. cuda covers ROCm."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
-        "auto", "Of weights and cache. auto is the checkpoint's, but float32 for float16 on a CPU."
+        "auto", "The type of the weights and the cache. auto is the checkpoint's, but float32 for float16 on a CPU."
     )
     ray_address: str | None = _option(
-        None, "The Ray cluster to join. Default: that of RAY_ADDRESS or of ray.init, else an embedded one."
+        None, "The Ray cluster to join.", "that of RAY_ADDRESS or of ray.init, else an embedded one"
     )
     attention: Literal["auto", "native", "triton", "flash_attention_2", "flash_attention_3", "sdpa", "eager"] = _option(
-        "auto", "The kernels. auto takes the fastest that fit the device and the model."
+        "auto", "The attention kernels. auto takes the fastest that fit the device and the model."
     )
     scheduler: Literal["fifo", "prefill_first"] = _option(
-        "fifo", "Who gets a step's tokens first: decoding requests (fifo), or prompts that have begun."
+        "fifo", "Which get a step's tokens first: decoding requests (fifo), or prompts that have begun."
     )
-    max_context: int | None = _option(None, "Prompt and output tokens a request. Default: the model's.", ge=2)
-    max_batch_tokens: int | None = _option(None, "Tokens a step. Default: 512 on CPUs, 2048 on GPUs.", ge=1, le=1 << 16)
+    max_context: int | None = _option(None, "The most tokens of a request, with its output.", "the model's", ge=2)
+    max_batch_tokens: int | None = _option(None, "Tokens in a step.", "512 on CPUs, 2048 on GPUs", ge=1, le=1 << 16)
     max_batch_requests: int = _option(256, "Requests that run at once on a replica.", ge=1, le=1 << 16)
     max_queue: int = _option(16384, "Requests that may wait; more are refused.", ge=1)
     admission_margin: float = _option(0.02, "The share of pages that a new request must leave free.", ge=0, lt=1)
-    cache_tokens: int | None = _option(None, "Room in the cache. Default: from memory_fraction.", ge=1)
+    cache_tokens: int | None = _option(None, "How many tokens the cache holds.", "from memory_fraction", ge=1)
     memory_fraction: float | None = _option(
-        None, "The cache's share of the memory that the model leaves. Default: 0.5 on CPUs, 0.9 on GPUs.", gt=0, le=1
+        None, "The cache's share of the memory that the weights leave.", "0.5 on CPUs, 0.9 on GPUs", gt=0, le=1
     )
-    page_size: int | None = _option(None, "Tokens a page. Default: what suits the kernels.", ge=1, le=4096)
+    page_size: int | None = _option(None, "Tokens in a cache page.", "what suits the kernels", ge=1, le=4096)
     prefix_cache: bool = _option(True, "Share and keep the pages of common prefixes.")
-    swap_gib: float = _option(0, "Memory a host for preempted requests' pages; else they are recomputed.", ge=0)
-    exact: bool | None = _option(None, "The same bits in any batch and at any tp. CPUs give them by default.")
-    cuda_graphs: bool | None = _option(None, "Replay steps from CUDA graphs. Default: wherever that can be done.")
-    overlap: bool | None = _option(None, "Plan a step while the one before it runs. Default: on GPUs.")
+    swap_gib: float = _option(
+        0, "GiB on each host for preempted requests' pages. Without it they are recomputed.", ge=0
+    )
+    exact: bool | None = _option(None, "Give the same bits in any batch and at any tp, or do not start.", "on CPUs")
+    cuda_graphs: bool | None = _option(None, "Replay steps from CUDA graphs.", "wherever that can be done")
+    overlap: bool | None = _option(None, "Plan a step while the one before it runs.", "on GPUs")
     compile: bool = _option(False, "Compile all of a step but attention with torch.compile.")
     trust_remote_code: bool = _option(False, "Run Python code that comes with the model.")
-    logits_processors: tuple[str, ...] = _option((), "Import paths, as module:name, that requests may use.")
+    logits_processors: tuple[str, ...] = _option((), "Import paths, as module:name, that requests may use.", "none")
     placement_timeout: float = _option(300, "Seconds to wait for room on a Ray cluster.", gt=0, le=1e9)
     stall_timeout: float = _option(30, "Seconds without progress after which a group is replaced.", ge=0.5, le=1e6)
     max_restarts: int = _option(
@@ -82,8 +85,8 @@ OPTIONS = {option.name: option for option in fields(Options)}
 
 
 def resolve_options(given: Mapping[str, Any], config_file: Path | None = None) -> Options:
-    """What is given beats a variable, which beats the file. None counts as not given."""
-    from pydantic import TypeAdapter, ValidationError  # Here, since --help and the ranks can do without it.
+    """A given value beats a variable, which beats the file. None counts as not given."""
+    from pydantic import TypeAdapter, ValidationError  # It is imported late, since --help does without it.
 
     variables = {name: os.environ.get(f"SHARDSTEP_{name.upper()}") or None for name in OPTIONS}
     values, origins = {}, {}
@@ -123,7 +126,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def read_text(path: Path, kind: str) -> str:
-    """In UTF-8, or with a byte order mark in UTF-16."""
+    """The file is in UTF-8, or in UTF-16 if its byte order mark says so."""
     try:
         data = path.read_bytes()
         return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")

@@ -1,51 +1,30 @@
-"""The flags that several commands share, made from the lists that the Python API has."""
+"""The flags that several commands share, made from the declarations of `Options` and `Sampling`."""
 
 import codecs
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import Field, replace
 from pathlib import Path
+from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
-from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
 from shardstep.cluster.api.options import DEFAULT_MODEL, OPTIONS, Options, read_text, resolve_options
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.batch.spec import InputFlags
 from shardstep.cluster.cli import logs
+from shardstep.engine.core.sampling import SAMPLING_FIELDS, Sampling
 
 logger = logging.getLogger(__name__)
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 FILE = click.Path(dir_okay=False, path_type=Path)
-_SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
-    "max_tokens": (int, "The most tokens to generate. Default: up to the context limit."),
-    "min_tokens": (int, "Do not stop before this many."),
-    "temperature": (float, "0 is greedy. Default: the model's, else 1."),
-    "top_k": (int, "Sample among this many likeliest tokens."),
-    "top_p": (float, "Sample among the likeliest tokens that add up to this."),
-    "min_p": (float, "Leave out tokens less likely than this share of the likeliest."),
-    "seed": (int, "The same seed gives the same answer."),
-    "n": (int, "How many choices."),
-    "stop": ([str], "Stop at this text. May be repeated."),
-    "stop_token_ids": ([int], "Stop at this token id. May be repeated."),
-    "ignore_eos": (bool, "Go on past the model's own end tokens."),
-    "repetition_penalty": (float, "Divides the logits of tokens in the prompt or the output."),
-    "presence_penalty": (float, "Taken from the logits of tokens in the output."),
-    "frequency_penalty": (float, "Taken once for each time that the output has the token."),
-    "logit_bias": (json.loads, 'JSON from token id to bias, as in {"50256": -100}.'),
-    "logprobs": (int, "Give logprobs, with this many alternatives."),
-    "prompt_logprobs": (int, "The same for the prompt."),
-    "timestamps": (bool, "Give each token's time."),
-    "json_schema": (str, "The output is compact JSON that fits this schema, given as JSON or as the path of a file."),
-    "regex": (str, "The whole output matches this."),
-    "processor_args": (json.loads, "JSON from a logits processor's name to its arguments."),
-}
+_SAMPLING_FLAGS = [name for name in SAMPLING_FIELDS if name != "do_sample"]  # --temperature 0 does its work.
+_FLAG_NOTES = {"json_schema": " Give it as JSON, or as the path of a file."}
 _INPUT_FLAGS: dict[str, tuple[Any, str]] = {
     "prompt_field": (str, "The column that holds the prompt."),
     "template": (str, "Make each prompt from this text, with a row's value in place of each {column}."),
@@ -64,12 +43,8 @@ _INPUT_FLAGS: dict[str, tuple[Any, str]] = {
 
 
 def pool_flags(command: Command) -> Command:
-    for name, field in reversed(OPTIONS.items()):
-        kinds = get_args(field.type)
-        kind = click.Choice(kinds) if get_origin(field.type) is Literal else next(iter(kinds), field.type)
-        default = DEFAULT_MODEL if name == "model" else field.default
-        text = field.metadata["description"] + ("" if default in (None, ()) else f" Default: {default}.")
-        command = _flag(name, kind, text)(command)
+    for field in reversed(OPTIONS.values()):
+        command = _declared_flag(field)(command)
     text = "A TOML or YAML file of options. A flag beats a SHARDSTEP_* variable, which beats the file."
     return click.option("--config", type=FILE, help=text)(command)
 
@@ -80,8 +55,8 @@ def model_argument(command: Command) -> Command:
 
 
 def sampling_flags(command: Command) -> Command:
-    for name, (kind, text) in reversed(_SAMPLING_FLAGS.items()):
-        command = _flag(name, kind, text)(command)
+    for name in reversed(_SAMPLING_FLAGS):
+        command = _declared_flag(SAMPLING_FIELDS[name])(command)
     return command
 
 
@@ -141,6 +116,8 @@ def read_rates(values: Iterable[str]) -> list[float]:
 
 
 def read_sampling(flags: dict[str, Any]) -> Sampling:
+    from shardstep.cluster.api.checks import check_sampling  # It loads pydantic, which --help does without.
+
     given = {name: flags[name] for name in _SAMPLING_FLAGS}
     schema = given["json_schema"]
     if schema and (os.path.exists(schema) or not schema.lstrip().startswith(("{", "[", "'"))):
@@ -171,11 +148,25 @@ def refuse_pool_flags(flags: dict[str, Any]) -> None:
             raise InvalidOption(f"{_dashed(name)} sets up a pool, so it cannot go with --server.")
 
 
+def _declared_flag(field: Field[Any]) -> Callable[[Command], Command]:
+    kinds = get_args(field.type) if isinstance(field.type, UnionType) else (field.type,)
+    by_origin = {get_origin(kind) or kind: get_args(kind) for kind in kinds}
+    text = field.metadata["description"] + _FLAG_NOTES.get(field.name, "")
+    if (unset := field.metadata["unset"]) is not None:
+        text += f" Default: {unset}."
+    if Literal in by_origin:
+        return _flag(field.name, click.Choice(by_origin[Literal]), text)
+    if Sequence in by_origin:
+        return click.option(
+            _dashed(field.name), type=by_origin[Sequence][0], multiple=True, help=f"{text} May be repeated."
+        )
+    scalar = next((kind for kind in (bool, int, float, str) if kind in by_origin), None)
+    return _flag(field.name, scalar or (json.loads if Mapping in by_origin else str), text)
+
+
 def _flag(name: str, kind: Any, text: str) -> Callable[[Command], Command]:
     if kind is bool:
         return click.option(f"{_dashed(name)}/{_dashed(f'no_{name}')}", default=None, help=text)
-    if isinstance(kind, list):
-        return click.option(_dashed(name), type=kind[0], multiple=True, help=text)
     return click.option(_dashed(name), type=kind, metavar="JSON" if kind is json.loads else None, help=text)
 
 

@@ -1,31 +1,33 @@
-"""From the body of an OpenAI request to prompts and a `Sampling`. The values are checked where all others are."""
+"""From the body of an OpenAI request to prompts and a `Sampling`. `api/checks.py` checks their values."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
-from shardstep.cluster.api.checks import MAX_CHOICES, check_sampling
+from pydantic import AfterValidator, BaseModel, Field, InstanceOf
+
+from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidRequest, brief
 from shardstep.cluster.api.options import suggestion
-from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.api.validation import Flag, must_be
+from shardstep.engine.core.sampling import MAX_CHOICES, SAMPLING_FIELDS, Sampling
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MAX_REPLY_TOKENS = 1 << 23
-"""Of the tokens that one reply echoes or gives logprobs for, with their alternatives, over all its choices."""
+"""The most tokens that one reply may echo or give logprobs for, with their alternatives, over all its choices."""
 _DEFAULT_COMPLETION_TOKENS = 16  # As at OpenAI. A chat runs on to the context limit.
-_SAMPLING_FIELDS = (
-    *("max_tokens", "temperature", "top_p", "n", "stop", "seed", "presence_penalty", "frequency_penalty", "logit_bias"),
-    *("min_tokens", "top_k", "min_p", "stop_token_ids", "ignore_eos", "repetition_penalty", "processor_args"),
-    *("json_schema", "regex"),
-)
+# OpenAI has its own way to ask for logprobs, and its replies have no place for timestamps.
+_SAMPLING_FIELDS = [
+    name for name in SAMPLING_FIELDS if name not in ("logprobs", "prompt_logprobs", "timestamps", "do_sample")
+]
 _HARMLESS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
-# Not supported, but for the values with which they change nothing.
+# These fields are taken only with a value that changes nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "best_of": (1,),
@@ -43,6 +45,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Call:
+    """One HTTP request or line of a batch file. It becomes a request to the pool for each of its prompts."""
+
     is_chat: bool
     model: Any
     prompts: list[Any]
@@ -58,7 +62,7 @@ class Call:
 
     @property
     def needs_prompt_ids(self) -> bool:
-        """Whether its reply does: to echo them, or to tell where the first token's text begins."""
+        """The reply needs the prompts' token ids to echo them, or to tell where the first token's text begins."""
         return self.echoes or (not self.is_chat and self.sampling.logprobs is not None)
 
     def check_reply_size(self, prompt_lengths: Sequence[int], max_context: int) -> None:
@@ -79,21 +83,85 @@ class Call:
             )
 
 
+def _schema_of(response_format: object) -> dict[str, Any] | None:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}}:
+            return schema
+    raise InvalidRequest(
+        "response_format must have the type text, json_object, or json_schema with a json_schema.schema. "
+        f"It is {brief(response_format)}.",
+        "response_format",
+    )
+
+
+class _StreamOptions(BaseModel, frozen=True):
+    include_usage: Flag | None = None
+
+
+class _Body(BaseModel):
+    """What a body has besides its sampling fields. A value of the type `Any` is checked with its request."""
+
+    model: Any = None
+    priority: Any = 0
+    stream: Flag = False
+    stream_options: Annotated[_StreamOptions, must_be("an object")] = _StreamOptions()
+    response_format: Annotated[Any, AfterValidator(_schema_of)] = None
+
+
+class _CompletionBody(_Body):
+    prompt: Any = None
+    echo: Flag = False
+    logprobs: Any = None
+
+    def read(self) -> tuple[list[Any], dict[str, Any]]:
+        """The prompts, and the sampling fields that this route spells in its own way."""
+        if self.prompt is None:
+            raise InvalidRequest("The body has no prompt.", "prompt")
+        is_several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts = self.prompt if is_several else [self.prompt]
+        if any(isinstance(each, list) and each and isinstance(each[0], dict) for each in prompts):
+            raise InvalidRequest(f"A prompt must be text or token ids. Messages go to {CHAT}.", "prompt")
+        return prompts, {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
+
+
+class _ChatBody(_Body):
+    messages: Annotated[list[InstanceOf[dict[str, Any]]], Field(fail_fast=True), must_be("a list of objects")] = Field(
+        None, validate_default=True
+    )
+    max_completion_tokens: Any = None
+    logprobs: Flag = False
+    top_logprobs: Any = 0
+
+    def read(self) -> tuple[list[Any], dict[str, Any]]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+        logprobs = self.top_logprobs if self.logprobs else None
+        return [self.messages], {"max_tokens": self.max_completion_tokens, "logprobs": logprobs}
+
+
 def read_call(url: object, body: object, defaults: Sampling) -> Call:
     if url not in (COMPLETIONS, CHAT):
         raise InvalidRequest(f"The url must be {COMPLETIONS} or {CHAT}, not {brief(url)}.")
     if not isinstance(body, dict):
         raise InvalidRequest(f"The body must be a JSON object, not {brief(body)}.")
     body, is_chat = _without_nulls(body), url == CHAT
-    names = _field_names(body, is_chat)
-    prompts = [_read_messages(body.pop("messages", None))] if is_chat else _read_prompts(body.pop("prompt", None))
-    echoes = not is_chat and _take_flag(body, "echo")
-    fields = _take_sampling_fields(body, is_chat)
-    wants_no_output = echoes and fields["max_tokens"] == 0
-    fields |= {"max_tokens": 1} if wants_no_output else {}
-    fields |= {"prompt_logprobs": fields.get("logprobs")} if echoes else {}
+    names, kind = _field_names(body, is_chat), _ChatBody if is_chat else _CompletionBody
+    with naming_fields({"include_usage": "stream_options.include_usage"}):
+        known = kind.model_validate(body)
+    prompts, own_fields = known.read()
+    fields = {name: body[name] for name in _SAMPLING_FIELDS if name in body} | _without_nulls(own_fields)
+    if known.response_format is not None:
+        if rivals := sorted(fields.keys() & {"json_schema", "regex"}):
+            raise InvalidRequest(f"Give response_format or {rivals[0]}, not both.", rivals[0])
+        fields["json_schema"] = known.response_format
+    echoes = isinstance(known, _CompletionBody) and known.echo
+    wants_no_output = echoes and fields.get("max_tokens") == 0
     with naming_fields(names):
-        sampling = check_sampling(replace(defaults, **_without_nulls(fields)))
+        sampling = check_sampling(replace(defaults, **fields | ({"max_tokens": 1} if wants_no_output else {})))
     if not is_chat and sampling.max_tokens is None:
         sampling = replace(sampling, max_tokens=max(_DEFAULT_COMPLETION_TOKENS, sampling.min_tokens or 0))
     if len(prompts) * (sampling.n or 1) > MAX_CHOICES:
@@ -103,14 +171,15 @@ def read_call(url: object, body: object, defaults: Sampling) -> Call:
         )
     if body.get("best_of") == sampling.n:
         body.pop("best_of", None)
-    model, priority, streams = body.pop("model", None), body.pop("priority", 0), _take_stream_flags(body)
-    _refuse_the_rest(body)
-    return Call(is_chat, model, prompts, sampling, priority, *streams, echoes, wants_no_output, names)
+    taken = known.model_fields_set.union(_SAMPLING_FIELDS, _HARMLESS)
+    _refuse_the_rest({name: value for name, value in body.items() if name not in taken})
+    streams = known.stream, bool(known.stream_options.include_usage)
+    return Call(is_chat, known.model, prompts, sampling, known.priority, *streams, echoes, wants_no_output, names)
 
 
 @contextmanager
 def naming_fields(names: Mapping[str, str]) -> Iterator[None]:
-    """A refusal inside names its field as the caller did, in `param` and where the message begins with it."""
+    """Make a refusal inside the block name its field as the caller did, in `param` and in its message."""
     try:
         yield
     except InvalidRequest as error:
@@ -128,7 +197,7 @@ def _field_names(body: dict[str, Any], is_chat: bool) -> dict[str, str]:
 
 def _refuse_the_rest(body: dict[str, Any]) -> None:
     for name, value in body.items():
-        if name not in _HARMLESS and value not in _NEUTRAL.get(name, ()):
+        if value not in _NEUTRAL.get(name, ()):
             hint = (
                 f" It may be {' or '.join(map(json.dumps, _NEUTRAL[name]))}."
                 if name in _NEUTRAL
@@ -136,71 +205,6 @@ def _refuse_the_rest(body: dict[str, Any]) -> None:
             )
             message = f"{brief(name)} is not supported, and leaving it out could change the answer.{hint}"
             raise InvalidRequest(message, name[:100])
-
-
-def _read_prompts(prompt: object) -> list[Any]:
-    if prompt is None:
-        raise InvalidRequest("The body has no prompt.", "prompt")
-    is_several = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
-    prompts = prompt if isinstance(prompt, list) and is_several else [prompt]
-    if any(isinstance(each, list) and each and isinstance(each[0], dict) for each in prompts):
-        raise InvalidRequest(f"A prompt must be text or token ids. Messages go to {CHAT}.", "prompt")
-    return prompts
-
-
-def _read_messages(messages: object) -> list[dict[str, Any]]:
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise InvalidRequest(f"messages must be a list of objects, not {brief(messages)}.", "messages")
-    return messages
-
-
-def _take_sampling_fields(body: dict[str, Any], is_chat: bool) -> dict[str, Any]:
-    own = _take_chat_fields(body) if is_chat else {"logprobs": body.pop("logprobs", None)}
-    fields = {name: body.pop(name, None) for name in _SAMPLING_FIELDS} | _without_nulls(own)
-    if (schema := _read_response_format(body.pop("response_format", None))) is None:
-        return fields
-    for name in ("json_schema", "regex"):
-        if fields[name] is not None:
-            raise InvalidRequest(f"Give response_format or {name}, not both.", name)
-    return fields | {"json_schema": schema}
-
-
-def _take_chat_fields(body: dict[str, Any]) -> dict[str, Any]:
-    has_logprobs, num_alternatives = _take_flag(body, "logprobs"), body.pop("top_logprobs", 0)
-    if num_alternatives and not has_logprobs:
-        raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-    return {
-        "max_tokens": body.pop("max_completion_tokens", None),
-        "logprobs": num_alternatives if has_logprobs else None,
-    }
-
-
-def _read_response_format(value: object) -> dict[str, Any] | None:
-    match value:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}}:
-            return schema
-    raise InvalidRequest(
-        "response_format must have the type text, json_object, or json_schema with a json_schema.schema. "
-        f"It is {brief(value)}.",
-        "response_format",
-    )
-
-
-def _take_stream_flags(body: dict[str, Any]) -> tuple[bool, bool]:
-    if not isinstance(options := body.pop("stream_options", {}), dict):
-        raise InvalidRequest(f"stream_options must be an object, not {brief(options)}.", "stream_options")
-    with naming_fields({"include_usage": "stream_options.include_usage"}):
-        return _take_flag(body, "stream"), _take_flag(_without_nulls(options), "include_usage")
-
-
-def _take_flag(body: dict[str, Any], name: str) -> bool:
-    if not isinstance(value := body.pop(name, False), bool):
-        raise InvalidRequest(f"{name} must be true or false, not {brief(value)}.", name)
-    return value
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

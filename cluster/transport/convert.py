@@ -28,7 +28,7 @@ STATUS_CODES: dict[type[ShardstepError], grpc.StatusCode] = {
     KeyRefused: grpc.StatusCode.UNAUTHENTICATED,
 }
 CHOICES_HEADER = "shardstep-choices"
-"""In the initial metadata once a request is accepted. The model's defaults can make it differ from `n`."""
+"""The initial metadata gives the number of choices under this key, since the model's defaults can set `n`."""
 
 
 def request_to_proto(request: Request) -> pb.GenerateRequest:
@@ -47,7 +47,7 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
 def request_from_proto(message: pb.GenerateRequest) -> Request:
     return check_request(
         prompt_from_proto(message),
-        sampling_from_proto(message.sampling),
+        _sampling_from_proto(message.sampling),
         message.request_id or None,
         message.priority,
         message.timeout if message.HasField("timeout") else None,
@@ -68,22 +68,16 @@ def prompt_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Promp
     raise InvalidRequest("The request has no prompt: set one of text, tokens and chat.", "prompt")
 
 
-def sampling_from_proto(message: pb.Sampling) -> Sampling:
+def _sampling_from_proto(message: pb.Sampling) -> Sampling:
     try:
         arguments = {name: json.loads(text) for name, text in message.processor_args.items()}
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"A value of processor_args is not JSON: {error}.", "processor_args") from None
-    return replace(
-        Sampling(**_present(message)),
-        stop=list(message.stop),
-        stop_token_ids=list(message.stop_token_ids),
-        logit_bias=dict(message.logit_bias),
-        processor_args=arguments,
-    )
+    return Sampling(**_present(message) | {"processor_args": arguments})
 
 
 def chunk_to_proto(chunk: Chunk) -> pb.Chunk:
-    # Most chunks have few fields, and protobuf takes as long over an empty one.
+    # Unset fields are left out, since protobuf takes as long over a None as over a value.
     values = {name: value for name, value in vars(chunk).items() if value is not None}
     for name in values.keys() & {"top_logprobs", "prompt_top_logprobs"}:
         values[name] = [{"logprobs": alternatives} for alternatives in values[name]]
@@ -107,7 +101,7 @@ def summary_from_proto(message: pb.Chunk) -> Summary:
 
 
 def alternatives_from_proto(message: pb.Alternatives) -> dict[int, float]:
-    """A protobuf map has no order; ours is best first."""
+    """A protobuf map has no order, and the API lists the likeliest token first."""
     return dict(sorted(message.logprobs.items(), key=lambda pair: (-pair[1], pair[0])))
 
 

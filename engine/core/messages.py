@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 from shardstep.engine.core.history import History
 from shardstep.engine.core.rule import SamplingRule
 
-MAX_ALTERNATIVES = 20
 NO_TOKEN = -1
 """What the sampler returns for a row that it cannot sample, or that it puts off to a later step."""
 

@@ -1,18 +1,20 @@
-"""How the ranks pick one sequence's tokens."""
+"""How the ranks pick one sequence's tokens: a request's `Sampling`, with every default resolved by the driver."""
 
+from collections import namedtuple
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
+
+from shardstep.engine.core.sampling import PLAIN_DEFAULTS
 
 
-class SamplingRule(NamedTuple):
-    """How to pick one sequence's tokens. The driver has resolved every default."""
+class _ResolvedFields(NamedTuple):
+    """The fields that the driver works out from the request and the model."""
 
     temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    """0 is greedy."""
     seed: int = 0
     choice: int = 0
+    """The sequence's index among the request's choices. Random draws are keyed by it."""
     num_alternatives: int = -1
     """-1 asks for no logprobs, 0 for the token's own only."""
     num_prompt_alternatives: int = -1
@@ -20,19 +22,34 @@ class SamplingRule(NamedTuple):
     """In ascending order."""
     min_length: int = 0
     """No stop token is sampled at a position below this."""
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     bias_ids: Sequence[int] = ()
     bias_values: Sequence[float] = ()
     processors: Sequence[tuple[str, str]] = ()
-    """Each as an import path from the pool's own list, and its arguments in JSON."""
+    """Each is an import path from the pool's own list, with its arguments in JSON."""
     grammar: str = ""
     """In llguidance's form."""
     grammar_seconds: float = 0.0
-    """What it took the driver to compile. Rank 0 must find that time too, inside a step."""
+    """How long the driver took to compile the grammar. Rank 0 will take as long, inside a step."""
     cache_salt: str = ""
-    """Only sequences with the same one share cached prefixes."""
+    """Only sequences with the same salt share cached prefixes."""
+
+
+if TYPE_CHECKING:
+
+    class _AllFields(_ResolvedFields):
+        def __getattr__(self, plain_field: str) -> Any: ...
+
+else:  # A named tuple cannot inherit fields, so the two sets are joined here.
+    _defaults = _ResolvedFields._field_defaults | PLAIN_DEFAULTS
+    _AllFields = namedtuple("_AllFields", _defaults, defaults=_defaults.values())
+    _AllFields.__annotations__ = {name: type(value) for name, value in PLAIN_DEFAULTS.items()}
+    _AllFields.__annotations__ |= get_type_hints(_ResolvedFields, include_extras=True)
+
+
+class SamplingRule(_AllFields):
+    """A named tuple of the resolved fields above, and of each plain field of `Sampling`, such as `top_k`."""
+
+    __slots__ = ()
 
     @property
     def runs_on_host(self) -> bool:

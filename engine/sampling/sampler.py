@@ -10,7 +10,8 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from shardstep.engine.collectives.interface import Collectives
-from shardstep.engine.core.messages import MAX_ALTERNATIVES, NO_TOKEN, Sample, Segment
+from shardstep.engine.core.messages import NO_TOKEN, Sample, Segment
+from shardstep.engine.core.sampling import MAX_ALTERNATIVES
 from shardstep.engine.kernels.graphs import Bucketed
 from shardstep.engine.kernels.interface import Draw, Kernels, SamplerBuffers
 from shardstep.engine.kernels.program import Program
