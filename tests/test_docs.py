@@ -4,10 +4,10 @@ The examples meet the tests' own pool and server, wherever they would start or r
 """
 
 import re
+import runpy
 import shlex
 import subprocess
 from contextlib import nullcontext
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -16,6 +16,7 @@ import shardstep
 from shardstep.cluster.api.options import OPTIONS, resolve_options
 from shardstep.cluster.cli import main as cli
 from shardstep.cluster.cli import serving as serve_command
+from shardstep.engine.core.sampling import SAMPLING_FIELDS
 from support.pools import program, serving
 from support.surface import metric_names
 
@@ -56,15 +57,21 @@ def test_the_examples_run(page, pool, service, tiny, tmp_path, monkeypatch):
                 subprocess.run(["bash", "-o", "pipefail", "-c", line], check=True)
 
 
-def test_every_flag_field_and_metric_is_in_its_page(service):
-    sampling = [field.name for field in fields(shardstep.Sampling)]
+def test_the_tables_of_options_and_sampling_fields_are_the_declared_ones():
+    script = runpy.run_path(str(ROOT / "infra/doc_tables.py"))
+    for name, table in script["TABLES"].items():
+        page = (ROOT / "docs" / name).read_text()
+        assert page == script["with_table"](page, *table), "Run python infra/doc_tables.py."
+
+
+def test_every_other_flag_and_every_metric_is_in_its_page(service):
     flags = [
         parameter.opts[0]
         for command in cli.commands.commands.values()
         for parameter in command.params
-        if parameter.opts[0].startswith("--") and parameter.name not in (*OPTIONS, *sampling)
+        if parameter.opts[0].startswith("--") and parameter.name not in (*OPTIONS, *SAMPLING_FIELDS)
     ]
-    wanted = {"commands": flags, "options": OPTIONS, "python": sampling, "operating": metric_names(service)}
+    wanted = {"commands": flags, "operating": metric_names(service)}
     missing = [
         (page, name)
         for page, names in wanted.items()

@@ -53,7 +53,7 @@ class Request:
     timeout: float | None
     hold: float | None
     owner: str = ""
-    """Stands for an API key. Each owner has its own request ids and its own cached prefixes."""
+    """The owner stands for an API key. Each owner has its own request ids and its own cached prefixes."""
 
 
 def check_request(
@@ -182,7 +182,10 @@ class _Message(TypedDict):
     name: NotRequired[Annotated[_Name, must_be("text", "A message's name")]]
 
 
-_TokenId = Annotated[int, Field(ge=0, le=MAX_INT32), must_be(f"an integer from 0 to {MAX_INT32:,}", "A token id in {}")]
+_Id = Annotated[int, Field(ge=0, le=MAX_INT32)]
+_TokenId = Annotated[_Id, must_be(f"an integer from 0 to {MAX_INT32:,}", "A token id in {}")]
+# The first alternative only saves time: a long prompt of Python's own integers passes it in one tight loop.
+_TokenIds = Annotated[Annotated[list[_Id], Field(fail_fast=True)] | list[_TokenId], Field(union_mode="left_to_right")]
 # JSON has only text for keys.
 _ID_AS_TEXT = BeforeValidator(
     lambda key: int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
@@ -208,7 +211,7 @@ _SPECIAL_FIELDS = {
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     ],
     "stop_token_ids": Annotated[
-        list[_TokenId],
+        _TokenIds,
         must_be("a list of token ids"),
         BeforeValidator(lambda ids: list(ids) if isinstance(ids, set | frozenset) else ids),
     ],
@@ -234,7 +237,7 @@ _check_options = validator(
 _PROMPT = must_be("text, a list of token ids or a list of messages", "The prompt")
 _check_text = validator(Annotated[str, Field(min_length=1), _PROMPT])
 _check_list = validator(Annotated[list[Any], Field(min_length=1), _PROMPT])
-_check_token_ids = validator(record(prompt=list[_TokenId]))
+_check_token_ids = validator(record(prompt=_TokenIds))
 _check_messages = validator(
     list[Annotated[_Message, BeforeValidator(_without_echoes), must_be("an object with role and content", "A message")]]
 )

@@ -56,7 +56,7 @@ def describe(error: BaseException) -> str:
 
 
 def error_of(code: str, message: str) -> ShardstepError:
-    """What a result's `error` would be as an exception."""
+    """The exception that stands for a result's `error`."""
     return next((kind for kind in (InvalidRequest, Unavailable) if kind.code == code), ShardstepError)(message)
 
 

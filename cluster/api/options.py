@@ -64,9 +64,9 @@ class Options:
     swap_gib: float = _option(
         0, "GiB on each host for preempted requests' pages. Without it they are recomputed.", ge=0
     )
-    exact: bool | None = _option(None, "Give the same bits in any batch and at any tp, or do not start.", "on CPUs")
+    exact: bool | None = _option(None, "Give the same bits in any batch and at any tp, or do not start.", "on for CPUs")
     cuda_graphs: bool | None = _option(None, "Replay steps from CUDA graphs.", "wherever that can be done")
-    overlap: bool | None = _option(None, "Plan a step while the one before it runs.", "on GPUs")
+    overlap: bool | None = _option(None, "Plan a step while the one before it runs.", "on for GPUs")
     compile: bool = _option(False, "Compile all of a step but attention with torch.compile.")
     trust_remote_code: bool = _option(False, "Run Python code that comes with the model.")
     logits_processors: tuple[str, ...] = _option((), "Import paths, as module:name, that requests may use.", "none")

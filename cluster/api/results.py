@@ -15,7 +15,7 @@ class Usage:
     cached_tokens: int = 0
     """The prompt tokens that the prefix cache supplied."""
     completion_tokens: int = 0
-    """Of all choices."""
+    """The sum over all choices."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Timings:
     """Seconds from submission. A moment that never came is None."""
 
     queued: float | None = None
-    """Until the request's first step begins."""
+    """When the request's first step began."""
     first_token: float | None = None
     total: float = 0.0
 
@@ -43,14 +43,14 @@ class Error:
 class Choice:
     index: int
     text: str
-    """Without the stop string and the stop token."""
+    """The text leaves out the stop string and the stop token."""
     token_ids: list[int]
-    """Up to and including the token that caused the stop."""
+    """The ids run up to and including the token that caused the stop."""
     logprobs: list[float] | None = None
-    """From the model's own distribution, before temperature and penalties."""
+    """Logprobs come from the model's own distribution, before temperature and penalties."""
     top_logprobs: list[dict[int, float]] | None = None
     timestamps: list[float] | None = None
-    """Seconds from submission, a token."""
+    """Each token's time, in seconds from submission."""
     finish_reason: FinishReason | None = None
 
 
@@ -96,7 +96,7 @@ class Worker:
     device: str
     weight_bytes: int
     cache_bytes: int
-    """Its shard of the cache when full. Memory is taken only as pages are used."""
+    """The size of this rank's shard of the cache when full. Memory is taken only as pages are used."""
     kernels: str
 
 
@@ -108,7 +108,7 @@ class Status:
     waiting: int
     pages_total: int
     pages_in_use: int
-    """Not counting pages kept only for prefix hits."""
+    """Pages that are kept only for prefix hits do not count."""
     preemptions: int
     swaps: int
     restarts: int

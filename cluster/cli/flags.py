@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import click
 
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
+from shardstep.cluster.api.generation_config import SAMPLING_NAMES
 from shardstep.cluster.api.options import DEFAULT_MODEL, OPTIONS, Options, read_text, resolve_options
 from shardstep.cluster.batch.spec import InputFlags
 from shardstep.cluster.cli import logs
@@ -153,7 +154,9 @@ def _declared_flag(field: Field[Any]) -> Callable[[Command], Command]:
     by_origin = {get_origin(kind) or kind: get_args(kind) for kind in kinds}
     text = field.metadata["description"] + _FLAG_NOTES.get(field.name, "")
     if (unset := field.metadata["unset"]) is not None:
-        text += f" Default: {unset}."
+        text += (
+            f" Default: the model's, else {unset}." if field.name in SAMPLING_NAMES.values() else f" Default: {unset}."
+        )
     if Literal in by_origin:
         return _flag(field.name, click.Choice(by_origin[Literal]), text)
     if Sequence in by_origin:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
-_MARK = uuid4().hex  # Stands for a deferred value while the rest is encoded. No caller can know it.
+_MARK = uuid4().hex  # It stands for a deferred value while the rest is encoded. Users cannot guess it.
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
-_TOKENS_A_RUN = 64
+_TOKENS_PER_RUN = 64
 
 
 class _Score(NamedTuple):
@@ -28,7 +28,7 @@ class _Score(NamedTuple):
 
 
 class SharedPrompt:
-    """What the choices of one prompt have in common. Its echo is encoded once, however many they are."""
+    """What the choices of one prompt have in common. The echo is encoded once, however many choices there are."""
 
     def __init__(
         self, tokenizer: "Tokenizer", prompt: Any, token_ids: list[int], echoes: bool, scored: Result | None
@@ -47,7 +47,7 @@ class SharedPrompt:
 
 
 class CompletionLogprobs:
-    """Of one choice, whole or chunk by chunk."""
+    """Builds the logprob columns of one choice, whole or chunk by chunk."""
 
     def __init__(self, tokenizer: "Tokenizer", prompt: SharedPrompt) -> None:
         self._tokenizer = tokenizer
@@ -107,8 +107,8 @@ def _columns(tokenizer: "Tokenizer", scores: Sequence[_Score]) -> dict[str, Iter
 
 
 def _runs(describe: Callable[[T], object], scores: Sequence[T]) -> Iterator[bytes]:
-    for start in range(0, len(scores), _TOKENS_A_RUN):
-        yield encode_items([describe(score) for score in scores[start : start + _TOKENS_A_RUN]])
+    for start in range(0, len(scores), _TOKENS_PER_RUN):
+        yield encode_items([describe(score) for score in scores[start : start + _TOKENS_PER_RUN]])
 
 
 @lru_cache(maxsize=1 << 16)

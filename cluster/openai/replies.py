@@ -17,7 +17,7 @@ Echo = tuple[Any, list[int]]
 
 
 class Reply:
-    """For one call. The choices of its second prompt are numbered on from those of its first."""
+    """Builds the reply to one call. The choices of each prompt are numbered on from those of the prompt before."""
 
     def __init__(self, call: Call, model: str, tokenizer: "Tokenizer", key: str, created: int) -> None:
         self._call, self._tokenizer = call, tokenizer

@@ -2,7 +2,7 @@
 
 The checks, flags, HTTP fields, batch columns and the ranks' `SamplingRule` follow from it. To add a number or a switch,
 declare it with `_plain`, add it to proto/v1/generation.proto, and read it from the rule in the sampler. Then
-`infra/stubs` and `infra/doc-tables` write the generated files.
+`infra/stubs`, infra/doc_tables.py and tests/test_surface.py write the generated files.
 """
 
 from collections.abc import Mapping, Sequence

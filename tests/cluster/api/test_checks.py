@@ -1,9 +1,14 @@
 """The checks that need no model."""
 
+import math
+from types import MappingProxyType
+
+import numpy
 import pytest
+import torch
 
 from shardstep import InvalidRequest, Sampling
-from shardstep.cluster.api.checks import Chat, check_prompt, check_request
+from shardstep.cluster.api.checks import Chat, check_prompt, check_request, check_sampling
 from shardstep.cluster.transport.convert import request_from_proto, request_to_proto
 
 PARTS = [{"type": "text", "text": "12"}, {"type": "text", "text": "345"}]
@@ -24,7 +29,15 @@ def checked(prompt="a", priority=0, timeout=None, **fields):
         ({"prompt": [{"role": "user", "content": PARTS * 70_000}]}, "prompt", "the limit is 8,388,608"),
         ({"prompt": Chat([])}, "prompt", "empty"),
         ({"prompt": Chat([1])}, "prompt", "role and content"),
+        ({"prompt": b"ab"}, "prompt", "must be text, a list of token ids or a list of messages"),
+        ({"prompt": {1, 2}}, "prompt", "must be text, a list of token ids or a list of messages"),
+        ({"prompt": [{"role": "user", "content": "a\ud800"}]}, "prompt", "character 1 is a lone surrogate"),
         ({"stop": [""]}, "stop", "stop string"),
+        ({"stop": ["a"] * 65}, "stop", "at most 64 items; it has 65"),
+        ({"stop": "a" * 257}, "stop", "at most 256 characters; it has 257"),
+        ({"n": "2"}, "n", "n must be an integer from 1 to 256, not '2'"),
+        ({"top_p": numpy.True_}, "top_p", "top_p must be a number from 0 to 1, not True"),
+        ({"ignore_eos": 1}, "ignore_eos", "true or false, not 1"),
         ({"logit_bias": {1: "a"}}, "logit_bias", "must be a number"),
         ({"max_tokens": 1, "min_tokens": 2}, "min_tokens", "more than"),
         ({"json_schema": "{"}, "json_schema", "not JSON"),
@@ -36,6 +49,44 @@ def test_a_refusal_names_its_field(fields, param, cause):
     with pytest.raises(InvalidRequest, match=cause) as refusal:
         checked(**fields)
     assert refusal.value.param == param
+
+
+def test_values_of_numpy_torch_and_data_frames_become_pythons_own():
+    given = Sampling(
+        max_tokens=3.0,
+        top_p=torch.tensor(0.5),
+        seed=numpy.uint64(7),
+        ignore_eos=numpy.True_,
+        stop=numpy.array(["a"]),
+        stop_token_ids={numpy.int32(4)},
+        logit_bias=MappingProxyType({"5": numpy.float32(2), 6.0: -(10**400)}),
+    )
+    scalars = {"max_tokens": 3, "top_p": 0.5, "seed": 7, "ignore_eos": True}
+    expected = Sampling(**scalars, stop=["a"], stop_token_ids=[4], logit_bias={5: 2.0, 6: -math.inf})
+    assert repr(check_sampling(given)) == repr(expected)
+    assert repr(check_prompt(torch.arange(2))) == repr(check_prompt((0.0, numpy.int8(1)))) == "[0, 1]"
+
+
+def test_a_check_ends_at_the_first_of_many_faults():
+    seen = []
+
+    class Bad:
+        def tolist(self):
+            seen.append(self)
+            return -1
+
+    for fields in ({"prompt": [Bad()] * 1000}, {"logit_bias": {Bad(): 1 for _ in range(1000)}}):
+        with pytest.raises(InvalidRequest, match="not -1"):
+            checked(**fields)
+    assert len(seen) == 2
+
+
+def test_a_checked_request_shares_no_list_with_its_caller():
+    ids, message = [1, 2], {"role": "user", "content": "a"}
+    request, chat = checked(ids, stop_token_ids=ids), check_prompt([message])
+    ids.clear()
+    message.clear()
+    assert request.prompt == request.sampling.stop_token_ids == [1, 2] and chat.messages[0]["content"] == "a"
 
 
 def test_the_characters_of_a_chat_include_its_parts_and_names():

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import fields
+from typing import get_args
 
 import grpc
 import pytest
@@ -11,31 +11,13 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from shardstep import InvalidRequest, Sampling
+from shardstep.engine.core.sampling import PLAIN_DEFAULTS, SAMPLING_FIELDS
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
 from support.pools import SCHEMA, greedy, is_empty, wait_until
 
-EDGES = [
-    0,
-    1,
-    -1,
-    20,
-    255,
-    256,
-    262,
-    263,
-    2**31 - 1,
-    2**31,
-    2**63,
-    1e-40,
-    1e-6,
-    0.5,
-    1e6,
-    1e30,
-    math.inf,
-    -math.inf,
-    math.nan,
-]
+EDGES = [0, 1, -1, 20, 255, 256, 262, 263, 2**31 - 1, 2**31, 2**63, 1e-40, 1e-6, 0.5, 1e6, 1e30]
+EDGES += [math.inf, -math.inf, math.nan]
 TEXT = st.text(st.characters(), max_size=12)
 SCALARS = st.one_of(st.sampled_from(EDGES), st.none(), st.booleans(), st.integers(), st.floats(), TEXT)
 ANYTHING = st.recursive(
@@ -52,25 +34,21 @@ SCHEMAS = st.recursive(
     lambda inner: st.dictionaries(KEYWORDS, inner | st.lists(inner, max_size=2), max_size=2),
     max_leaves=4,
 )
+
+
+def declared_range(name):
+    kind, limits = get_args(SAMPLING_FIELDS[name].type)[0], SAMPLING_FIELDS[name].metadata
+    return st.booleans() if kind is bool else (st.integers if kind is int else st.floats)(limits["ge"], limits["le"])
+
+
+SCALAR_FIELDS = [*PLAIN_DEFAULTS, "temperature", "seed", "ignore_eos", "logprobs", "prompt_logprobs", "timestamps"]
 # Values that are allowed, and so reach the ranks, up to their limits.
-ALLOWED = {
+ALLOWED = {name: declared_range(name) for name in SCALAR_FIELDS} | {
     "min_tokens": st.integers(0, 1),
-    "temperature": st.floats(0, 1e6),
-    "top_k": st.integers(0, 2**31 - 1),
-    "top_p": st.floats(0, 1),
-    "min_p": st.floats(0, 1),
-    "seed": st.integers(-(2**63), 2**63 - 1),
     "n": st.integers(1, 4),
     "stop": st.lists(TEXT, max_size=2),
     "stop_token_ids": IDS | st.just(list(range(263))),
-    "ignore_eos": st.booleans(),
-    "repetition_penalty": st.floats(1e-6, 1e6),
-    "presence_penalty": st.floats(-1e6, 1e6),
-    "frequency_penalty": st.floats(-1e6, 1e6),
     "logit_bias": st.dictionaries(st.integers(0, 262), st.floats(max_value=1e30), max_size=3),
-    "logprobs": st.integers(0, 20),
-    "prompt_logprobs": st.integers(0, 20),
-    "timestamps": st.booleans(),
     "json_schema": (SCHEMAS | st.just(SCHEMA)).map(json.dumps),
     "regex": st.text("ab(|)*+?[]{1,9}\\.^$é", min_size=1, max_size=6),
 }
@@ -83,7 +61,7 @@ def samplings(draw, others=()):
     """Mostly allowed values, and at times one field with anything at all in it."""
     names = draw(st.lists(st.sampled_from(list(ALLOWED)), max_size=5))
     chosen = {"max_tokens": draw(st.integers(1, 5))} | {name: draw(ALLOWED[name]) for name in names}
-    spoilt = draw(st.lists(st.sampled_from([*(each.name for each in fields(Sampling)), *others]), max_size=1))
+    spoilt = draw(st.lists(st.sampled_from([*SAMPLING_FIELDS, *others]), max_size=1))
     return chosen | {name: draw(ANYTHING) for name in spoilt}
 
 
