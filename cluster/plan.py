@@ -61,7 +61,7 @@ class _Shares:
 
     def page_bytes(self, rank: int, page_size: int, dtype: DType) -> int:
         slots = [0] * self.groups.size
-        for (_, slot), (_, num_kv_heads) in zip(self.groups.places, self.heads[rank], strict=True):
+        for (_, slot), (_, num_kv_heads) in zip(self.groups.layer_slots, self.heads[rank], strict=True):
             slots[slot] = max(slots[slot], num_kv_heads)
         return sum(slots) * 2 * self.head_size * page_size * dtype_bytes(dtype)
 
@@ -136,7 +136,9 @@ def _own_shares(spec: ModelSpec, tp: int, dtype: DType) -> _Shares:
     sharding = Sharding(spec, tp)
     layers = [sharding.heads(layer) for layer in range(len(spec.layers))]
     heads = [[(len(layer[rank].queries), len(layer[rank].kv)) for layer in layers] for rank in range(tp)]
-    return _Shares(sharding.groups, spec.head_size, heads, [sharding.weight_bytes(rank, dtype) for rank in range(tp)])
+    return _Shares(
+        sharding.layer_groups, spec.head_size, heads, [sharding.weight_bytes(rank, dtype) for rank in range(tp)]
+    )
 
 
 def _foreign_shares(config: Any, weight_bytes: int) -> _Shares:

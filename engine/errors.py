@@ -1,4 +1,4 @@
-"""Faults of the engine whose message says all there is to say, so that they are shown without a traceback."""
+"""Errors whose message is written for the user, so that they are shown without a traceback."""
 
 
 class EngineError(Exception):
@@ -6,4 +6,4 @@ class EngineError(Exception):
 
 
 class GroupBroken(EngineError):
-    """This rank is well, but another has failed or fallen silent."""
+    """This rank is healthy, but another rank has failed or stopped answering."""

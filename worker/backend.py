@@ -1,4 +1,4 @@
-"""Choosing a rank's kernels. Each backend is imported only if it is tried, and may then turn out to be missing."""
+"""Choosing a rank's kernels. A backend is imported only when it is tried, because its packages may be missing."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardstep.engine.errors import EngineError
-from shardstep.engine.kernels.flash.versions import FASTEST_FIRST, FLASH_2, FlashVersion, Needs
+from shardstep.engine.kernels.flash.versions import FASTEST_FIRST, FLASH_2, AttentionNeeds, FlashVersion
 from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.kernels.plain.kernels import PlainKernels
 from shardstep.engine.spec.model import ModelSpec
@@ -24,11 +24,14 @@ class Backend:
     is_exact: bool = False
     can_be_captured: bool = False
     passed_over: tuple[str, ...] = ()
-    """Why `auto` did not take each faster one."""
+    """Why `attention=auto` did not take each faster backend."""
 
 
 def load_native_library() -> tuple[Any, str]:
-    """The best variant that builds, and its name. Any CPU backend uses it for the barrier in shared memory."""
+    """Returns the fastest variant that compiles, and its name.
+
+    Every CPU backend needs it for the shared-memory barrier.
+    """
     from shardstep.engine.kernels.native.build import BuildError, build, runnable_variants
     from shardstep.engine.kernels.native.library import load_library
 
@@ -41,7 +44,7 @@ def load_native_library() -> tuple[Any, str]:
 
 
 def choose_backend(config: GroupConfig, device: torch.device, num_threads: int) -> Backend:
-    """The one that was asked for, or else the fastest that fits."""
+    """Returns the backend that was asked for or, with `auto`, the fastest one that can run this model here."""
     torch.set_num_threads(num_threads)
     fastest_first = ["native", "sdpa"] if device == CPU else [*_FLASH, "triton", "sdpa"]
     reasons: list[str] = []
@@ -69,16 +72,16 @@ def _native(config: GroupConfig, device: torch.device, num_threads: int) -> Back
         raise EngineError("its kernels are for CPUs")
     if config.dtype == "float16":
         raise EngineError("it has no float16 (use bfloat16 or float32)")
-    is_ours = isinstance(config.spec, ModelSpec)
-    if config.compile and is_ours:
+    is_own_decoder = isinstance(config.spec, ModelSpec)
+    if config.compile and is_own_decoder:
         raise EngineError("compile=True needs kernels that are written in torch")
     from shardstep.engine.kernels.native.kernels import NativeKernels
 
     library, variant = load_native_library()
-    # Only one of the two may have threads: the other's would spin beside them.
-    torch.set_num_threads(1 if is_ours else num_threads)
-    library.set_num_threads(num_threads if is_ours else 1)
-    return Backend(f"native ({variant})", NativeKernels(library, config.dtype), is_exact=is_ours)
+    # Either torch or the native library gets the threads. With both, the idle ones would spin and take the cores.
+    torch.set_num_threads(1 if is_own_decoder else num_threads)
+    library.set_num_threads(num_threads if is_own_decoder else 1)
+    return Backend(f"native ({variant})", NativeKernels(library, config.dtype), is_exact=is_own_decoder)
 
 
 def _triton(config: GroupConfig, device: torch.device) -> Backend:
@@ -95,7 +98,7 @@ def _triton(config: GroupConfig, device: torch.device) -> Backend:
 def _flash(version: FlashVersion, config: GroupConfig, device: torch.device) -> Backend:
     _refuse_exact(config)
     if isinstance(spec := config.spec, ModelSpec):
-        needs = Needs(config.dtype, spec.head_size, spec.names.sinks is not None, config.page_size)
+        needs = AttentionNeeds(config.dtype, spec.head_size, spec.names.sinks is not None, config.page_size)
         if obstacle := version.obstacle(needs):
             raise EngineError(obstacle)
         if config.attention == "auto" and version is FLASH_2 and spec.max_positions > _FLASH_2_CONTEXT:
@@ -111,7 +114,7 @@ def _flash(version: FlashVersion, config: GroupConfig, device: torch.device) -> 
 
 
 def describe_gpu(device: torch.device) -> tuple[int, bool]:
-    """Its major compute capability, and whether it is AMD's."""
+    """Returns the GPU's major compute capability, and whether it is an AMD GPU."""
     if device == CPU:
         raise EngineError("it needs a GPU")
     return torch.cuda.get_device_capability(device)[0], torch.version.hip is not None

@@ -13,7 +13,7 @@ Attention = Literal["auto", "native", "triton", "flash_attention_2", "flash_atte
 
 @dataclass(frozen=True)
 class GroupConfig:
-    """The same for every rank of a group."""
+    """The settings that all ranks of a group share."""
 
     spec: ModelSpec | FallbackSpec
     weight_paths: tuple[str, ...]
@@ -23,7 +23,7 @@ class GroupConfig:
     limits: Limits
     cache: CacheBudget
     page_size: int | None
-    """None leaves it to the kernels."""
+    """If None, the kernels choose."""
     logits_processors: tuple[str, ...] = ()
     exact: bool | None = None
     cuda_graphs: bool | None = None
@@ -32,13 +32,13 @@ class GroupConfig:
     stall_timeout: float = 30.0
     collective_timeout: float = 600.0
     shape: CacheShape | None = None
-    """That of the group which this one replaces."""
+    """After a restart, the cache shape of the group that failed, so that the admitted requests still fit."""
     vocabulary: Vocabulary | None = field(default=None, repr=False)
-    """For grammars. Only rank 0 needs it."""
+    """Grammars need it, and they run only on rank 0."""
     weight_index: dict[str, int] = field(default_factory=dict, repr=False)
     """Which of `weight_paths` has each tensor, if the checkpoint has an index."""
     stamps: dict[str, str | None] = field(default_factory=dict, repr=False)
-    """By path, of the files that this rank loads. A file that has another stamp afterwards fails the load."""
+    """The stamp of each file that this rank loads. The load fails if a file's stamp has changed by its end."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class RankPlacement:
     neighbours: tuple[int, ...]
     """The ranks on its node, itself included."""
     num_cores: int | None = None
-    """For this rank. None is all that the process may use."""
+    """How many cores this rank may use. None is all that the process may use."""
     gpu: int | None = None
     """Its index among the GPUs that the process sees. None is the CPU."""
     memory_share: float = 1.0
-    """The share of the node's memory that its neighbours have between them. Other groups may have the rest."""
+    """The share of the node's memory that `neighbours` may use together. Other groups may use the rest."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,13 @@ class Rendezvous:
     secret: bytes
     store_port: int
     segment: str
+    """The address of the shared memory through which CPU ranks on one host communicate."""
 
 
 @dataclass(frozen=True)
 class Ready:
+    """What a rank tells the driver once it has loaded."""
+
     weight_bytes: int
     cache_bytes: int
     shape: CacheShape

@@ -22,19 +22,19 @@ class _Words(NamedTuple):
 
 
 class Control:
-    def __init__(self, group: Collectives, link: DriverLink | None, idle_seconds: float) -> None:
-        """An idle rank 0 sleeps on its socket for `idle_seconds` at a time, while the others wait for it."""
+    def __init__(self, collectives: Collectives, link: DriverLink | None, idle_seconds: float) -> None:
+        """An idle rank 0 waits on its socket for up to `idle_seconds` a step, while the other ranks wait for rank 0."""
         self._idle_seconds = idle_seconds
         self.step = 0
         self.stop = Stop.RUN
         """The stop state that all ranks have agreed on."""
         self._wanted_stop = Stop.RUN
-        self._group = group
+        self._collectives = collectives
         self._link = link
         self._reader = Reader()
 
     def request_stop(self, stop: Stop) -> None:
-        """Any rank may ask, and all of them learn of it in the same exchange."""
+        """Any rank may ask to stop, and all ranks learn of it in the same exchange."""
         self._wanted_stop = max(self._wanted_stop, stop)
 
     def exchange(self, digest: int, is_idle: bool) -> list[Command]:
@@ -47,7 +47,7 @@ class Control:
         size = table[0].payload_size
         if not size:
             return []
-        return cast(list[Command], list(self._reader.commands(self._group.broadcast(payload, size))))
+        return cast(list[Command], list(self._reader.commands(self._collectives.broadcast(payload, size))))
 
     def confirm(self, digest: int) -> None:
         """Compare plans before running them: collectives of different batches can pair up and give wrong numbers."""
@@ -65,7 +65,7 @@ class Control:
         return b"".join(parts)
 
     def _all_reduce(self, payload_size: int, digest: int) -> list[_Words]:
-        rows = self._group.all_reduce_words(_Words(self._wanted_stop, payload_size, self.step, digest))
+        rows = self._collectives.all_reduce_words(_Words(self._wanted_stop, payload_size, self.step, digest))
         table = [_Words._make(row) for row in rows]
         if any((words.step, words.digest) != (self.step, digest) for words in table):
             states = "; ".join(f"rank {rank}: step {w.step}, digest {w.digest:016x}" for rank, w in enumerate(table))

@@ -11,7 +11,7 @@ _claims: list[socket.socket] = []
 
 
 def claim_cores(count: int) -> None:
-    """Pin this process to `count` unclaimed cores until it ends. If there are not that many, it stays as it is."""
+    """Pin this process to `count` unclaimed cores until it ends. If too few are free, it is not pinned."""
     allowed = sorted(os.sched_getaffinity(0))
     if usable_cores() < len(allowed):
         return  # Under a quota the cores are shared with other containers, whose claims cannot be seen.
@@ -30,7 +30,10 @@ def claim_cores(count: int) -> None:
 
 
 def _claim(core: int) -> socket.socket | None:
-    """An abstract socket's name needs no file, and is free again once its process has gone. Nothing listens on it."""
+    """Claim a core by binding an abstract socket, on which nothing listens.
+
+    Such a name needs no file, and the kernel frees it when the process ends.
+    """
     claim = socket.socket(socket.AF_UNIX)
     try:
         claim.bind(f"\0{_CLAIM_NAME}-{core}")

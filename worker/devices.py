@@ -1,4 +1,4 @@
-"""A rank's device, and the room on it."""
+"""A rank's device, and the free memory on it."""
 
 import torch
 
@@ -9,7 +9,7 @@ from shardstep.worker.config import RankPlacement
 
 
 def open_device(placement: RankPlacement) -> torch.device:
-    """Also makes it this thread's current one."""
+    """Returns the rank's device, and makes it this thread's current one."""
     if placement.gpu is None:
         return CPU
     if placement.gpu >= torch.cuda.device_count():
@@ -23,5 +23,5 @@ def open_device(placement: RankPlacement) -> torch.device:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What torch's allocator has taken counts as used, so after a step this is net of that step's peak."""
+    """Memory that torch's allocator has cached counts as used, so after a step the result excludes that step's peak."""
     return free_memory() if device == CPU else torch.cuda.mem_get_info(device)[0]

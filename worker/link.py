@@ -21,21 +21,21 @@ def listen(host: str) -> socket.socket:
 
 
 def accept_members(listener: socket.socket, secret: bytes, count: int, timeout: float) -> Iterator[socket.socket]:
-    """The first `count` connections that open with the secret. The port is closed afterwards."""
+    """Yields the first `count` connections that start by sending the secret, then closes the listener."""
     deadline = time.monotonic() + timeout
     with listener:
         while count:
             if not _is_ready(listener, select.POLLIN, max(deadline - time.monotonic(), 0)):
                 raise GroupBroken(f"Nobody connected to rank 0 within {timeout:g} s.")
             connection, _ = listener.accept()
-            if _knows(connection, secret):
+            if _sends_secret(connection, secret):
                 count -= 1
                 yield connection
             else:
                 connection.close()
 
 
-def _knows(connection: socket.socket, secret: bytes) -> bool:
+def _sends_secret(connection: socket.socket, secret: bytes) -> bool:
     try:
         connection.settimeout(_HANDSHAKE_SECONDS)
         offered = b""
@@ -49,7 +49,10 @@ def _knows(connection: socket.socket, secret: bytes) -> bool:
 
 
 class DriverLink:
-    """Never blocks on the driver, so a slow one cannot make the other ranks time out. A lost one means abort."""
+    """Never blocks on the driver, so a slow driver cannot make the other ranks time out.
+
+    If the connection is lost, `receive` returns `Stop.ABORT`.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -77,7 +80,10 @@ class DriverLink:
         self._flush()
 
     def close(self) -> None:
-        """Deliver what is left. The driver closes first: closing with unread input would reset the connection."""
+        """Send what is left, and wait for the driver to close first.
+
+        Closing with unread input would reset the connection, and the driver could lose the last reports.
+        """
         with self._connection, suppress(OSError):
             self._connection.settimeout(_FLUSH_SECONDS)
             self._connection.sendall(self._unsent)
@@ -87,7 +93,7 @@ class DriverLink:
 
     def _flush(self) -> None:
         if self._unsent:
-            with suppress(OSError):  # Full, and tried again later; or gone, which `receive` finds out.
+            with suppress(OSError):  # A full socket is tried again later, and `receive` notices a closed one.
                 del self._unsent[: self._connection.send(self._unsent)]
 
 

@@ -4,7 +4,7 @@ from collections import deque
 
 from shardstep.engine.core.messages import Plan, Report
 from shardstep.engine.core.scheduler import Scheduler
-from shardstep.engine.step.runner import Launched, Runner
+from shardstep.engine.step.runner import Launched, ModelRunner
 from shardstep.worker.control import Control
 from shardstep.worker.link import DriverLink
 from shardstep.worker.wire import Stop
@@ -14,7 +14,7 @@ class StepLoop:
     """With overlap, a step is committed only once the next has been launched, so the device need not wait."""
 
     def __init__(
-        self, control: Control, scheduler: Scheduler, runner: Runner, link: DriverLink | None, overlaps: bool
+        self, control: Control, scheduler: Scheduler, runner: ModelRunner, link: DriverLink | None, overlaps: bool
     ) -> None:
         self._control = control
         self._scheduler = scheduler
@@ -42,7 +42,7 @@ class StepLoop:
             return
         plan = self._scheduler.plan()
         if (started := self._scheduler.take_started()) and self._link:
-            # Before any rank can begin the step, so that the driver knows whom to suspect if it fails.
+            # Sent before any rank begins the step, so that the driver knows which requests to suspect if it crashes.
             self._link.send(Report(started, [], [], self._scheduler.load))
         self._control.confirm(self._scheduler.digest)
         self._uncommitted.append((plan, self._runner.launch(plan)))

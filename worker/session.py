@@ -16,7 +16,7 @@ from shardstep.engine.sampling.grammars import Grammars
 from shardstep.engine.sampling.processors import import_processor
 from shardstep.engine.spec.memory import count_pages, count_swap_pages
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
-from shardstep.engine.step.runner import Runner, RunnerConfig
+from shardstep.engine.step.runner import ModelRunner, RunnerConfig
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import return_freed_memory
 from shardstep.worker.config import Ready, Rendezvous
@@ -98,10 +98,10 @@ class Session:
             raise EngineError(f"cuda_graphs=True cannot hold: {obstacle}.")
         return None if obstacle or config.cuda_graphs is False else CudaGraphs
 
-    def _make_runner(self, cache: PagedCache) -> Runner:
+    def _make_runner(self, cache: PagedCache) -> ModelRunner:
         config, backend, is_gpu = self.shard.config, self.shard.backend, self.shard.device != CPU
         grammars = config.vocabulary and Grammars(config.vocabulary)
-        runner = Runner(
+        runner = ModelRunner(
             self._model,
             config.spec,
             cache,
@@ -130,7 +130,7 @@ class Session:
     def _agree_on_shape(self, layout: PageLayout, page_size: int) -> CacheShape:
         """Each rank counts the pages that it has room for, and the smallest counts win."""
         config, placement = self.shard.config, self.shard.placement
-        windows, own_page_bytes = layout.groups.windows, sum(layout.slot_bytes)
+        windows, own_page_bytes = layout.layer_groups.windows, sum(layout.slot_bytes)
         budget = replace(config.cache, memory_fraction=config.cache.memory_fraction * placement.memory_share)
         # This exchange also waits until every rank's weights are in memory, so free memory is measured after it.
         table = self._collectives.all_reduce_words([own_page_bytes])

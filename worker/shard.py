@@ -11,7 +11,7 @@ from shardstep.engine.model.weights import WeightLoader, Weights
 from shardstep.engine.spec.memory import check_weights_fit
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 from shardstep.engine.spec.sharding import Sharding
-from shardstep.engine.step.runner import Model
+from shardstep.engine.step.runner import PagedModel
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import usable_cores
 from shardstep.engine.system.stamps import unchanged
@@ -27,7 +27,7 @@ class Shard:
     loads it, so a `Session` calls `load_weights` only once the group has formed.
     """
 
-    weights: Weights[Any] | Model
+    weights: Weights[Any] | PagedModel
     cache: PagedCache
 
     def __init__(self, config: GroupConfig, placement: RankPlacement) -> None:
@@ -58,7 +58,7 @@ class Shard:
     def allocate_cache(self, layout: PageLayout, shape: CacheShape) -> None:
         self.cache = PagedCache(layout, shape, self.device)
 
-    def make_model(self, collectives: Collectives) -> Model:
+    def make_model(self, collectives: Collectives) -> PagedModel:
         """A decoder's activations lie in memory that the collectives own, so each group needs its own decoder."""
         if not isinstance(self.weights, Weights):
             return self.weights  # A model on transformers' modules runs at tp=1 and uses no collectives.

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.models.rotary import read_rotary, stable_positions
-from shardstep.engine.spec.model import Activation, ActivationKind, Experts, LayerSpec, ModelSpec, Names
+from shardstep.engine.spec.model import Activation, ActivationKind, Experts, LayerSpec, ModelSpec, WeightNames
 
 Config = Any
 """A transformers config of the family's own class, which has filled in the family's defaults."""
@@ -37,18 +37,18 @@ def qwen2(config: Config) -> ModelSpec:
 
 
 def qwen3(config: Config) -> ModelSpec:
-    return replace(qwen2(config), names=Names(query_key_norms=_QUERY_KEY_NORMS), **_attention_bias(config))
+    return replace(qwen2(config), names=WeightNames(query_key_norms=_QUERY_KEY_NORMS), **_attention_bias(config))
 
 
 def phi3(config: Config) -> ModelSpec:
-    return replace(mistral(config), names=Names(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",)))
+    return replace(mistral(config), names=WeightNames(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",)))
 
 
 def gemma2(config: Config) -> ModelSpec:
     spec = _base(config, config.sliding_window, config.layer_types, config.hidden_activation)
     return replace(
         spec,
-        names=Names(
+        names=WeightNames(
             after_attention_norm="post_attention_layernorm",
             mlp_norm="pre_feedforward_layernorm",
             after_mlp_norm="post_feedforward_layernorm",
@@ -82,7 +82,9 @@ def gemma3(config: Config) -> ModelSpec:
 
 def mixtral(config: Config) -> ModelSpec:
     expert = "block_sparse_moe.experts.{}."
-    names = Names(router="block_sparse_moe.gate", expert_in=(expert + "w1", expert + "w3"), expert_out=expert + "w2")
+    names = WeightNames(
+        router="block_sparse_moe.gate", expert_in=(expert + "w1", expert + "w3"), expert_out=expert + "w2"
+    )
     return replace(_with_experts(mistral(config), config), names=names)
 
 
@@ -94,13 +96,13 @@ def qwen3_moe(config: Config) -> ModelSpec:
         else layer
         for index, layer in enumerate(spec.layers)
     )
-    return replace(spec, names=Names(query_key_norms=_QUERY_KEY_NORMS), layers=layers, **_attention_bias(config))
+    return replace(spec, names=WeightNames(query_key_norms=_QUERY_KEY_NORMS), layers=layers, **_attention_bias(config))
 
 
 def gpt_oss(config: Config) -> ModelSpec:
     return replace(
         _with_experts(ministral(config), config),
-        names=Names(
+        names=WeightNames(
             sinks="self_attn.sinks",
             router="mlp.router",
             expert_in=("mlp.experts.gate_up_proj",),
@@ -119,7 +121,7 @@ def gpt2(config: Config) -> ModelSpec:
     scale = head_size**-0.5 if config.scale_attn_weights else 1.0
     scales = [scale / (i + 1) if config.scale_attn_by_inverse_layer_idx else scale for i in range(config.n_layer)]
     return ModelSpec(
-        names=Names(
+        names=WeightNames(
             prefixes=("transformer.",),
             embedding="wte",
             position_embedding="wpe",
@@ -169,7 +171,7 @@ def _base(
     kinds = layer_types or ["sliding_attention"] * config.num_hidden_layers
     rotaries = {kind: read_rotary(config, head_size, kind) for kind in set(kinds)}
     return ModelSpec(
-        names=Names(),
+        names=WeightNames(),
         vocab_size=config.vocab_size,
         max_positions=stable_positions(config),
         hidden_size=config.hidden_size,

@@ -15,46 +15,51 @@ from shardstep.engine.spec.layer_groups import LayerGroups, group_layers
 from shardstep.engine.system.device import CPU, upload
 from shardstep.engine.system.host import reserve
 
-OVERREAD = 256  # Kernels may read this far past the last page.
+OVERREAD = 256  # Kernels may read this many bytes past the last page.
 _ALIASING_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
 class PageLayout:
-    """What one page holds on one rank."""
+    """What one page holds on one rank: a slot for each layer of a layer group."""
 
-    groups: LayerGroups
+    layer_groups: LayerGroups
     slot_bytes: tuple[int, ...]
+    """The size of each slot, which is that of the largest layer that uses it."""
 
 
 def lay_out_page(layers: Sequence[AttentionLayer], kernels: Kernels[Any], page_size: int) -> PageLayout:
-    groups = group_layers(tuple(layer.window for layer in layers))
-    slot_bytes = [0] * groups.size
-    for layer, (_, slot) in zip(layers, groups.places, strict=True):
+    layer_groups = group_layers(tuple(layer.window for layer in layers))
+    slot_bytes = [0] * layer_groups.size
+    for layer, (_, slot) in zip(layers, layer_groups.layer_slots, strict=True):
         slot_bytes[slot] = max(slot_bytes[slot], layer.num_kv_heads * kernels.page_bytes(layer.head_size, page_size))
     if kernels.device != CPU:
-        return PageLayout(groups, tuple(slot_bytes))
+        return PageLayout(layer_groups, tuple(slot_bytes))
     # At a stride of a large power of two, one head's pages would all compete for the same sets of the CPU's caches.
-    return PageLayout(groups, tuple(size + size // 32 if size % _ALIASING_BYTES == 0 else size for size in slot_bytes))
+    padded = (size + size // 32 if size % _ALIASING_BYTES == 0 else size for size in slot_bytes)
+    return PageLayout(layer_groups, tuple(padded))
 
 
 class PagedCache:
-    """Each slot is an array of [page, byte]. After the scheduler's pages comes a spare one, which padding writes to."""
+    """The cache is [slot][page][byte], and the kernels define the layout of those bytes.
+
+    After the scheduler's pages comes one spare page, to which the rows that pad a step write.
+    """
 
     def __init__(self, layout: PageLayout, shape: CacheShape, device: torch.device) -> None:
         self.shape = shape
         self.num_bytes = shape.num_pages * sum(layout.slot_bytes)
         self.slots = _allocate(layout, shape.num_pages + 1, device)
         self._swap = SwapSpace(self.slots, shape.num_swap_pages) if shape.num_swap_pages else None
-        self._places = layout.groups.places
+        self._layer_slots = layout.layer_groups.layer_slots
 
     def view(self, layer: int, batch: Batch) -> CacheView:
-        group, slot = self._places[layer]
-        pages, table_starts = self.slots[slot], batch.table_starts[group]
+        layer_group, slot = self._layer_slots[layer]
+        pages, table_starts = self.slots[slot], batch.table_starts[layer_group]
         return CacheView(pages, self.shape.page_size, batch.positions, table_starts, batch.page_tables, batch.sequences)
 
     def copy(self, moves: Moves) -> None:
-        """All of a step's pages in one copy a slot."""
+        """Copy whole pages within the cache, as a forked sequence needs."""
         if moves:
             old, new = upload(numpy.array(moves).T.copy(), self.slots[0].device)
             for slot in self.slots:

@@ -1,8 +1,8 @@
 """Host memory for the pages of preempted requests.
 
-A page lies there whole, as all its slots side by side. Pages pass through a small buffer on the device, and cross to
-the host on a stream of their own. So a step can reuse pages that go out as soon as they have been gathered, and those
-that come in cross while the step before still runs.
+The swap space is [page][slot][byte], so one copy moves a whole page. Pages pass through a small buffer on the device,
+and are copied to and from the host on a separate stream. A step can therefore reuse a swapped-out page as soon as it is
+in that buffer, and a swap-in can overlap with the step before.
 """
 
 import weakref
@@ -37,35 +37,35 @@ class SwapSpace:
             _pin(memory, self)
 
     def swap_out(self, moves: Moves) -> None:
-        for pages, places in self._turns(moves, cache_side=0):
+        for pages, swap_pages in self._in_chunks(moves, cache_side=0):
             self._streams.current_stream().wait_stream(self._stream)
             for slot, gathered in zip(self._slots, self._buffer_slots, strict=True):
-                gathered[: len(places)] = slot[pages]
+                gathered[: len(swap_pages)] = slot[pages]
             self._stream.wait_stream(self._streams.current_stream())
             with self._streams.stream(self._stream):
-                for index, place in enumerate(places):
-                    self._pages[place].copy_(self._buffer[index], non_blocking=True)
+                for index, swap_page in enumerate(swap_pages):
+                    self._pages[swap_page].copy_(self._buffer[index], non_blocking=True)
 
     def swap_in(self, moves: Moves) -> None:
-        for pages, places in self._turns(moves, cache_side=1):
+        for pages, swap_pages in self._in_chunks(moves, cache_side=1):
             self._stream.wait_event(self._buffer_was_read)
             with self._streams.stream(self._stream):
-                for index, place in enumerate(places):
-                    self._buffer[index].copy_(self._pages[place], non_blocking=True)
+                for index, swap_page in enumerate(swap_pages):
+                    self._buffer[index].copy_(self._pages[swap_page], non_blocking=True)
             self._streams.current_stream().wait_stream(self._stream)
             for slot, gathered in zip(self._slots, self._buffer_slots, strict=True):
-                slot[pages] = gathered[: len(places)]
+                slot[pages] = gathered[: len(swap_pages)]
             self._buffer_was_read = self._streams.current_stream().record_event()
 
-    def _turns(self, moves: Moves, cache_side: int) -> Iterator[tuple[Tensor, list[int]]]:
-        """As many as the buffer holds at a time: the pages of the cache, and their places here."""
+    def _in_chunks(self, moves: Moves, cache_side: int) -> Iterator[tuple[Tensor, list[int]]]:
+        """Yields the cache pages and the swap pages of as many moves at a time as the buffer holds."""
         for start in range(0, len(moves), len(self._buffer)):
             sides = numpy.array(moves[start : start + len(self._buffer)]).T.copy()
             yield upload(sides[cache_side], self._buffer.device), sides[1 - cache_side].tolist()
 
 
 def _pin(memory: Tensor, owner: object) -> None:
-    """In place: torch's pinned allocator would round the size up to a power of two."""
+    """Pin `memory` for as long as `owner` lives. torch's pinned allocator would round the size up to a power of two."""
     runtime: Any = torch.cuda.cudart()
     if int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
         raise EngineError(f"Cannot pin {memory.nbytes / (1 << 30):.2f} GiB of host memory. Lower swap_gib.")

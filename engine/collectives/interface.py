@@ -20,26 +20,29 @@ class Collectives(Protocol):
     """Whether a CUDA graph can hold its gathers."""
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A buffer that can be gathered. To be gathered by rows, its values must have 32 bits.
+        """Allocate a buffer that can be gathered. `gather_rows` needs a 32-bit dtype.
 
         Ranks may share its memory. So a rank writes only its own part, and only when another collective has come
         between that write and the last read of the buffer.
         """
 
     def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
-        """Each rank has written its run of the last axis; afterwards each can read all."""
+        """Returns ops for an all-gather in place. Each rank must have written its range of the last axis."""
 
-    def gather_rows(self, buffer: Tensor, keys: Tensor, mine: range) -> list[Op]:
-        """Each rank has written the rows whose key is in its own range; afterwards each can read all."""
+    def gather_rows(self, buffer: Tensor, keys: Tensor, own_range: range) -> list[Op]:
+        """Returns ops for an all-gather in place. Each rank must have written the rows whose key is in its range."""
 
     def all_reduce_words(self, words: Sequence[int]) -> list[list[int]]:
-        """Reduce a table in which each rank fills its own row, so that all learn who said what. Words are int64."""
+        """Returns every rank's int64 words, in rank order. It all-reduces a table in which each rank fills one row."""
 
     def broadcast(self, payload: bytes, size: int) -> bytes:
-        """Rank 0's payload, whose size all ranks know."""
+        """Returns rank 0's payload on every rank. All ranks must know its size."""
 
     def abandon(self) -> None:
-        """Release the ranks that wait for this one, where that is possible. It is no collective and never waits."""
+        """Release the ranks that wait for this one, if that is possible.
+
+        One rank calls it alone, and it never blocks.
+        """
 
 
 class Solo:
@@ -58,7 +61,7 @@ class Solo:
     def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
         return []
 
-    def gather_rows(self, buffer: Tensor, keys: Tensor, mine: range) -> list[Op]:
+    def gather_rows(self, buffer: Tensor, keys: Tensor, own_range: range) -> list[Op]:
         return []
 
     def all_reduce_words(self, words: Sequence[int]) -> list[list[int]]:

@@ -20,7 +20,10 @@ def create_segment() -> tuple[int, str]:
 
 
 def open_segment(address: str) -> int | None:
-    """None if it is out of reach. On another host or in another container, the path may well name another file."""
+    """Returns a descriptor, or None if this process cannot reach the segment.
+
+    The name is checked because on another host, or in another container, the same path may lead to an unrelated file.
+    """
     path, name = address.split()
     with suppress(OSError):
         if name in os.readlink(path):

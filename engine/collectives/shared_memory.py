@@ -31,7 +31,7 @@ class SharedMemory:
         state = self.allocate(1, library.BARRIER_BYTES, torch.uint8)
         self._barrier = NativeOp(library, "barrier", state=state, size=size, timeout=timeout)
         self._mailbox = self.allocate(1, _MAILBOX_BYTES, torch.uint8)[0].numpy().data
-        # Two tables take turns, so that a quick rank does not overwrite words that a slow one is still reading.
+        # Two tables alternate, so that a fast rank does not overwrite words that a slow one is still reading.
         self._tables = [self.allocate(size, MAX_WORDS, torch.int64).numpy() for _ in range(2)]
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -43,7 +43,7 @@ class SharedMemory:
     def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
         return [self._barrier]
 
-    def gather_rows(self, buffer: Tensor, keys: Tensor, mine: range) -> list[Op]:
+    def gather_rows(self, buffer: Tensor, keys: Tensor, own_range: range) -> list[Op]:
         return [self._barrier]
 
     def all_reduce_words(self, words: Sequence[int]) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Replaying a program from CUDA graphs. A graph has fixed sizes, so a step is padded up to the next of a few."""
+"""Replaying a program from CUDA graphs. A graph has a fixed number of rows, so a step is padded to a bucket size."""
 
 import gc
 from bisect import bisect_left
@@ -23,7 +23,7 @@ def bucket_sizes(limit: int) -> list[int]:
     return sizes
 
 
-class Bucketed:
+class BucketedProgram:
     """A program for up to `limit` rows. Until it is captured, it runs directly and needs no padding."""
 
     def __init__(self, program: Op, limit: int) -> None:
@@ -32,7 +32,11 @@ class Bucketed:
         self._replays: dict[int, Replay] = {}
 
     def warm_up(self, capture: Capture | None) -> None:
-        """The largest first, so that the others fit in its memory. Every rank must do this at the same point."""
+        """Run or capture every bucket size.
+
+        The largest goes first, so that the others can reuse its memory. All ranks must call this at the same point,
+        because the program holds collectives.
+        """
         for size in reversed(self._sizes):
             if capture:
                 self._replays[size] = capture(partial(self._program, size))

@@ -33,7 +33,7 @@ class Sequences:
     """How a step's rows divide into sequences. Rows after the last are padding, whose outputs may be anything."""
 
     starts: Tensor
-    """Each one's first row. All further entries are the end of the last."""
+    """Each sequence's first row. All further entries are the end of the last sequence."""
     count: Tensor
     max_length: int
     is_decode: bool
@@ -42,7 +42,7 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's inputs, as int32 buffers. The first four have an entry a token."""
+    """A step's inputs, as int32 buffers. The first four have one entry for each token."""
 
     token_ids: Tensor
     positions: Tensor
@@ -59,7 +59,7 @@ class CacheView:
     """One layer's part of the cache and of the batch."""
 
     pages: Tensor
-    """As [page, byte]. A page starts with `page_bytes` for each KV head. A cache line past the end may be read."""
+    """The layout is [page][KV head][`Kernels.page_bytes`]. On a CPU, up to 256 bytes past the end may be read."""
     page_size: int
     positions: Tensor
     table_starts: Tensor
@@ -78,7 +78,7 @@ class AttentionLayer:
     window: int | None = None
     soft_cap: float | None = None
     sinks: Tensor | None = None
-    """A logit for each head, which takes its share of the softmax and adds no value."""
+    """Attention sinks: one logit for each head, which takes its share of the softmax and adds no value."""
     query_key_norms: tuple[Norm, Norm] | None = None
     rotation: Tensor | None = None
     """The output of `rotary`."""
@@ -93,7 +93,11 @@ class Routes:
 
 
 class Draw(NamedTuple):
-    """What is asked of one row of logits. The token is where `uniform` falls among the kept tokens, in order of id."""
+    """How to sample one row of logits.
+
+    The token is where `uniform` falls in the cumulative probabilities of the kept tokens, in order of id. Every field
+    is a float, because kernels read a draw as a row of float64.
+    """
 
     temperature: float = 0
     top_k: float = 0
@@ -102,7 +106,7 @@ class Draw(NamedTuple):
     uniform: float = 0
     num_alternatives: float = -1
     given_id: float = -1
-    """A token to take instead."""
+    """If not negative, this token is scored and none is sampled."""
     is_adjusted: float = False
     """Whether to pick from the adjusted logits. Logprobs are always those of the model's own."""
 
@@ -113,7 +117,7 @@ class SamplerBuffers:
     adjusted: Tensor
     draws: Tensor
     """A `Draw` a row, in float64."""
-    owners: Tensor
+    sampling_ranks: Tensor
     """The rank that samples each row."""
     picks: Tensor
     """A row is int32 pairs of an id and the bits of its logprob: the token, then the alternatives."""
@@ -122,11 +126,11 @@ class SamplerBuffers:
 class Kernels(Protocol[Matrix]):
     device: torch.device
     operand_dtype: torch.dtype
-    """Of the activations that only a matmul or attention reads."""
+    """The dtype of the activations that only a matmul or attention reads."""
     weight_bytes: int
-    """The size of all that `pack` has made."""
+    """The total size of the matrices that `pack` has made."""
     page_size: int
-    """The smallest that it is quick with. The smaller the pages, the more of a common prefix is shared."""
+    """The smallest page size at which these kernels are fast. Smaller pages let requests share more of a prefix."""
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False) -> Matrix:
         """Copy a [width, depth] matrix. If it is gated, the first half of its rows gates the second."""
@@ -173,10 +177,10 @@ class Kernels(Protocol[Matrix]):
     def take_rows(self, x: Tensor, indices: Tensor, out: Tensor) -> Op: ...
 
     def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor) -> Op:
-        """Each position's cosines, then its sines."""
+        """Fill each row of `out` with its position's cosines, then its sines."""
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
         """Normalise and rotate, write all the step's keys and values, then attend causally. May overwrite `qkv`."""
 
     def sample(self, buffers: SamplerBuffers, rank: int) -> Op:
-        """Fill the picks of the rows that `rank` owns."""
+        """Fill the picks of the rows that `rank` samples."""

@@ -14,7 +14,7 @@ _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
 class Checkpoint:
-    """A tensor is a view of the mapped file: only its own bytes are read, and it must be copied to be kept."""
+    """Tensors are views of the mapped files. Only the bytes in use are read, and a tensor to keep must be copied."""
 
     def __init__(
         self, paths: Sequence[str], optional_prefixes: Sequence[str] = (), index: Mapping[str, int] | None = None
@@ -45,7 +45,7 @@ class Checkpoint:
         return name in self._slices or name in self._misplaced
 
     def read(self, name: str, shape: tuple[int, ...], run: range | None = None, axis: int = 0) -> Tensor:
-        """A run along one axis of a tensor whose whole shape must be `shape`."""
+        """Returns the range `run` along one axis of a tensor. It raises unless the whole tensor has that `shape`."""
         if name not in self._slices:
             raise self.explain_missing(name)
         stored = self._slices[name]

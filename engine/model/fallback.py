@@ -19,7 +19,7 @@ _NAME = "shardstep"
 
 
 def load_modules(spec: FallbackSpec, checkpoint: Checkpoint, dtype: DType, device: torch.device) -> Any:
-    """transformers is handed the tensors. Given the folder, it would choose files itself, and could choose others."""
+    """Build the model from our checkpoint's tensors. Given the folder, transformers could choose other files."""
     transformers.logging.set_verbosity_error()
     config = transformers.AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
     config.return_dict = config.get_text_config().return_dict = True
@@ -45,14 +45,18 @@ def load_modules(spec: FallbackSpec, checkpoint: Checkpoint, dtype: DType, devic
 
 
 def outline_modules(config: Any, trust_remote_code: bool) -> Any:
-    """The model, with no memory for its weights."""
+    """Build the model on the meta device, where its weights take no memory."""
     with torch.device("meta"):
         auto_model: Any = transformers.AutoModelForCausalLM
         return auto_model.from_config(config, trust_remote_code=trust_remote_code, attn_implementation="eager")
 
 
 class FallbackDecoder:
-    """Layers are known by the order of their calls. Their shapes and windows are learnt from one short forward pass."""
+    """Runs a transformers model as a `PagedModel`.
+
+    Attention layers are identified by the order in which they are called. One short forward pass finds their shapes and
+    windows.
+    """
 
     def __init__(self, model: Any, spec: FallbackSpec, kernels: Kernels[Any]) -> None:
         self.layers: list[AttentionLayer] = []
@@ -72,7 +76,7 @@ class FallbackDecoder:
             raise EngineError("its layers do not use transformers' attention registry")
 
     def compile(self) -> None:
-        """The modules between the attention calls, which stay as they are: the feed-forward blocks and the norms."""
+        """Compile the MLPs and the norms. The attention calls between them are not compiled."""
         for module in self._model.modules():
             if type(module).__name__.endswith(("MLP", "Norm")):
                 module.compile(dynamic=True)
@@ -94,7 +98,7 @@ class FallbackDecoder:
 
             def attend(q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object) -> Tensor:
                 qkv, op, out = next(calls)
-                size = max(q.shape[3], v.shape[3])  # Zeros make up for keys or values that are the shorter.
+                size = max(q.shape[3], v.shape[3])  # Zeros pad whichever of the keys and values is shorter.
                 heads = torch.cat([functional.pad(part[0], (0, size - part.shape[3])) for part in (q, k, v)])
                 qkv[:rows] = heads.transpose(0, 1).flatten(1)
                 op(rows)
@@ -118,6 +122,7 @@ class FallbackDecoder:
         self._logits = self._model(**inputs, use_cache=False).logits[0]
 
     def _survey(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: object = None, **named: Any) -> Tensor:
+        """Stands in for attention during the first forward pass, and records the layer that called it."""
         sinks = named.get("s_aux")
         layer = AttentionLayer(
             num_heads=q.shape[1],

@@ -1,4 +1,4 @@
-"""Finding what would stop a load, from a checkpoint's headers alone."""
+"""A dry run of loading, which finds a checkpoint's faults from its headers alone."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +27,7 @@ class _NoKernels:
 
 
 def rehearse_load(spec: ModelSpec | FallbackSpec, paths: Sequence[str], index: Mapping[str, int]) -> None:
-    """Raises what a rank would. Of a model on transformers' own modules, the files are only opened."""
+    """Raises the error that a rank's load would. For a fallback model it only opens the files."""
     if isinstance(spec, FallbackSpec):
         Checkpoint(paths, (), index)
         return

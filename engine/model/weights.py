@@ -25,12 +25,12 @@ class AttentionWeights(Generic[Matrix]):
 
 @dataclass(frozen=True)
 class MlpWeights(Generic[Matrix]):
-    """With a router, there is a matrix in and a matrix out for each expert; without, one of each."""
+    """`up` (with the gate fused in) and `down` have one matrix for each expert, or just one if there is no router."""
 
     norm: Norm
     router: Matrix | None
-    ins: list[Matrix]
-    outs: list[Matrix]
+    up: list[Matrix]
+    down: list[Matrix]
     after_norm: Norm | None
 
 
@@ -77,7 +77,10 @@ class WeightLoader(Generic[Matrix]):
         )
 
     def _is_head_tied(self, run: range) -> bool:
-        """Some fine-tunes train the head and still call it tied. As in transformers, the stored one then counts."""
+        """Some fine-tunes train the head but leave the config saying it is tied.
+
+        As in transformers, a stored head that differs from the embedding is then used.
+        """
         spec = self._spec
         names = [f"{name}.weight" for name in (spec.names.embedding, spec.names.head)]
         if not spec.has_tied_head or not all(name in self._checkpoint for name in names):
@@ -114,18 +117,18 @@ class WeightLoader(Generic[Matrix]):
         return MlpWeights(
             norm=self._norm(prefix + names.mlp_norm),
             router=router,
-            ins=[pair[0] for pair in pairs],
-            outs=[pair[1] for pair in pairs],
+            up=[pair[0] for pair in pairs],
+            down=[pair[1] for pair in pairs],
             after_norm=self._norm(prefix + names.after_mlp_norm) if names.after_mlp_norm else None,
         )
 
     def _dense(self, layer: int, in_names: Sequence[str], out_name: str) -> tuple[Matrix, Matrix]:
         spec, halves = self._spec, 2 if self._spec.is_gated else 1
         prefix, size = spec.names.layer.format(layer), spec.layers[layer].mlp_size
-        ins = _parts(prefix, in_names, [size] * halves, [self._sharding.mlp(layer)[self._rank]] * halves)
+        up = _parts(prefix, in_names, [size] * halves, [self._sharding.mlp(layer)[self._rank]] * halves)
         out = _Part(prefix + out_name, spec.hidden_size, self._sharding.hidden[self._rank])
         has_bias = spec.has_mlp_bias
-        return self._matrix(ins, spec.hidden_size, has_bias, spec.is_gated), self._matrix([out], size, has_bias)
+        return self._matrix(up, spec.hidden_size, has_bias, spec.is_gated), self._matrix([out], size, has_bias)
 
     def _expert(self, layer: int, expert: int, count: int) -> tuple[Matrix, Matrix]:
         spec, names = self._spec, self._spec.names
@@ -173,7 +176,7 @@ class WeightLoader(Generic[Matrix]):
 
 
 def _parts(prefix: str, names: Sequence[str], widths: list[int], runs: list[range]) -> list[_Part]:
-    """Runs of several matrices, which are stored apart or, under one name, side by side."""
+    """Locate a range of columns in each of several matrices, which are stored separately or fused under one name."""
     if len(names) == len(widths):
         return [_Part(prefix + name, width, run) for name, width, run in zip(names, widths, runs, strict=True)]
     starts = accumulate(widths[:-1], initial=0)

@@ -25,17 +25,18 @@ _MAX_SPARSE_IDS = 256
 
 def needs_adjusting(segment: Segment) -> bool:
     rule = segment.rule
-    return bool(rule.bias_ids or rule.runs_on_host or rule.has_penalties or _is_too_short(segment))
+    return bool(rule.bias_ids or rule.runs_on_host or rule.has_penalties or _is_below_min_length(segment))
 
 
-class Adjuster:
+class LogitsAdjuster:
     def __init__(self, grammars: Grammars | None) -> None:
         self.budget = HostBudget()
         self._grammars = grammars
-        self._biases, self._bans = _Addends(), _Addends()
+        self._biases, self._bans = _TokenBiases(), _TokenBiases()
 
     def adjust(self, scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> dict[int, str | None]:
-        """Change the given rows in place. Returns the rows that can give no token: with the cause, or None if put off.
+        """Change the given rows in place. Returns the rows that give no token, each with its error, or with None if the
+        row is only postponed to a later step.
 
         `last_ids` has each row's last token, which the host may not know yet.
         """
@@ -43,7 +44,7 @@ class Adjuster:
         self._biases.add(scores, biased)
         if penalised := {row: segment for row, segment in segments.items() if segment.rule.has_penalties}:
             _penalise(scores, penalised, last_ids)
-        short = {row: each for row, each in segments.items() if _is_too_short(each)}
+        short = {row: each for row, each in segments.items() if _is_below_min_length(each)}
         self._bans.add(scores, [(row, each.tag, each.rule.stop_token_ids, -numpy.inf) for row, each in short.items()])
         errors: dict[int, str | None] = {}
         for row, segment in segments.items():
@@ -58,7 +59,11 @@ class Adjuster:
         return errors
 
     def _run_on_host(self, row: Tensor, segment: Segment) -> str | None:
-        """Waiting for the device, and indexing the vocabulary for the pool's first grammar, are not charged to it."""
+        """Apply a row's processors and grammar, and return the error if one fails.
+
+        The request's time budget is not charged for waiting for the device, or for indexing the vocabulary at the
+        pool's first grammar.
+        """
         scores = row.cpu() if segment.rule.processors else None
         if grammars := self._grammars if segment.rule.grammar else None:
             _ = grammars.tokenizer
@@ -75,52 +80,56 @@ class Adjuster:
         return None
 
 
-class _Addends:
-    """Adds numbers at token ids. A long list becomes a whole row, made once, so that its length costs no time."""
+class _TokenBiases:
+    """Adds values to the logits of given token ids.
+
+    A long list is made into a dense row once for each request, so that its length adds no time to later steps.
+    """
 
     def __init__(self) -> None:
-        self._whole_rows: WeakKeyDictionary[RequestTag, Tensor] = WeakKeyDictionary()
+        self._dense_rows: WeakKeyDictionary[RequestTag, Tensor] = WeakKeyDictionary()
 
     def add(self, scores: Tensor, entries: list[tuple[int, RequestTag, Sequence[int], ArrayLike]]) -> None:
         """An entry is a row, its request, distinct ids, and a value for each or one for all."""
         sparse_ids, sparse_values = {}, []
         for row, tag, ids, values in entries:
             if len(ids) > _MAX_SPARSE_IDS:
-                if (whole := self._whole_rows.get(tag)) is None:
+                if (whole := self._dense_rows.get(tag)) is None:
                     dense = numpy.zeros(scores.shape[1], numpy.float32)
                     dense[numpy.asarray(ids)] = values
-                    whole = self._whole_rows[tag] = upload(dense, scores.device)
+                    whole = self._dense_rows[tag] = upload(dense, scores.device)
                 scores[row].add_(whole)
             elif ids:
                 sparse_ids[row] = ids
                 sparse_values.append(numpy.broadcast_to(values, len(ids)))
         if sparse_ids:
-            scores.view(-1)[_places(sparse_ids, scores)] += _floats(numpy.concatenate(sparse_values), scores)
+            scores.view(-1)[_flat_indices(sparse_ids, scores)] += _floats(numpy.concatenate(sparse_values), scores)
 
 
 def _penalise(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> None:
     """The repetition penalty counts the prompt and the output; the other two, only the output."""
     tallies = {row: segment.history.tally() for row, segment in segments.items()}
     flat, width = scores.view(-1), scores.shape[1]
-    places = _places({row: ids for row, (ids, _) in tallies.items()}, scores)
+    indices = _flat_indices({row: ids for row, (ids, _) in tallies.items()}, scores)
     counts = _floats(numpy.concatenate([counts for _, counts in tallies.values()]), scores)
 
-    def penalised(places: Tensor, counts: Tensor, lengths: dict[int, int]) -> Tensor:
-        """`lengths` says how many of the places belong to each row."""
+    def penalised(indices: Tensor, counts: Tensor, lengths: dict[int, int]) -> Tensor:
+        """`lengths` says how many of `indices` belong to each row."""
         rules = [segments[row].rule for row in lengths]
         table = [(rule.repetition_penalty, rule.presence_penalty, rule.frequency_penalty) for rule in rules]
         with numpy.errstate(over="ignore"):
             factors = numpy.array(table, numpy.float32).T.repeat(list(lengths.values()), axis=1)
         repetition, presence, frequency = upload(factors, scores.device).unbind()
-        values = flat.index_select(0, places)
+        values = flat.index_select(0, indices)
         values = values.clamp(max=0) * repetition + values.clamp(min=0) / repetition
         return values - presence * counts.sign() - frequency * counts
 
-    changes = [(places, penalised(places, counts, {row: len(ids) for row, (ids, _) in tallies.items()}))]
+    changes = [(indices, penalised(indices, counts, {row: len(ids) for row, (ids, _) in tallies.items()}))]
     if ahead := [row for row, segment in segments.items() if segment.token_ids[-1] < 0]:
-        # Their tallies lack the last token. Its entry is written second, over any that the tally has for the same id.
-        own, rows = upload(numpy.array(ahead), scores.device), places // width
-        earlier = counts.new_zeros(len(last_ids)).index_add_(0, rows, counts * (places % width == last_ids[rows]))
+        # With overlap, these rows' tallies lack the last token. Its penalty is written second, so it replaces any that
+        # the tally gave for the same id.
+        own, rows = upload(numpy.array(ahead), scores.device), indices // width
+        earlier = counts.new_zeros(len(last_ids)).index_add_(0, rows, counts * (indices % width == last_ids[rows]))
         lasts = own * width + last_ids[own]
         changes.append((lasts, penalised(lasts, earlier[own] + 1, dict.fromkeys(ahead, 1))))
     for change in changes:
@@ -128,7 +137,7 @@ def _penalise(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) ->
 
 
 def _process(row: Tensor, segment: Segment) -> Tensor:
-    """On the host, where a processor's fault cannot take the device down with it."""
+    """Run the user's processors on a CPU copy of the row, so that a fault in one cannot crash the GPU."""
     token_ids, scores = torch.from_numpy(numpy.array([segment.history.token_ids], numpy.int64)), row[None]
     for path, arguments in segment.rule.processors:
         try:
@@ -139,11 +148,11 @@ def _process(row: Tensor, segment: Segment) -> Tensor:
     return scores[0]
 
 
-def _is_too_short(segment: Segment) -> bool:
+def _is_below_min_length(segment: Segment) -> bool:
     return segment.start + len(segment.token_ids) < segment.rule.min_length
 
 
-def _places(ids_of_row: Mapping[int, Sequence[int]], scores: Tensor) -> Tensor:
+def _flat_indices(ids_of_row: Mapping[int, Sequence[int]], scores: Tensor) -> Tensor:
     """Indices into the flattened scores."""
     parts = [numpy.asarray(ids, numpy.int64) + row * scores.shape[1] for row, ids in ids_of_row.items()]
     return upload(numpy.concatenate(parts), scores.device)

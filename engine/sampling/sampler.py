@@ -12,61 +12,92 @@ from xxhash import xxh3_64_intdigest
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.messages import NO_TOKEN, Sample, Segment
 from shardstep.engine.core.sampling import MAX_ALTERNATIVES
-from shardstep.engine.kernels.graphs import Bucketed
+from shardstep.engine.kernels.graphs import BucketedProgram
 from shardstep.engine.kernels.interface import Draw, Kernels, SamplerBuffers
 from shardstep.engine.kernels.program import Program
-from shardstep.engine.sampling.adjust import Adjuster, needs_adjusting
+from shardstep.engine.sampling.adjust import LogitsAdjuster, needs_adjusting
 from shardstep.engine.sampling.grammars import Grammars
-from shardstep.engine.step.inputs import Inputs, LogitsBatch
 from shardstep.engine.system.device import upload
 
+# A row of picks is int32 pairs of a token id and the bits of its logprob: the token, then the alternatives.
 PICK_SIZE = 2 * (1 + MAX_ALTERNATIVES)
 _NO_CANDIDATE = "The logits are not finite, or every token is banned."
 
 
-class Query(NamedTuple):
-    """What is asked of one row of logits."""
+class LogitsRow(NamedTuple):
+    """A token of the step whose logits are wanted."""
 
     segment: Segment
     row: int
-    """Of the batch."""
+    """The token's index among the step's tokens."""
     given_id: int | None
     """A prompt token to score. Without one, the segment's next token is sampled."""
 
 
+class LogitsBatch(NamedTuple):
+    """The rows whose logits are computed and sampled together. A step with many such rows has several batches."""
+
+    rows: list[int]
+    draws: list[Draw]
+    sampling_ranks: list[int]
+
+
+class SamplerInputs(NamedTuple):
+    """Buffers on the device. The step's token ids, then the fields of the `LogitsBatch` that is being sampled."""
+
+    token_ids: Tensor
+    indices: Tensor
+    draws: Tensor
+    sampling_ranks: Tensor
+
+
 def uniform(seed: int, choice: int, position: int) -> float:
-    """The random number in [0, 1) for one token. Keyed, not drawn from a generator, so that history cannot shift it."""
+    """The random number in [0, 1) for one token.
+
+    It is a hash and not a generator's next value, so that batching, preemption and restarts cannot change it.
+    """
     return (xxh3_64_intdigest(struct.pack("<qqq", seed, choice, position)) >> 11) / (1 << 53)
 
 
 class Sampler:
     def __init__(
-        self, logits: Tensor, inputs: Inputs, kernels: Kernels[Any], group: Collectives, grammars: Grammars | None
+        self,
+        logits: Tensor,
+        inputs: SamplerInputs,
+        kernels: Kernels[Any],
+        collectives: Collectives,
+        grammars: Grammars | None,
     ) -> None:
-        self._adjuster = Adjuster(grammars)
-        self._rank, self._size, self._inputs = group.rank, group.size, inputs
-        self.picks = picks = group.allocate(len(logits), PICK_SIZE, torch.int32)
-        self._buffers = SamplerBuffers(logits, torch.empty_like(logits), inputs.draws, inputs.owners, picks)
-        gather = group.gather_rows(picks, inputs.owners, range(group.rank, group.rank + 1))
-        self.program = Bucketed(Program([kernels.sample(self._buffers, group.rank), *gather]), len(logits))
+        self._adjuster = LogitsAdjuster(grammars)
+        self._rank, self._size, self._inputs = collectives.rank, collectives.size, inputs
+        self.picks = picks = collectives.allocate(len(logits), PICK_SIZE, torch.int32)
+        self._buffers = SamplerBuffers(logits, torch.empty_like(logits), inputs.draws, inputs.sampling_ranks, picks)
+        gather = collectives.gather_rows(picks, inputs.sampling_ranks, range(collectives.rank, collectives.rank + 1))
+        self.program = BucketedProgram(Program([kernels.sample(self._buffers, collectives.rank), *gather]), len(logits))
 
     def begin_step(self, segments: list[Segment]) -> None:
         if self._rank == 0:
             self._adjuster.budget.begin_step(segments)
 
-    def describe(self, queries: list[Query]) -> LogitsBatch:
+    def describe(self, wanted_rows: list[LogitsRow]) -> LogitsBatch:
         # Users' processors and grammars run on rank 0 alone, which can tell the driver why one failed.
-        owners = [0 if query.segment.rule.runs_on_host else row % self._size for row, query in enumerate(queries)]
-        return LogitsBatch([query.row for query in queries], [_draw(query) for query in queries], owners)
+        sampling_ranks = [
+            0 if wanted.segment.rule.runs_on_host else row % self._size for row, wanted in enumerate(wanted_rows)
+        ]
+        return LogitsBatch(
+            [wanted.row for wanted in wanted_rows], [_draw(wanted) for wanted in wanted_rows], sampling_ranks
+        )
 
-    def sample(self, queries: list[Query], turn: LogitsBatch) -> dict[int, str | None]:
-        """Fill the first rows of `picks` for a turn that has been staged. Returns the errors of `Adjuster.adjust`."""
-        buffers, count, errors = self._buffers, len(queries), {}
-        if rows := [row for row, draw in enumerate(turn.draws) if draw.is_adjusted and turn.owners[row] == self._rank]:
+    def sample(self, wanted_rows: list[LogitsRow], batch: LogitsBatch) -> dict[int, str | None]:
+        """Fill the first rows of `picks`. The batch must have been staged. Returns the errors of `LogitsAdjuster`."""
+        buffers, count, errors = self._buffers, len(wanted_rows), {}
+        if rows := [
+            row for row, draw in enumerate(batch.draws) if draw.is_adjusted and batch.sampling_ranks[row] == self._rank
+        ]:
             chosen = upload(numpy.array(rows), buffers.logits.device)
             buffers.adjusted.index_copy_(0, chosen, buffers.logits.index_select(0, chosen))
             last_ids = self._inputs.token_ids[self._inputs.indices[:count]]
-            errors = self._adjuster.adjust(buffers.adjusted, {row: queries[row].segment for row in rows}, last_ids)
+            errors = self._adjuster.adjust(buffers.adjusted, {row: wanted_rows[row].segment for row in rows}, last_ids)
         self.program(count)
         return errors
 
@@ -84,10 +115,10 @@ def read_samples(picks: NDArray[numpy.int32], draws: list[Draw], errors: dict[in
     return samples
 
 
-def _draw(query: Query) -> Draw:
-    segment, rule = query.segment, query.segment.rule
-    if query.given_id is not None:
-        return Draw(num_alternatives=rule.num_prompt_alternatives, given_id=query.given_id)
+def _draw(wanted: LogitsRow) -> Draw:
+    segment, rule = wanted.segment, wanted.segment.rule
+    if wanted.given_id is not None:
+        return Draw(num_alternatives=rule.num_prompt_alternatives, given_id=wanted.given_id)
     point = uniform(rule.seed, rule.choice, segment.start + len(segment.token_ids)) if rule.temperature else 0
     is_adjusted = needs_adjusting(segment)
     return Draw(rule.temperature, rule.top_k, rule.top_p, rule.min_p, point, rule.num_alternatives, -1, is_adjusted)

@@ -7,28 +7,32 @@ from typing import NamedTuple
 _MAX_PADDING = 1 / 8
 
 
-class Place(NamedTuple):
-    group: int
+class LayerSlot(NamedTuple):
+    layer_group: int
     slot: int
 
 
 @dataclass(frozen=True)
 class LayerGroups:
-    """Groups of `size` layers with one window each. A page has a slot for each layer of whichever group takes it."""
+    """The layers, divided into layer groups of up to `size` layers that have the same attention window.
+
+    Each layer group has its own page table. Any layer group can take any page, which has one slot for each of its
+    layers.
+    """
 
     size: int
     windows: tuple[int | None, ...]
-    places: tuple[Place, ...]
-    """For each layer."""
+    layer_slots: tuple[LayerSlot, ...]
+    """For each layer, its layer group and its slot in that layer group's pages."""
 
 
 def group_layers(windows: tuple[int | None, ...]) -> LayerGroups:
-    """The fewest groups, and so the fewest page tables, that leave few slots unused."""
+    """Choose the largest layer groups, and so the fewest page tables, that leave few slots of a page unused."""
     counts = Counter(windows).values()
     size = max(n for n in range(1, max(counts) + 1) if sum(-c % n for c in counts) <= _MAX_PADDING * len(windows))
-    groups: dict[tuple[int | None, int], int] = {}
-    places = []
+    layer_groups: dict[tuple[int | None, int], int] = {}
+    layer_slots = []
     for layer, window in enumerate(windows):
-        nth_group, slot = divmod(windows[:layer].count(window), size)
-        places.append(Place(groups.setdefault((window, nth_group), len(groups)), slot))
-    return LayerGroups(size, tuple(window for window, _ in groups), tuple(places))
+        nth_of_kind, slot = divmod(windows[:layer].count(window), size)
+        layer_slots.append(LayerSlot(layer_groups.setdefault((window, nth_of_kind), len(layer_groups)), slot))
+    return LayerGroups(size, tuple(window for window, _ in layer_groups), tuple(layer_slots))

@@ -14,17 +14,17 @@ _MAX_PAGES = 2**31 - 2  # Page tables are int32, and there is a spare page.
 @dataclass(frozen=True)
 class CacheBudget:
     memory_fraction: float
-    """The share that the cache may take of what is free once the weights, and on a GPU a step, have theirs."""
+    """The cache's share of the memory that is free after the weights and, on a GPU, the largest step."""
     cache_tokens: int | None
-    """Overrides the fraction."""
+    """If set, the size of the cache, in place of `memory_fraction`."""
     swap_gib: float = 0.0
-    """For all the ranks of a host together."""
+    """The size of the swap space, summed over the ranks of a host."""
 
 
 def check_weights_fit(
     spec: ModelSpec | FallbackSpec, dtype: DType, tp: int, ranks: Sequence[int], free_bytes: int, is_gpu: bool = False
 ) -> None:
-    """For the ranks of one host or GPU, before they load."""
+    """Raise unless the weights of `ranks`, which share one host or one GPU, fit in `free_bytes`."""
     if isinstance(spec, FallbackSpec):
         weight_bytes = spec.num_parameters * dtype_bytes(dtype)
     else:
@@ -48,9 +48,9 @@ def count_swap_pages(budget: CacheBudget, page_bytes: int, free: int) -> int:
     return min(swap_bytes // page_bytes, _MAX_PAGES)
 
 
-def count_pages(budget: CacheBudget, page_size: int, num_groups: int, page_bytes: int, free: int) -> int:
+def count_pages(budget: CacheBudget, page_size: int, num_layer_groups: int, page_bytes: int, free: int) -> int:
     """`page_bytes` is summed over the ranks that draw on `free`."""
-    row_bytes = num_groups * page_bytes
+    row_bytes = num_layer_groups * page_bytes
     if budget.cache_tokens is None:
         num_rows = int(free * budget.memory_fraction) // row_bytes
         if not num_rows:
@@ -65,7 +65,7 @@ def count_pages(budget: CacheBudget, page_size: int, num_groups: int, page_bytes
                 f"cache_tokens={budget.cache_tokens:,} needs {_gib(num_rows * row_bytes)}, and {_gib(free)} is free "
                 f"beside the weights: room for {free // row_bytes * page_size:,} tokens."
             )
-    return min(num_rows * num_groups, _MAX_PAGES)
+    return min(num_rows * num_layer_groups, _MAX_PAGES)
 
 
 def _gib(num_bytes: int) -> str:

@@ -25,7 +25,7 @@ IDENTITY = Activation()
 @dataclass(frozen=True)
 class Rotary:
     frequencies: tuple[float, ...]
-    """One for each pair of a head's first dimensions; any further dimensions are not rotated."""
+    """One frequency for each rotated pair of a head's dimensions. Any further dimensions are not rotated."""
     scale: float = 1.0
 
 
@@ -43,19 +43,19 @@ class LayerSpec:
     rotary: Rotary | None
     attention_scale: float
     mlp_size: int
-    """Of each expert, if there are experts."""
+    """The MLP's intermediate size. In a layer with experts, it is that of one expert."""
     experts: Experts | None = None
 
 
 @dataclass(frozen=True)
-class Names:
-    """Where a checkpoint keeps each part, less `.weight` or `.bias`. The defaults are Llama's.
+class WeightNames:
+    """The names of a checkpoint's tensors, without `.weight` or `.bias`. The defaults are Llama's.
 
-    A part that is None does not exist. Those after `layer` lie inside a layer.
+    None means that the model has no such tensor. The names after `layer` are relative to a layer.
     """
 
     prefixes: tuple[str, ...] = ("model.",)
-    """What a checkpoint may or may not put before a name."""
+    """Prefixes that some checkpoints put before each name, and others leave out."""
     embedding: str = "embed_tokens"
     position_embedding: str | None = None
     final_norm: str = "norm"
@@ -70,21 +70,21 @@ class Names:
     after_attention_norm: str | None = None
     mlp_norm: str = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    """A gate and the matrix it gates, or one matrix that holds both or has no gate."""
+    """The gate and up projections, or one matrix that holds both, or the up projection of an MLP without a gate."""
     mlp_out: str = "mlp.down_proj"
     after_mlp_norm: str | None = None
     router: str = "mlp.gate"
     expert_in: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj")
     expert_out: str = "mlp.experts.{}.down_proj"
-    """Without a place for the expert's number, one tensor holds all experts as [expert, input, output], a gate's
-    columns alternate with those it gates, and the bias is named with `_bias`."""
+    """If the name has no `{}`, one tensor holds all experts as [expert, input, output], the gate's
+    columns alternate with the up projection's, and the bias's name ends in `_bias`."""
     is_transposed: bool = False
     """Whether a layer's matrices are stored as [input, output]."""
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    names: Names
+    names: WeightNames
     vocab_size: int
     max_positions: int
     hidden_size: int
@@ -97,7 +97,7 @@ class ModelSpec:
     has_tied_head: bool
     is_gated: bool = True
     has_layer_norms: bool = False
-    """Else RMS norms."""
+    """If false, the norms are RMS norms."""
     norm_offset: float = 0.0
     """Added to every norm's weights."""
     embedding_scale: float = 1.0
@@ -122,7 +122,7 @@ class FallbackSpec:
     max_positions: int
     num_parameters: int
     rope_parameters: dict[str, Any] | None = None
-    """Where the driver reads them otherwise than transformers would."""
+    """Replaces the config's own, where the driver reads those differently from transformers."""
 
 
 def dtype_bytes(dtype: DType) -> int:

@@ -13,13 +13,13 @@ from shardstep.engine.spec.layer_groups import LayerGroups, group_layers
 from shardstep.engine.spec.model import DType, ModelSpec, dtype_bytes
 
 Split = list[range]
-"""Each rank's run of some axis, in rank order."""
+"""The range of some axis that each rank holds, in rank order."""
 
 _COLUMN_UNIT = 16  # A cache line of fp32, so that two ranks do not write to the same line.
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadRanges:
     queries: range
     kv: range
 
@@ -41,7 +41,7 @@ class Sharding:
         return self._columns(self.spec.hidden_size)
 
     @cached_property
-    def groups(self) -> LayerGroups:
+    def layer_groups(self) -> LayerGroups:
         return group_layers(self.spec.windows)
 
     @cached_property
@@ -55,19 +55,21 @@ class Sharding:
     def mlp(self, layer: int) -> Split:
         return self._columns(self.spec.layers[layer].mlp_size)
 
-    def heads(self, layer: int) -> list[Heads]:
-        """Whole KV groups for each rank or, with more ranks than groups, a copy of a KV head and some of its queries.
+    def heads(self, layer: int) -> list[HeadRanges]:
+        """Each rank's attention heads in that layer.
 
-        What does not divide moves on from one slot of the pages to the next, which evens out weights and cache.
+        A rank gets whole KV heads with all their query heads. With more ranks than KV heads, it gets a copy of one KV
+        head and some of its query heads. When heads do not divide evenly, the ranks with an extra head change from
+        layer to layer, which evens out the weights and the cache.
         """
-        num_kv_heads, slot = self.spec.num_kv_heads, self.groups.places[layer].slot
-        group = self.spec.num_heads // num_kv_heads
+        num_kv_heads, slot = self.spec.num_kv_heads, self.layer_groups.layer_slots[layer].slot
+        queries_per_kv = self.spec.num_heads // num_kv_heads
         if self.tp <= num_kv_heads:
-            return [Heads(scaled(kv, group), kv) for kv in _split(num_kv_heads, self.tp, slot)]
+            return [HeadRanges(scaled(kv, queries_per_kv), kv) for kv in _split(num_kv_heads, self.tp, slot)]
         return [
-            Heads(shifted(queries, kv_head * group), range(kv_head, kv_head + 1))
+            HeadRanges(shifted(queries, kv_head * queries_per_kv), range(kv_head, kv_head + 1))
             for kv_head, ranks in enumerate(_split(self.tp, num_kv_heads, slot))
-            for queries in _split(group, len(ranks), slot)
+            for queries in _split(queries_per_kv, len(ranks), slot)
         ]
 
     def weight_bytes(self, rank: int, dtype: DType) -> int:
@@ -75,7 +77,7 @@ class Sharding:
         spec = self.spec
         columns = len(self.vocabulary[rank]) * (1 if spec.has_tied_head else 2)
         columns += len(self.positions[rank]) if spec.names.position_embedding else 0
-        depth = 0  # Of the matrices that write to the hidden state.
+        depth = 0  # The summed input sizes of the matrices that write to the hidden state.
         for index, layer in enumerate(spec.layers):
             heads, copies = self.heads(index)[rank], layer.experts.count if layer.experts else 1
             columns += (len(heads.queries) + 2 * len(heads.kv)) * spec.head_size
@@ -96,8 +98,8 @@ def shifted(run: range, offset: int) -> range:
     return range(run.start + offset, run.stop + offset)
 
 
-def _split(count: int, parts: int, turn: int = 0) -> Split:
-    """Runs whose lengths differ by one at most. `turn` chooses which are the longer ones."""
+def _split(count: int, parts: int, rotation: int = 0) -> Split:
+    """Split `count` into ranges whose lengths differ by at most one. `rotation` chooses which are longer."""
     base, spare = divmod(count, parts)
-    lengths = [base + ((part - turn * spare) % parts < spare) for part in range(parts)]
+    lengths = [base + ((part - rotation * spare) % parts < spare) for part in range(parts)]
     return [range(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))]

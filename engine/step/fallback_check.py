@@ -1,6 +1,6 @@
-"""Loading a foreign model, and refusing it unless it gives through the paged cache what it gives by itself.
+"""Loading a model on transformers' own modules, and checking that the paged cache does not change its logprobs.
 
-A model can run without complaint and be wrong: it may mix tokens outside attention, or count positions by itself.
+Such a model can run and still be wrong: it may mix tokens outside attention, or keep its own count of positions.
 """
 
 from typing import Any
@@ -19,14 +19,14 @@ from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.fallback import FallbackDecoder, load_modules
 from shardstep.engine.spec.model import DType, FallbackSpec
-from shardstep.engine.step.runner import Runner, RunnerConfig
+from shardstep.engine.step.runner import ModelRunner, RunnerConfig
 from shardstep.engine.system.device import CPU
 
-# Chunks that end inside pages, and a step that holds the end of one prompt and the start of the next.
+# These sizes give chunks that end inside pages, and a step with the end of one prompt and the start of the next.
 _PAGE_SIZE = 4
 _LIMITS = Limits(max_batch_tokens=17, max_batch_requests=2, prefix_cache=False)
 _PROMPT_LENGTHS = (44, 23)
-# The mean error of a logprob, as a share of the spread of the logits. In 16 bits the model's own pass is that rough:
+# The allowed mean error of a logprob, as a share of the logits' standard deviation. Rounding to 16 bits is coarse:
 # a correct run in bfloat16 differs by 0.03 for SmolLM2 and by 0.075 for GPT-2.
 _TOLERANCE = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.08}
 
@@ -64,8 +64,8 @@ def load_fallback(
 def _score(decoder: FallbackDecoder, spec: FallbackSpec, kernels: Kernels[Any], prompts: list[Tensor]) -> list[Sample]:
     page_size = _PAGE_SIZE if kernels.device == CPU else kernels.page_size
     layout = lay_out_page(decoder.layers, kernels, page_size)
-    shape = CacheShape(page_size, layout.groups.windows, sum(_PROMPT_LENGTHS) * len(layout.groups.windows))
-    runner = Runner(
+    shape = CacheShape(page_size, layout.layer_groups.windows, sum(_PROMPT_LENGTHS) * len(layout.layer_groups.windows))
+    runner = ModelRunner(
         decoder, spec, PagedCache(layout, shape, kernels.device), kernels, Solo(kernels.device), _LIMITS, RunnerConfig()
     )
     scheduler, rule, samples = Scheduler(_LIMITS, shape), SamplingRule(num_prompt_alternatives=0), []

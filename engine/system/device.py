@@ -1,4 +1,4 @@
-"""Moving data to and from a rank's device without waiting. On a CPU the same calls are done when they return."""
+"""Asynchronous copies to and from a rank's device. On a CPU the same calls are synchronous."""
 
 import time
 from typing import Any
@@ -13,18 +13,18 @@ CPU = torch.device("cpu")
 
 
 def host_buffer(device: torch.device, *shape: int) -> Tensor:
-    """Memory for int32 values that the device can copy to and from while the host goes on."""
+    """Host memory for int32 values. It is pinned for a GPU, so that copies need not block the host."""
     return torch.empty(shape, dtype=torch.int32, device=CPU, pin_memory=device != CPU)
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
-    """torch keeps the pinned copy until the device has read it."""
+    """Copy `values` to the device without waiting. torch keeps the pinned copy alive until it has been read."""
     tensor = torch.from_numpy(values)
     return tensor if device == CPU else tensor.pin_memory().to(device, non_blocking=True)
 
 
 class Copier:
-    """Copies the first rows of one tensor into another. On a CPU it is numpy's work, which starts much sooner."""
+    """Copies the first rows of one tensor into another. On a CPU it uses numpy, whose calls cost less than torch's."""
 
     def __init__(self, source: Tensor, target: Tensor) -> None:
         self._source, self._target = source, target
@@ -38,13 +38,13 @@ class Copier:
 
 
 class DeviceEvent:
-    """The end of all that the device has been given so far."""
+    """Marks the end of the work that has been queued on the device so far."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = None if device == CPU else torch.cuda.current_stream(device).record_event()
 
     def wait(self, timeout: float) -> None:
-        """It polls, since NCCL's own timeout does not cover collectives inside a graph."""
+        """Polls the event, because NCCL's own timeout does not cover collectives inside a CUDA graph."""
         deadline = time.monotonic() + timeout
         while self._event and not self._event.query():
             if time.monotonic() > deadline:

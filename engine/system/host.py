@@ -50,7 +50,7 @@ def reserve(num_bytes: int) -> mmap.mmap:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what has been freed in the middle of its heaps, such as the copies that packing weights made."""
+    """Give freed heap memory back to the system. glibc would keep it, and packing weights frees a lot."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -1,4 +1,7 @@
-"""A count that rises for as long as this process gets work done, even inside one long step. Any thread may read it."""
+"""A counter that rises while this process gets work done, even inside one long step.
+
+The driver reads it, through another thread, to tell a slow rank from a hung one.
+"""
 
 from collections.abc import Callable
 
@@ -12,7 +15,7 @@ def tick() -> None:
 
 
 def include(count: Callable[[], int]) -> None:
-    """For work that is done outside Python."""
+    """Add a counter of work that is done outside Python."""
     _other_counts.append(count)
 
 

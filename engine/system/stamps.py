@@ -1,4 +1,4 @@
-"""Telling that a file has not been written to, without reading it."""
+"""Detecting that a file has changed, without reading it."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -8,9 +8,10 @@ from shardstep.engine.errors import EngineError
 
 
 def read_stamp(path: str | os.PathLike[str]) -> str | None:
-    """None if there is no such file. A program can put back a file's size and mtime, but not its ctime.
+    """A string that changes whenever the file does, or None if there is no such file.
 
-    The device is left out, because each node gives a shared file system a number of its own.
+    It includes the ctime, because a program can restore a file's size and mtime. It leaves out the device number,
+    because each node gives a shared file system a different one.
     """
     try:
         status = os.stat(path)
@@ -21,7 +22,7 @@ def read_stamp(path: str | os.PathLike[str]) -> str | None:
 
 @contextmanager
 def unchanged(stamps: Mapping[str, str | None]) -> Iterator[None]:
-    """Fails unless each path still has its stamp afterwards. A change also explains any other failure inside."""
+    """Raises unless each path still has its stamp after the block. That error replaces any that the block raised."""
     try:
         yield
     finally:

@@ -83,7 +83,7 @@ def test_a_compiled_step_matches_the_reference(tiny, attention):
 
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_foreign_decoder_runs_on_triton_attention(tmp_path, compiles):
+def test_a_fallback_decoder_runs_on_triton_attention(tmp_path, compiles):
     folder = models.save(models.make_model("granite"), tmp_path)
     with running_group(folder, attention="triton", dtype="float32", compile=compiles, **SMALL_STEPS) as group:
         assert_matches_reference(folder, PROMPTS, group.generate(PROMPTS, NUM_NEW))

@@ -146,13 +146,15 @@ def test_gathers_can_be_recorded_and_replayed(split):
 
     def run_rank(rank):
         group = Distributed(store, rank, 2, "127.0.0.1", 60, torch.device("cpu"))
-        gloo, done = group._model_group, SimpleNamespace(wait=lambda: None)
+        gloo, done = group._activation_backend, SimpleNamespace(wait=lambda: None)
 
         def whole_call(name):
             call = as_one_kernel(lambda *args: getattr(gloo, name)(*args).wait())
             return lambda *args: call(*args) and done
 
-        group._model_group = SimpleNamespace(**{name: whole_call(name) for name in ("_allgather_base", "allreduce")})
+        group._activation_backend = SimpleNamespace(
+            **{name: whole_call(name) for name in ("_allgather_base", "allreduce")}
+        )
         columns, rows, keys = torch.zeros(2, 6), torch.zeros(2, 6), torch.zeros(2, dtype=torch.int32)
         ops = [*group.gather_columns(columns, split), *group.gather_rows(rows, keys, range(rank, rank + 1))]
         replay = record(lambda: [op(2) for op in ops])

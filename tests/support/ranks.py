@@ -167,11 +167,11 @@ def _tell_all(processes, values):
 def _record_logits(runner, outcomes):
     sample = runner._sampler.sample
 
-    def recording(queries, turn):
-        for row, (segment, _, given_id) in enumerate(queries):
+    def recording(logits_rows, logits_batch):
+        for row, (segment, _, given_id) in enumerate(logits_rows):
             if given_id is None:
                 position = segment.start + len(segment.token_ids) - 1
                 outcomes[segment.sequence_id].logits[position] = runner.logits[row].clone()
-        return sample(queries, turn)
+        return sample(logits_rows, logits_batch)
 
     runner._sampler.sample = recording

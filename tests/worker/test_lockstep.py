@@ -53,7 +53,7 @@ def test_a_drain_finishes_the_work_and_stops_every_rank_on_one_step(tiny, on_one
 def test_any_rank_can_abort_all_on_one_step(tiny, monkeypatch, on_one_node):
     class Impatient(Control):
         def exchange(self, digest, is_idle):
-            if self._group.rank == 2 and not is_idle:
+            if self._collectives.rank == 2 and not is_idle:
                 self.request_stop(Stop.ABORT)
             return super().exchange(digest, is_idle)
 

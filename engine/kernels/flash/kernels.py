@@ -1,4 +1,4 @@
-"""The calls to flash-attn. It reads our pages through strides, and wants a row of a table for each sequence."""
+"""The calls to flash-attn. It reads our pages through strides, and needs the page tables as [sequence][page]."""
 
 import math
 from typing import Any, NamedTuple, cast
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardstep.engine.errors import EngineError
-from shardstep.engine.kernels.flash.versions import FLASH_2, FlashVersion, Needs
+from shardstep.engine.kernels.flash.versions import FLASH_2, AttentionNeeds, FlashVersion
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Op
 from shardstep.engine.kernels.triton.cache_write import write_cache
 from shardstep.engine.kernels.triton.kernels import TritonKernels
@@ -38,7 +38,7 @@ class FlashKernels(TritonKernels):
         self._dtype_name = dtype
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
-        needs = Needs(self._dtype_name, layer.head_size, layer.sinks is not None, cache.page_size)
+        needs = AttentionNeeds(self._dtype_name, layer.head_size, layer.sinks is not None, cache.page_size)
         if obstacle := self._version.obstacle(needs):
             raise EngineError(f"{self._version.name} cannot be used: {obstacle}.")
         shape = (layer.num_kv_heads, 2, cache.page_size, layer.head_size)
@@ -60,7 +60,7 @@ class FlashKernels(TritonKernels):
         return run
 
     def _call(self, q: Tensor, k: Tensor, v: Tensor, keys: _Keys, cache: CacheView, scoring: dict[str, Any]) -> Tensor:
-        """The longest query and key are given as bounds, since a graph cannot change them."""
+        """The longest query and key are given as upper bounds, because a CUDA graph cannot change them."""
         package, query_starts = self._package, cache.sequences.starts[: len(keys.starts)]
         table = {"block_table" if self._version is FLASH_2 else "page_table": keys.tables}
         if cache.sequences.is_decode:

@@ -8,7 +8,7 @@ from shardstep.engine.errors import EngineError
 from shardstep.engine.spec.model import DType
 
 
-class Needs(NamedTuple):
+class AttentionNeeds(NamedTuple):
     dtype: DType
     head_size: int
     has_sinks: bool
@@ -22,13 +22,13 @@ class FlashVersion:
     prebuilt: tuple[str, int]
     """The repository and version that the `kernels` package fetches."""
     generations: range
-    """The major compute capabilities of NVIDIA's that it is built for."""
+    """The major NVIDIA compute capabilities that it supports."""
     page_multiple: int
     dtypes: tuple[DType, ...] = ("bfloat16", "float16")
     head_sizes: range = range(8, 257, 8)
     has_sinks: bool = False
 
-    def obstacle(self, needs: Needs) -> str | None:
+    def obstacle(self, needs: AttentionNeeds) -> str | None:
         if needs.dtype not in self.dtypes:
             return f"it takes {' or '.join(self.dtypes)}, not {needs.dtype}"
         if needs.head_size not in (sizes := self.head_sizes):
@@ -40,8 +40,8 @@ class FlashVersion:
         return None
 
     def load(self, generation: int, is_amd: bool) -> Any:
-        """The installed package, else a prebuilt one if `kernels` is installed."""
-        # Of its two ROCm builds, one ignores soft caps and the other page tables, both without a word.
+        """Returns the installed package, or else a prebuilt one if the `kernels` package is installed."""
+        # One of flash-attn's two ROCm builds silently ignores soft caps, and the other ignores page tables.
         if is_amd or generation not in self.generations:
             raise EngineError(f"it does not run on {'AMD GPUs' if is_amd else f'compute capability {generation}'}")
         try:

@@ -1,4 +1,4 @@
-"""Compiling the C++ sources for this CPU, once a host. Imports no torch, so that it can run while torch loads."""
+"""Compiling the C++ sources for this CPU. The library is cached on disk, so a host compiles it only once."""
 
 import os
 import platform
@@ -55,7 +55,7 @@ def runnable_variants() -> list[Variant]:
 
 
 def build(variant: Variant) -> Path:
-    """The library's path. It is compiled unless there is one for these sources, this compiler and this variant."""
+    """Returns the library's path. It compiles only if no cached one matches the sources, compiler and variant."""
     command = [*_find_compiler(), *_FLAGS.split(), *variant.flags]
     sources = sorted(SOURCES.iterdir())
     identity = [*command, platform.machine(), _run([*command, "--version"]), *(path.read_text() for path in sources)]

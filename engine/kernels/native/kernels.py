@@ -16,14 +16,14 @@ PackedMatrix = dict[str, object]
 """The fields of abi.h's Matrix."""
 
 _ARENA_BYTES = 256 << 20
-_PACKED_AT_ONCE = 4096  # Columns: bounds the copies that packing makes.
+_PACKED_AT_ONCE = 4096  # Columns are packed this many at a time, which bounds the temporary copies.
 
 
 class NativeKernels:
     def __init__(self, library: Library, dtype: DType) -> None:
         self.device, self.operand_dtype = CPU, torch.float32
         self.weight_bytes = 0
-        self.page_size = max(library.strip_width() // 4, 8)  # One vector of keys.
+        self.page_size = max(library.strip_width() // 4, 8)  # A page holds at least one SIMD vector of keys.
         self._library = library
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._is_bf16 = dtype == "bfloat16"
@@ -31,6 +31,7 @@ class NativeKernels:
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False) -> PackedMatrix:
+        """Rearrange a [width, depth] matrix into the strips that abi.h describes."""
         strip, per_word = self._library.strip_width(), self._per_word
         width, depth = len(weight) // (2 if is_gated else 1), weight.shape[1]
         if is_gated:
@@ -153,7 +154,7 @@ class NativeKernels:
             logits=_rows(buffers.logits),
             adjusted=_rows(buffers.adjusted),
             draws=buffers.draws,
-            owners=buffers.owners,
+            sampling_ranks=buffers.sampling_ranks,
             picks=buffers.picks,
             picks_stride=buffers.picks.stride(0) // 2,
             vocabulary=buffers.logits.shape[1],
@@ -171,7 +172,7 @@ class NativeKernels:
         return -(-outer // self._per_word) * inner
 
     def _allocate(self, num_bytes: int) -> Tensor:
-        """Zeroed words. Matrices lie in a row, since a step streams through them all."""
+        """Returns zeroed 32-bit words. Matrices are adjacent in memory, because a step reads them all in order."""
         if len(self._arena) < max(num_bytes, 1):
             self._arena = torch.frombuffer(reserve(max(num_bytes, _ARENA_BYTES)), dtype=torch.uint8)
         taken, self._arena = self._arena[:num_bytes], self._arena[num_bytes:]
@@ -180,7 +181,7 @@ class NativeKernels:
 
 
 def _rows(tensor: Tensor) -> dict[str, object]:
-    """With three axes, a token's routes count as rows."""
+    """abi.h's Rows. In a tensor of [token, route, column], each route of each token is a row."""
     return {"data": tensor, "stride": tensor.stride(-2)}
 
 

@@ -1,4 +1,4 @@
-"""Paged attention, one sequence at a time. A head's page is [keys | values][token][dimension]."""
+"""Paged attention, one sequence at a time. A page is [KV head][keys | values][token][dimension]."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from shardstep.engine.kernels.plain.layers import normalise
 from shardstep.engine.system import progress
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, AttentionLayer], Tensor]
-"""From queries, keys and values as [head, token, dimension], and a mask of the keys each query sees."""
+"""Takes queries, keys and values as [head, token, dimension], and a mask of the keys that each query sees."""
 
 
 def attend(qkv: Tensor, layer: AttentionLayer, cache: CacheView, dtype: torch.dtype, method: Attend) -> Tensor:

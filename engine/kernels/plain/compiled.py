@@ -1,6 +1,6 @@
 """The dense parts of a step through torch.compile: each matmul with its norm, bias, activation, gate and residual add.
 
-Attention stays outside, in the backend's own kernel.
+Attention is not compiled: it runs in the backend's own kernel.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from shardstep.engine.kernels.interface import Norm
 from shardstep.engine.kernels.plain.layers import PlainMatrix, finish, normalise
 from shardstep.engine.spec.model import Activation
 
-_MAX_VARIANTS = 64  # Each kind of matmul is one, and another for a single row.
+_MAX_VARIANTS = 64  # Each kind of matmul compiles twice: for one row, and for more.
 
 
 @cache

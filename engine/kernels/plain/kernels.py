@@ -42,7 +42,7 @@ class PlainKernels:
     ) -> Op:
         if self._compiles:
             compiled = compiled_linear()
-            # Detached, since the compiler would otherwise tell views of one buffer from those of another.
+            # The slices are detached, because the compiler would otherwise recompile for views of each buffer.
             return lambda rows: compiled(x[:rows].detach(), matrix, out[:rows].detach(), norm, activation, accumulate)
 
         def run(rows: int) -> None:
@@ -120,7 +120,7 @@ class PlainKernels:
 
     def sample(self, buffers: SamplerBuffers, rank: int) -> Op:
         def run(rows: int) -> None:
-            for row in torch.where(buffers.owners[:rows] == rank)[0].tolist():
+            for row in torch.where(buffers.sampling_ranks[:rows] == rank)[0].tolist():
                 draw = Draw(*buffers.draws[row].tolist())
                 scores = (buffers.adjusted if draw.is_adjusted else buffers.logits)[row]
                 sample_row(buffers.logits[row], scores, draw, buffers.picks[row])

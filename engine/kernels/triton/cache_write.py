@@ -1,6 +1,6 @@
-"""What comes before attention, in one launch: norms of heads, rotary positions, and the write to the cache.
+"""One launch for what comes before attention: the query and key norms, RoPE, and the write to the KV cache.
 
-A head's page is [keys | values][token][dimension]. Queries are changed where they lie.
+A page is [KV head][keys | values][token][dimension]. Queries are updated in place in `qkv`.
 """
 
 import torch
@@ -25,23 +25,23 @@ def write_cache(gpu: Gpu, qkv: Tensor, layer: AttentionLayer, cache: CacheView, 
 
 
 @triton.jit
-def _prepare(
+def _norm_rope(
     heads: tl.tensor, rows: tl.tensor, is_head: tl.tensor, rotation: tl.tensor, weight: tl.tensor, epsilon: tl.tensor,
     SIZE: tl.constexpr, DIMENSIONS: tl.constexpr, PAIRS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The heads at those addresses, normalised and rotated. Dimension d turns with dimension d + PAIRS."""
+    """Returns the heads at those addresses, normalised and rotated. Dimension d pairs with dimension d + PAIRS."""
     dimensions = tl.arange(0, DIMENSIONS)[None, :]
-    is_turned = dimensions < 2 * PAIRS
+    is_rotated = dimensions < 2 * PAIRS
     partners = tl.where(dimensions < PAIRS, dimensions + PAIRS, dimensions - PAIRS)
     x = tl.load(heads + dimensions, is_head & (dimensions < SIZE), 0.0).to(tl.float32)
-    other = tl.load(heads + partners, is_head & is_turned, 0.0).to(tl.float32)
+    other = tl.load(heads + partners, is_head & is_rotated, 0.0).to(tl.float32)
     if weight is not None:
         factor = tl.rsqrt(tl.sum(x * x, 1) / SIZE + epsilon)[:, None]
         x = x * factor * tl.load(weight + dimensions, dimensions < SIZE, 0.0)
-        other = other * factor * tl.load(weight + partners, is_turned, 0.0)
+        other = other * factor * tl.load(weight + partners, is_rotated, 0.0)
     if rotation is not None:
         angles = rotation + rows * 2 * PAIRS + tl.minimum(dimensions, partners)
-        cos, sin = tl.load(angles, is_head & is_turned, 1.0), tl.load(angles + PAIRS, is_head & is_turned, 0.0)
+        cos, sin = tl.load(angles, is_head & is_rotated, 1.0), tl.load(angles + PAIRS, is_head & is_rotated, 0.0)
         x = x * cos + other * tl.where(dimensions < PAIRS, -sin, sin)
     return x
 
@@ -60,19 +60,20 @@ def _write_cache(
         items = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
         rows, is_head = items // num_heads, items < num_rows * num_heads
         queries = qkv + (rows * row_heads + items % num_heads).to(tl.int64) * SIZE
-        q = _prepare(queries, rows, is_head, rotation, query_weight, epsilon, SIZE, DIMENSIONS, PAIRS)
-        tl.debug_barrier()  # Another thread may be yet to read, as a partner, what this one overwrites.
+        q = _norm_rope(queries, rows, is_head, rotation, query_weight, epsilon, SIZE, DIMENSIONS, PAIRS)
+        tl.debug_barrier()  # Another thread may still have to read what this one overwrites.
         tl.store(queries + dimensions, q, is_head & (dimensions < SIZE))
     else:
         items = ((tl.program_id(0) - num_query_blocks) * BLOCK + tl.arange(0, BLOCK))[:, None]
         rows, heads, is_head = items // num_kv_heads, items % num_kv_heads, items < num_rows * num_kv_heads
         keys, is_kept = qkv + (rows * row_heads + num_heads + heads).to(tl.int64) * SIZE, is_head & (dimensions < SIZE)
-        k = _prepare(keys, rows, is_head, rotation, key_weight, epsilon, SIZE, DIMENSIONS, PAIRS)
+        k = _norm_rope(keys, rows, is_head, rotation, key_weight, epsilon, SIZE, DIMENSIONS, PAIRS)
         v = tl.load(keys + num_kv_heads * SIZE + dimensions, is_kept, 0.0).to(tl.float32)
-        # A weight of zero would not hide a NaN among the values from earlier tokens, but the mask hides one in a key.
+        # A NaN value would reach earlier tokens, because zero times NaN is NaN. So it is stored as a NaN key, which the
+        # causal mask does hide.
         is_finite = tl.abs(v) < float("inf")
         position = tl.load(positions + rows, is_head, 0)
         page = tl.load(page_tables + tl.load(table_starts + rows, is_head, 0) + position // PAGE, is_head, 0)
-        places = pages + page.to(tl.int64) * page_stride + (heads * 2 * PAGE + position % PAGE) * SIZE + dimensions
-        tl.store(places, tl.where(is_finite, k, float("nan")), is_kept)
-        tl.store(places + PAGE * SIZE, tl.where(is_finite, v, 0.0), is_kept)
+        addresses = pages + page.to(tl.int64) * page_stride + (heads * 2 * PAGE + position % PAGE) * SIZE + dimensions
+        tl.store(addresses, tl.where(is_finite, k, float("nan")), is_kept)
+        tl.store(addresses + PAGE * SIZE, tl.where(is_finite, v, 0.0), is_kept)

@@ -8,7 +8,7 @@ _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a @ b, with `a` rounded to the type of `b`. The sum runs on in order of depth, whatever the tile."""
+    """total + a @ b, with `a` rounded to the type of `b`. The sum runs in order of depth, whatever the tile's shape."""
     a = a.to(b.dtype)
     if _IS_INTERPRETED:  # The interpreter would multiply bfloat16 as integers.
         a, b = a.to(tl.float32), b.to(tl.float32)
@@ -22,7 +22,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """A NaN stays one, so that it fails its request."""
+    """A NaN stays a NaN, so that the sampler sees it and fails that request."""
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
 

@@ -1,4 +1,8 @@
-"""Routing, and the matmuls of all experts in one launch. A pair is a token and one of its routes."""
+"""Routing, and the matmuls of all experts in one launch.
+
+A pair is a token and one of its routes, numbered token * routes + route. `members` is [expert][row], and lists in its
+first `counts[expert]` entries the pairs that go to each expert.
+"""
 
 from collections.abc import Sequence
 
@@ -17,12 +21,12 @@ _BLOCK = 1024
 
 
 class ExpertMatrices:
-    """Each matrix stays where it was loaded, and is found by its distance from the first."""
+    """The experts' matrices are separate allocations. The kernel finds each by its offset from the first."""
 
     def __init__(self, matrices: Sequence[PlainMatrix]) -> None:
         self.matrices, first = matrices, matrices[0].weight
-        distances = [(matrix.weight.data_ptr() - first.data_ptr()) // first.itemsize for matrix in matrices]
-        self.distances = torch.tensor(distances, device=first.device)
+        offsets = [(matrix.weight.data_ptr() - first.data_ptr()) // first.itemsize for matrix in matrices]
+        self.offsets = torch.tensor(offsets, device=first.device)
         biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
         self.biases = torch.stack(biases) if biases else None
 
@@ -45,7 +49,7 @@ def multiply_experts(
     num_busy = min(num_pairs, num_experts)
     tile = matmul_tile(gpu, -(-num_pairs // num_busy), len(first.weight) * num_busy, first.weight.itemsize)
     _multiply_experts[num_pairs // tile.rows + num_busy, triton.cdiv(len(first.weight), tile.columns)](
-        x, first.weight, experts.distances, experts.biases, out, counts, members,
+        x, first.weight, experts.offsets, experts.biases, out, counts, members,
         rows, num_experts, num_routes if x.dim() == 2 else 1, width, x.stride(-2), out.stride(1),
         EXPERTS=triton.next_power_of_2(num_experts),
         **tile_arguments(tile, first), **finish_arguments(first, activation, accumulate=False),
@@ -84,7 +88,7 @@ def _list_members(
     experts: tl.tensor, counts: tl.tensor, members: tl.tensor, num_rows: tl.tensor, num_routes: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One expert's pairs, in order."""
+    """Each program lists the pairs of one expert, in order."""
     expert, count = tl.program_id(0), 0
     for start in range(0, num_rows * num_routes, BLOCK):
         pairs = start + tl.arange(0, BLOCK)
@@ -96,8 +100,8 @@ def _list_members(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _multiply_experts(
-    x: tl.tensor, weight: tl.tensor, distances: tl.tensor, bias: tl.tensor, out: tl.tensor, counts: tl.tensor,
-    members: tl.tensor, num_rows: tl.tensor, num_experts: tl.tensor, pairs_an_input: tl.tensor, width: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, offsets: tl.tensor, bias: tl.tensor, out: tl.tensor, counts: tl.tensor,
+    members: tl.tensor, num_rows: tl.tensor, num_experts: tl.tensor, pairs_per_input: tl.tensor, width: tl.tensor,
     x_stride: tl.tensor, out_stride: tl.tensor, depth: tl.tensor, limit: tl.tensor, slope: tl.tensor,
     EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, IS_RAGGED: tl.constexpr,
     ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr, ACCUMULATES: tl.constexpr,
@@ -113,9 +117,9 @@ def _multiply_experts(
     is_row = places < tl.load(counts + expert)
     pairs = tl.load(members + expert * num_rows + places, is_row, 0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    weight += tl.multiple_of(tl.load(distances + expert), 16)
+    weight += tl.multiple_of(tl.load(offsets + expert), 16)
     total, gated = sum_tile(
-        x + pairs // pairs_an_input * x_stride, is_row, weight, columns, width, depth,
+        x + pairs // pairs_per_input * x_stride, is_row, weight, columns, width, depth,
         ROWS, COLUMNS, DEPTH, IS_RAGGED, IS_GATED,
     )  # fmt: skip
     if bias is not None:

@@ -13,7 +13,7 @@ from shardstep.engine.kernels.triton.cache_write import write_cache
 from shardstep.engine.kernels.triton.tiles import Gpu
 from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
 
-_LIBRARY_ROWS = 64  # Up to here a matmul is bound by its weights, and ours saves the launch that finishes it.
+_LIBRARY_ROWS = 64  # Up to this many rows a matmul is memory-bound, and ours saves the launch of an epilogue.
 
 
 class TritonKernels(PlainKernels):

@@ -29,7 +29,7 @@ def multiply(gpu: Gpu, x: Tensor, matrix: PlainMatrix, out: Tensor, activation: 
 
 
 def multiply_by_library(x: Tensor, matrix: PlainMatrix, out: Tensor, activation: Activation, accumulate: bool) -> None:
-    """With the vendor's matmul, which is the quicker for many rows but sums in an order of its own choosing."""
+    """Use the vendor's matmul, which is faster for many rows but whose order of summation depends on the shapes."""
     (rows, width), weight = out.shape, matrix.weight
     x, is_bare = x.to(weight.dtype), matrix.bias is None and not matrix.is_gated and not accumulate
     if is_bare and activation == IDENTITY and out.dtype == weight.dtype:
@@ -53,7 +53,7 @@ def tile_arguments(tile: MatmulTile, matrix: PlainMatrix) -> dict[str, Any]:
         "IS_RAGGED": matrix.weight.shape[1] % tile.depth > 0,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
-        "enable_fp_fusion": False,  # Else the compiler may round one tile's activations unlike another's.
+        "enable_fp_fusion": False,  # Else the compiler may round differently for different tile shapes.
     }
 
 
@@ -72,7 +72,7 @@ def sum_tile(
     x_rows: tl.tensor, is_row: tl.tensor, weight: tl.tensor, columns: tl.tensor, width: tl.tensor, depth: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, IS_RAGGED: tl.constexpr, IS_GATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The products of the rows at the addresses `x_rows` with some columns, and with those that they gate."""
+    """Returns the rows at the addresses `x_rows` times `columns` and, if gated, times the columns that those gate."""
     steps = tl.arange(0, DEPTH)
     inputs = x_rows[:, None] + steps[None, :]
     weights = weight + columns.to(tl.int64)[None, :] * depth + steps[:, None]

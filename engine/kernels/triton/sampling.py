@@ -20,16 +20,19 @@ def sample(buffers: SamplerBuffers, rank: int, rows: int, is_amd: bool) -> None:
     size = buffers.logits.shape[1]
     block = min(triton.next_power_of_2(size), _MAX_BLOCK)
     _sample[(rows,)](
-        buffers.logits, buffers.adjusted, buffers.draws, buffers.owners, buffers.picks, rank, size,
+        buffers.logits, buffers.adjusted, buffers.draws, buffers.sampling_ranks, buffers.picks, rank, size,
         buffers.picks.stride(0), BLOCK=block, num_warps=min(max(block // 512, 1), 8 if is_amd else 16),
     )  # fmt: skip
 
 
 @triton.jit
-def _best(
+def _next_best(
     scores: tl.tensor, size: tl.tensor, last: tl.tensor, last_id: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The score and id that follow the given ones, in order of falling score and rising id. NaN counts as infinite."""
+    """Returns the score and id that come after `last` and `last_id`, by falling score and then rising id.
+
+    NaN counts as infinite.
+    """
     peaks, peak_ids = tl.full((BLOCK,), float("-inf"), tl.float32), tl.full((BLOCK,), _NO_ID, tl.int32)
     for start in range(0, size, BLOCK):
         ids = start + tl.arange(0, BLOCK)
@@ -44,39 +47,42 @@ def _best(
 
 @triton.jit
 def _weigh(
-    scores: tl.tensor, ids: tl.tensor, size: tl.tensor, peak: tl.tensor, coldness: tl.tensor, floor: tl.tensor
+    scores: tl.tensor, ids: tl.tensor, size: tl.tensor, peak: tl.tensor, inverse_temp: tl.tensor, floor: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each token's key, an integer that orders as its score does, and its weight, which is zero below `floor`."""
+    """Returns each token's key and weight.
+
+    A key is an integer that sorts as the score does. The weight is zero for a key below `floor`.
+    """
     own = tl.load(scores + ids, ids < size, float("-inf"))
     bits = tl.where(own == 0, 0, own.to(tl.int32, bitcast=True))
     keys = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
-    return keys, tl.where(keys >= floor, tl.exp((own - peak) * coldness), 0.0)
+    return keys, tl.where(keys >= floor, tl.exp((own - peak) * inverse_temp), 0.0)
 
 
 @triton.jit
 def _mass(
-    scores: tl.tensor, size: tl.tensor, peak: tl.tensor, coldness: tl.tensor, floor: tl.tensor, min_p: tl.tensor,
+    scores: tl.tensor, size: tl.tensor, peak: tl.tensor, inverse_temp: tl.tensor, floor: tl.tensor, min_p: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     totals = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, size, BLOCK):
-        _, weights = _weigh(scores, start + tl.arange(0, BLOCK), size, peak, coldness, floor)
+        _, weights = _weigh(scores, start + tl.arange(0, BLOCK), size, peak, inverse_temp, floor)
         totals += tl.where(weights >= min_p, weights, 0.0)
     return tl.sum(totals).to(tl.float64)
 
 
 @triton.jit
 def _raise_floor(
-    scores: tl.tensor, size: tl.tensor, peak: tl.tensor, coldness: tl.tensor, floor: tl.tensor, target: tl.tensor,
+    scores: tl.tensor, size: tl.tensor, peak: tl.tensor, inverse_temp: tl.tensor, floor: tl.tensor, target: tl.tensor,
     BY_WEIGHT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The highest key from which on the tokens reach `target`, in weight or in number."""
+    """Returns the highest key such that the tokens at or above it reach `target`, in weight or in number."""
     low, step = tl.full((), _LOWEST_KEY, tl.int64), tl.full((), 1 << 30, tl.int64)
     for _ in range(16):
         first = tl.zeros((BLOCK,), tl.float32)
         second, third = first, first
         for start in range(0, size, BLOCK):
-            keys, weights = _weigh(scores, start + tl.arange(0, BLOCK), size, peak, coldness, floor)
+            keys, weights = _weigh(scores, start + tl.arange(0, BLOCK), size, peak, inverse_temp, floor)
             if not BY_WEIGHT:
                 weights = tl.full((BLOCK,), 1.0, tl.float32)
             first += tl.where(keys >= (low + step).to(tl.int32), weights, 0.0)
@@ -91,26 +97,26 @@ def _raise_floor(
 
 @triton.jit
 def _draw(scores: tl.tensor, size: tl.tensor, peak: tl.tensor, draw: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    coldness = tl.maximum((1 / tl.load(draw)).to(tl.float32), 1e-37)
+    inverse_temp = tl.maximum((1 / tl.load(draw)).to(tl.float32), 1e-37)
     top_k, top_p, min_p = tl.load(draw + 1), tl.load(draw + 2), tl.load(draw + 3).to(tl.float32)
     floor = tl.full((), _LOWEST_KEY, tl.int32)
     if (top_k > 0) & (top_k < size):
-        floor = _raise_floor(scores, size, peak, coldness, floor, top_k, False, BLOCK)
+        floor = _raise_floor(scores, size, peak, inverse_temp, floor, top_k, False, BLOCK)
     if top_p < 1:
-        target = top_p * _mass(scores, size, peak, coldness, floor, 0.0, BLOCK)
-        floor = _raise_floor(scores, size, peak, coldness, floor, target, True, BLOCK)
-    point = tl.load(draw + 4) * _mass(scores, size, peak, coldness, floor, min_p, BLOCK)
+        target = top_p * _mass(scores, size, peak, inverse_temp, floor, 0.0, BLOCK)
+        floor = _raise_floor(scores, size, peak, inverse_temp, floor, target, True, BLOCK)
+    point = tl.load(draw + 4) * _mass(scores, size, peak, inverse_temp, floor, min_p, BLOCK)
     # The last block, and then the last token, that has weight and starts at or before the point. Rounding cannot make
     # that miss, nor land on a token that is not kept.
     passed, found_start, rest = tl.zeros((), tl.float64), 0, point
     for start in range(0, size, BLOCK):
-        _, weights = _weigh(scores, start + tl.arange(0, BLOCK), size, peak, coldness, floor)
+        _, weights = _weigh(scores, start + tl.arange(0, BLOCK), size, peak, inverse_temp, floor)
         mass = tl.sum(tl.where(weights >= min_p, weights, 0.0)).to(tl.float64)
         is_found = (mass > 0) & (passed <= point)
         found_start, rest = tl.where(is_found, start, found_start), tl.where(is_found, point - passed, rest)
         passed += mass
     ids = found_start + tl.arange(0, BLOCK)
-    _, weights = _weigh(scores, ids, size, peak, coldness, floor)
+    _, weights = _weigh(scores, ids, size, peak, inverse_temp, floor)
     weights = tl.where(weights >= min_p, weights, 0.0)
     is_beyond = (weights > 0) & (tl.cumsum(weights, 0) > rest.to(tl.float32))
     return tl.minimum(tl.min(tl.where(is_beyond, ids, _NO_ID)), tl.max(tl.where(weights > 0, ids, 0)))
@@ -118,19 +124,19 @@ def _draw(scores: tl.tensor, size: tl.tensor, peak: tl.tensor, draw: tl.tensor, 
 
 @triton.jit(do_not_specialize=["rank"])
 def _sample(
-    logits: tl.tensor, adjusted: tl.tensor, draws: tl.tensor, owners: tl.tensor, picks: tl.tensor, rank: tl.tensor,
-    size: tl.tensor, picks_stride: tl.tensor, BLOCK: tl.constexpr,
+    logits: tl.tensor, adjusted: tl.tensor, draws: tl.tensor, sampling_ranks: tl.tensor, picks: tl.tensor,
+    rank: tl.tensor, size: tl.tensor, picks_stride: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A draw is the fields of `Draw`, in their order."""
+    """`draws` is [row][field of `Draw`], and `picks` is [row][token, then alternatives][id, bits of the logprob]."""
     row = tl.program_id(0).to(tl.int64)
-    if tl.load(owners + row) != rank:
+    if tl.load(sampling_ranks + row) != rank:
         return
     draw, logits, picks = draws + row * _DRAW_SIZE, logits + row * size, picks + row * picks_stride
     num_alternatives, given_id = tl.load(draw + 5).to(tl.int32), tl.load(draw + 6).to(tl.int32)
-    own_peak, token_id = _best(logits, size, float("inf"), -1, BLOCK)
+    own_peak, token_id = _next_best(logits, size, float("inf"), -1, BLOCK)
     is_adjusted, adjusted, peak = tl.load(draw + 7) != 0, adjusted + row * size, own_peak
     if is_adjusted:
-        peak, token_id = _best(adjusted, size, float("inf"), -1, BLOCK)
+        peak, token_id = _next_best(adjusted, size, float("inf"), -1, BLOCK)
     if tl.maximum(tl.abs(own_peak), tl.abs(peak)) == float("inf"):
         tl.store(picks, _NO_TOKEN)
         return
@@ -145,6 +151,6 @@ def _sample(
         tl.store(picks + 1, (tl.load(logits + token_id) - own_peak - log_mass).to(tl.int32, bitcast=True))
         last, last_id = own_peak, -1
         for place in range(1, num_alternatives + 1):
-            last, last_id = _best(logits, size, last, last_id, BLOCK)
+            last, last_id = _next_best(logits, size, last, last_id, BLOCK)
             tl.store(picks + 2 * place, last_id)
             tl.store(picks + 2 * place + 1, (last - own_peak - log_mass).to(tl.int32, bitcast=True))

@@ -1,4 +1,4 @@
-"""How the work is cut up for a GPU. The sizes were chosen on an H200, and shrink to fit a smaller shared memory."""
+"""Tile sizes. They were tuned on an H200, and shrink to fit a GPU with less shared memory."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,11 +10,11 @@ import triton
 @dataclass(frozen=True)
 class Gpu:
     shared_bytes: int
-    """What one program may use."""
+    """The shared memory that one program may use."""
     num_cores: int
     is_amd: bool = False
     is_interpreter: bool = False
-    """Its cost is by the program, whatever the tile."""
+    """Triton's interpreter takes the same time for a program of any size, so it gets large tiles."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
@@ -27,7 +27,7 @@ class Gpu:
 class MatmulTile(NamedTuple):
     rows: int
     columns: int
-    """Of the weights: a gated matrix gives half as many outputs."""
+    """Columns of the weights. A gated matrix gives half as many outputs."""
     depth: int
     warps: int
     stages: int
@@ -41,7 +41,7 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-# For up to that many rows: the widest tile first. A narrower one is taken while there are too few to fill the GPU.
+# The tiles for up to that many rows, widest first. The first that gives enough programs to fill the GPU is used.
 _MATMUL_TILES = {
     16: [MatmulTile(16, 64, 256, 4, 3), MatmulTile(16, 32, 512, 4, 4), MatmulTile(16, 16, 512, 2, 4)],
     64: [MatmulTile(64, 128, 128, 4, 4), MatmulTile(64, 64, 128, 4, 5), MatmulTile(64, 32, 256, 4, 4)],
@@ -53,7 +53,7 @@ _MATMUL_TILES = {
     ],
     None: [MatmulTile(128, 256, 64, 8, 3), MatmulTile(128, 128, 64, 4, 3), MatmulTile(64, 64, 128, 4, 5)],
 }
-_FLOAT32_TILE = MatmulTile(32, 64, 32, 4, 2)  # Without tensor cores, which would round the inputs.
+_FLOAT32_TILE = MatmulTile(32, 64, 32, 4, 2)  # fp32 does not use tensor cores, which would round the inputs.
 _BUSY_SHARE = 0.7
 
 
@@ -70,12 +70,12 @@ def matmul_tile(gpu: Gpu, rows: int, columns: int, itemsize: int) -> MatmulTile:
     return tile
 
 
-def attention_tile(gpu: Gpu, group: int, dimensions: int, itemsize: int, is_small: bool) -> AttentionTile:
-    """A tile holds all the query heads of a KV group. A small one is for a single token."""
+def attention_tile(gpu: Gpu, gqa_ratio: int, dimensions: int, itemsize: int, is_small: bool) -> AttentionTile:
+    """A tile holds at least all the query heads of one KV head. A small tile is for a single token."""
     tile = AttentionTile(16, 64, 4, 3) if is_small else AttentionTile(64, 64, 4, 3)
     if itemsize == 4 and not gpu.is_interpreter:
         tile = AttentionTile(16, 32, 4, 2)
-    tile = tile._replace(queries=max(tile.queries, triton.next_power_of_2(group)))
+    tile = tile._replace(queries=max(tile.queries, triton.next_power_of_2(gqa_ratio)))
     if gpu.is_amd:
         tile = tile._replace(stages=1)
     while tile.keys > 16 and (tile.queries + 2 * tile.stages * tile.keys) * dimensions * itemsize > gpu.shared_bytes:

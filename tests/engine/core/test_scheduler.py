@@ -190,5 +190,5 @@ def test_the_digest_tells_different_schedules_apart():
 def test_layers_are_grouped_by_window_with_little_padding(windows, size, groups):
     grouped = group_layers(windows)
     assert (grouped.size, grouped.windows) == (size, groups)
-    assert len(set(grouped.places)) == len(windows)
-    assert tuple(grouped.windows[place.group] for place in grouped.places) == windows
+    assert len(set(grouped.layer_slots)) == len(windows)
+    assert tuple(grouped.windows[index] for index, _ in grouped.layer_slots) == windows

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from shardstep.engine.cache.paged import OVERREAD
 from shardstep.engine.errors import EngineError
-from shardstep.engine.kernels.flash.versions import Needs
+from shardstep.engine.kernels.flash.versions import AttentionNeeds
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes, Sequences
 from shardstep.engine.spec.model import IDENTITY, Activation, Rotary
 from support.gpu import DEVICE, HAS_GPU
@@ -222,7 +222,9 @@ def test_attention_takes_any_heads_pages_and_features(backend, dtype, heads, kv_
         (replace(base, window=21, soft_cap=1.5, query_key_norms=norms), 32, 17, True),
     ]:
         sequences, page_size = random_sequences(layer, [50, 1, 17]), fit_page(backend, page_size)
-        if backend in FLASH and FLASH[backend].obstacle(Needs(dtype, size, layer.sinks is not None, page_size)):
+        if backend in FLASH and FLASH[backend].obstacle(
+            AttentionNeeds(dtype, size, layer.sinks is not None, page_size)
+        ):
             with pytest.raises(EngineError, match=r"head sizes|sinks"):
                 paged_attention(kernels, layer, sequences, page_size, chunk, rotates)
             continue

@@ -12,8 +12,8 @@ from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import NO_TOKEN, RequestTag, Segment
 from shardstep.engine.core.rule import SamplingRule
-from shardstep.engine.sampling.sampler import Query, Sampler, read_samples
-from shardstep.engine.step.inputs import Inputs
+from shardstep.engine.sampling.sampler import LogitsRow, Sampler, read_samples
+from shardstep.engine.step.inputs import StepInputs
 from support.gpu import HAS_GPU
 from support.kernels import BACKENDS, NATIVE, make_kernels, marked
 
@@ -32,15 +32,19 @@ def sample(backend, logits, rules, given_id=None):
         Segment(0, len(history.token_ids) - 1, last, [], rule, range(0), True, history, RequestTag()) for rule in rules
     ]
     kernels, count = make_kernels(backend, "float32"), len(rules)
-    inputs = Inputs(Limits(count, 1), CacheShape(1, (None,), 1), 1, count, kernels.device)
+    inputs = StepInputs(Limits(count, 1), CacheShape(1, (None,), 1), 1, count, kernels.device)
     sampler = Sampler(
-        logits.to(kernels.device).expand(count, -1).contiguous(), inputs, kernels, Solo(kernels.device), None
+        logits.to(kernels.device).expand(count, -1).contiguous(),
+        inputs.for_sampler,
+        kernels,
+        Solo(kernels.device),
+        None,
     )
-    queries = [Query(segment, 0, given_id) for segment in segments]
-    turn = sampler.describe(queries)
-    inputs.stage([], 1, [turn])
-    errors, picks = sampler.sample(queries, turn), sampler.picks
-    return read_samples(picks.cpu().numpy(), turn.draws, errors)
+    logits_rows = [LogitsRow(segment, 0, given_id) for segment in segments]
+    logits_batch = sampler.describe(logits_rows)
+    inputs.stage([], 1, [logits_batch])
+    errors, picks = sampler.sample(logits_rows, logits_batch), sampler.picks
+    return read_samples(picks.cpu().numpy(), logits_batch.draws, errors)
 
 
 def presence_and_frequency(_, scores):

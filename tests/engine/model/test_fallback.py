@@ -13,7 +13,7 @@ from support.ranks import running_group
 
 PROMPTS = [random_ids(30, seed=1), random_ids(30, seed=1)[:17] + random_ids(4, seed=2), random_ids(2, seed=3)]
 LATENT = {"num_key_value_heads": 6, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
-FOREIGN = {
+FALLBACKS = {
     "olmo2": {},
     "phi": {"hidden_size": 96, "return_dict": False},
     "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.4},
@@ -27,9 +27,9 @@ FOREIGN = {
 }
 
 
-@pytest.mark.parametrize("model_type", FOREIGN)
-def test_a_foreign_decoder_matches_its_own_forward_pass(tmp_path, model_type):
-    folder = models.save(models.make_model(model_type, **FOREIGN[model_type]), tmp_path)
+@pytest.mark.parametrize("model_type", FALLBACKS)
+def test_a_fallback_decoder_matches_its_own_forward_pass(tmp_path, model_type):
+    folder = models.save(models.make_model(model_type, **FALLBACKS[model_type]), tmp_path)
     with running_group(folder, dtype="float32", page_size=4, max_batch_tokens=11, cache_tokens=48) as group:
         outcomes = group.generate(PROMPTS, 12)
     assert outcomes[1].cached == 16
@@ -41,7 +41,7 @@ def test_a_foreign_decoder_matches_its_own_forward_pass(tmp_path, model_type):
         torch.testing.assert_close(torch.tensor(outcome.logprobs), expected.log_softmax(1).amax(1), atol=1e-4, rtol=0)
 
 
-def test_a_foreign_decoder_runs_in_bf16(tmp_path):
+def test_a_fallback_decoder_runs_in_bf16(tmp_path):
     folder = models.save(models.make_model("olmo2").bfloat16(), tmp_path)
     with running_group(folder) as group:
         (outcome,) = group.generate(PROMPTS[:1], 1, num_prompt_alternatives=0)

@@ -12,7 +12,8 @@ typedef struct { Op op; const void *args; } Call;
 // Run calls in order, up to the first that fails.
 int run_calls(const Call *calls, int num_calls, int rows);
 void set_num_threads(int num_threads);
-long progress(void);  // rises with each task that the calling thread of a kernel finishes
+// A counter that rises with each task that a kernel's calling thread finishes.
+long progress(void);
 // How many output columns make one strip of a packed matrix.
 int strip_width(void);
 
@@ -20,7 +21,7 @@ typedef struct { float *data; int64_t stride; } Rows;
 
 // A weight matrix as [strip][depth][column of the strip] in 32-bit words. In bf16 a word holds two consecutive depths,
 // the first in its low half. The last strip is padded with zeros, to half the width if that is enough.
-// In a gated matrix, a quarter of a strip of the gate's columns alternates with as many of those that it gates.
+// In a gated matrix, gate columns and up columns alternate in runs of a quarter of a strip.
 typedef struct {
     const uint32_t *words;
     const float *bias;  // in the strips' column order, or null
@@ -41,7 +42,8 @@ typedef struct { int32_t *experts; float *weights; int count; } Routes;
 typedef struct { Rows scores; Routes routes; int num_experts, normalises; } Route;
 int route(const void *args, int rows);
 
-// A linear op for each route, with its expert's matrix. `out` has a row a route; so has `x`, unless it is shared.
+// A linear op for each route, with its expert's matrix. `out` has one row for each route. So has `x`, unless
+// `shares_input` is set: then it has one for each token.
 typedef struct { Linear base; const Matrix *matrices; Routes routes; int num_experts, shares_input; } ExpertLinear;
 int expert_linear(const void *args, int rows);
 
@@ -73,7 +75,7 @@ typedef struct {
     uint32_t *cache;
     const int32_t *positions, *table_starts, *page_tables;
     Norm query_norm, key_norm;
-    const float *sinks;  // a logit a head that takes weight and adds no value, or null
+    const float *sinks;  // one logit for each head, which takes weight and adds no value; or null
     int num_heads, num_kv_heads, head_size, page_size, page_words, key_words, value_words, is_bf16;
     int num_frequencies, window;  // zero for no rotation, and for no window
     float scale, soft_cap;
@@ -83,11 +85,11 @@ int attention(const void *args, int rows);
 // The layouts of draws and picks are those of the Python interface.
 typedef struct { double temperature, top_k, top_p, min_p, uniform, num_alternatives, given_id, is_adjusted; } Draw;
 typedef struct { int32_t token_id; float logprob; } Pick;
-// For the rows that `rank` owns, fill picks[row][0] with the token and what follows with the alternatives.
+// For the rows that `rank` samples, put the token in picks[row][0] and the alternatives after it.
 typedef struct {
     Rows logits, adjusted;
     const Draw *draws;
-    const int32_t *owners;
+    const int32_t *sampling_ranks;
     Pick *picks;
     int picks_stride, vocabulary, rank;
 } Sample;

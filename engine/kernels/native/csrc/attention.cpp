@@ -4,7 +4,8 @@
 // tokens. For each query it finds all scores, then their softmax, then the weighted values in order of position. No
 // step of that depends on the other queries, on the page size or on how the prompt was cut into chunks.
 //
-// Decode is bound by memory, and a long prefill by the outer caches. So the tiles fetch what is read some pages later.
+// Decode is bound by memory, and a long prefill by the L2 and L3 caches, so the tiles prefetch some pages ahead. abi.h
+// gives the layout of the cache.
 #include <algorithm>
 #include <vector>
 
@@ -14,10 +15,10 @@
 
 namespace {
 
-constexpr long LEAD_BYTES = 8 << 10;  // how far ahead the tiles fetch
+constexpr long PREFETCH_BYTES = 8 << 10;  // how far ahead the tiles prefetch
 
 // One sequence's keys and values for one KV head.
-struct History {
+struct KvPages {
     const Attention &op;
     const int32_t *pages;
     long kv_head, origin = 0, num_pages = 0;  // `origin` is the position at which `pages` starts
@@ -33,35 +34,35 @@ struct Span {
     long first, end;
 };
 
-// Queries are numbered token by token, and by head of the group within a token.
+// The queries of one KV head are numbered token * gqa_ratio + head.
 struct Task {
     int kv_head, first_query, num_queries;
 };
 
 int first_seen(const Attention &op, int row) { return op.window ? std::max(op.positions[row] - op.window + 1, 0) : 0; }
 
-// From the first page that the task's first query sees, to the last that its last one does.
-History history_of(const Attention &op, Task task) {
-    const int group = op.num_heads / op.num_kv_heads, row = task.first_query / group;
-    const int last_row = (task.first_query + task.num_queries - 1) / group;
+// The pages that a task reads: from the first that its first query sees, to the last that its last query sees.
+KvPages pages_of(const Attention &op, Task task) {
+    const int gqa_ratio = op.num_heads / op.num_kv_heads, row = task.first_query / gqa_ratio;
+    const int last_row = (task.first_query + task.num_queries - 1) / gqa_ratio;
     const long first_page = first_seen(op, row) / op.page_size;
     const long num_pages = op.positions[last_row] / op.page_size + 1 - first_page;
     return {op, op.page_tables + op.table_starts[row] + first_page, task.kv_head, first_page * op.page_size, num_pages};
 }
 
-// What a task reads, in order and in one list: the keys of each page, the values of each, the next task's first keys.
-struct Itinerary {
+// The addresses that a task reads, in order: each page's keys, each page's values, then the next task's first keys.
+struct ReadOrder {
     const uint32_t *const *keys, *const *values;
-    long lead;  // Whoever reads an entry fetches the one that comes this much later.
+    long lead;  // While one entry is read, the entry this much later is prefetched.
 
-    Itinerary(const History &history, const History &next) {
+    ReadOrder(const KvPages &kv, const KvPages &next) {
         static thread_local std::vector<const uint32_t *> list;
-        const long count = history.num_pages;
-        lead = std::min(count, ceil_div(LEAD_BYTES, history.op.key_words * 4l));
+        const long count = kv.num_pages;
+        lead = std::min(count, ceil_div(PREFETCH_BYTES, kv.op.key_words * 4l));
         list.resize(2 * count + lead);
         const uint32_t **entries = list.data();
         for (long page = 0; page < count; page++)
-            entries[page] = history.keys(page), entries[count + page] = history.values(page);
+            entries[page] = kv.keys(page), entries[count + page] = kv.values(page);
         for (long page = 0; page < lead; page++)
             entries[2 * count + page] = next.keys(std::min(page, next.num_pages - 1));
         keys = entries, values = entries + count;
@@ -77,7 +78,8 @@ void rotate(float *__restrict head, const float *__restrict rotation, int half) 
 }
 
 template <class Format>
-void write_head(const Attention &op, const float *key, const float *value, uint32_t *keys, uint32_t *values, long slot) {
+void write_head(const Attention &op, const float *key, const float *value, uint32_t *keys, uint32_t *values,
+                long slot) {
     const long size = op.head_size, page_size = op.page_size, num_words = ceil_div(size, Format::PER_WORD);
     if constexpr (Format::PER_WORD == 2) {
         static thread_local Scratch scratch;
@@ -96,10 +98,10 @@ template <class Format>
 void write_token(const Attention &op, int row) {
     const int size = op.head_size, page = op.positions[row] / op.page_size, slot = op.positions[row] % op.page_size;
     const int32_t *pages = op.page_tables + op.table_starts[row];
-    // A key is spread over a whole page's lines, and stores would wait for them one by one.
+    // A key is spread over all of a page's cache lines. Without prefetching, the stores would wait for them one by one.
     for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++)
         for (long word = slot; word < op.key_words; word += op.page_size)
-            fetch(History{op, pages, kv_head}.keys(page) + word);
+            prefetch(KvPages{op, pages, kv_head}.keys(page) + word);
     float *heads = row_of(op.qkv, row);
     for (int head = 0; head < op.num_heads + op.num_kv_heads; head++) {
         const Norm &norm = head < op.num_heads ? op.query_norm : op.key_norm;
@@ -107,15 +109,16 @@ void write_token(const Attention &op, int row) {
         if (op.num_frequencies) rotate(heads + head * size, row_of(op.rotation, row), op.num_frequencies);
     }
     for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++) {
-        const History history = {op, pages, kv_head};
+        const KvPages kv = {op, pages, kv_head};
         const float *key = heads + (op.num_heads + kv_head) * size, *value = key + op.num_kv_heads * size;
-        write_head<Format>(op, key, value, history.keys(page), history.values(page), slot);
+        write_head<Format>(op, key, value, kv.keys(page), kv.values(page), slot);
     }
 }
 
-// Lanes past the end of a page hold rubbish: the next page's scores overwrite it, or it lies past the last key.
+// Fill `scores`, which is [query][key]. Lanes past the end of a page hold garbage, which either the next page's scores
+// overwrite or lies past the last key.
 template <class Format, int Count>
-__attribute__((noinline)) void score_keys(const Attention &op, Itinerary pages, Rows queries, long num_keys,
+__attribute__((noinline)) void score_keys(const Attention &op, ReadOrder pages, Rows queries, long num_keys,
                                           Rows scores) {
     constexpr int VECTORS = tile_vectors(Count);
     const long page_size = op.page_size;
@@ -129,9 +132,9 @@ __attribute__((noinline)) void score_keys(const Attention &op, Itinerary pages, 
             if ((slot += LANES) >= page_size) page++, slot = 0;
         }
         Tile<Format, Count, VECTORS> tile;
-        // One call stands for a line's worth of vectors, each of which may lie in a page of its own.
+        // Each call covers one cache line's worth of vectors, and each vector may lie in a different page.
         const auto fetch_later = [&](int first, long offset) {
-            UNROLL for (int v = first; v < std::min(first + 16 / LANES, VECTORS); v++) fetch(later[v] + offset);
+            UNROLL for (int v = first; v < std::min(first + 16 / LANES, VECTORS); v++) prefetch(later[v] + offset);
         };
         tile.accumulate(queries.data, queries.stride, columns, page_size, op.head_size, fetch_later);
         UNROLL for (int v = 0; v < VECTORS; v++)
@@ -140,22 +143,22 @@ __attribute__((noinline)) void score_keys(const Attention &op, Itinerary pages, 
     }
 }
 
-// Dot products take keys two by two, from an even position. This is where in its pair a history's first key lies.
+// bf16 dot products take keys in pairs that start at even positions. Returns 1 if the first key is second in its pair.
 template <class Format>
-long first_half(const History &history) { return history.origin % Format::PER_STEP; }
+long first_half(const KvPages &kv) { return kv.origin % Format::PER_STEP; }
 
 // Add the weighted values of some keys to one query's sums, step by step.
 template <class Format>
-void add_alone(const History &history, const float *weights, Span keys, float *sums) {
+void add_to_one(const KvPages &kv, const float *weights, Span keys, float *sums) {
     constexpr int STEP = Format::PER_STEP;
-    const long size = history.op.head_size, shift = first_half<Format>(history);
-    const uint32_t page_size = history.op.page_size;
+    const long size = kv.op.head_size, shift = first_half<Format>(kv);
+    const uint32_t page_size = kv.op.page_size;
     for (uint32_t key = keys.first; key < keys.end;) {
         const long step = (key + shift) / STEP;
         struct { const uint32_t *words; int half; } parts[STEP] = {};
         for (; key < keys.end && (key + shift) / STEP == step; key++) {
             const int slot = key % page_size;
-            parts[(key + shift) % STEP] = {history.values(key / page_size) + slot / Format::PER_WORD * size, slot % 2};
+            parts[(key + shift) % STEP] = {kv.values(key / page_size) + slot / Format::PER_WORD * size, slot % 2};
         }
         for (long d = 0; d < size; d += LANES) {
             Words values = {};
@@ -170,18 +173,18 @@ void add_alone(const History &history, const float *weights, Span keys, float *s
     }
 }
 
-// Rows of words of values, each with what is fetched beside it. Listing them spares the tiles the edges of pages.
+// Consecutive rows of values, each with the address to prefetch beside it. With this list, tiles can ignore page edges.
 // A run is short enough to stay in the L1 cache for all passes over its dimensions.
-struct Run {
-    static constexpr long MOST = 32;
+struct ValueRun {
+    static constexpr long MAX_ROWS = 32;
     long count = 0;
-    struct { const uint32_t *own, *later; } rows[MOST];
+    struct { const uint32_t *own, *later; } rows[MAX_ROWS];
 };
 
 // Add a run's weighted values to the sums of all queries, in dimensions `first` onwards, as many as a tile holds.
-// Those past the head's size get rubbish.
+// Dimensions past the head's size get garbage.
 template <class Format, int Count>
-__attribute__((noinline)) void add_together(const Run &run, Rows weights, long first, Rows sums) {
+__attribute__((noinline)) void add_to_all(const ValueRun &run, Rows weights, long first, Rows sums) {
     constexpr int VECTORS = tile_vectors(Count);
     static_assert(VECTORS * sizeof(Vec) <= 256, "abi.h allows no more past the last page");
     Tile<Format, Count, VECTORS> tile;
@@ -190,43 +193,44 @@ __attribute__((noinline)) void add_together(const Run &run, Rows weights, long f
     do {
         const uint32_t *columns[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = row->own + first + v * LANES;
-        UNROLL for (int v = 0; v < VECTORS; v += 16 / LANES) fetch(row->later + first + v * LANES);
+        UNROLL for (int v = 0; v < VECTORS; v += 16 / LANES) prefetch(row->later + first + v * LANES);
         tile.add_word(weights.data, weights.stride, columns, 0);
         weights.data += tile.STEPS;
     } while (++row < end);
     tile.store_sums(sums.data + first, sums.stride);
 }
 
-// Keys that only some queries see are added alone. A weight of zero would not hide them: zero times NaN is NaN.
+// Keys that only some of the queries see are added to each query separately. A weight of zero would not hide them from
+// the others, because zero times NaN is NaN.
 template <class Format, int Count>
-void sum_values(const History &history, Itinerary pages, Rows weights, const Span *spans, Rows sums) {
+void sum_values(const KvPages &kv, ReadOrder pages, Rows weights, const Span *spans, Rows sums) {
     constexpr int PER_WORD = Format::PER_WORD;
-    const long size = history.op.head_size, page_size = history.op.page_size, page_end = history.op.value_words;
-    // The keys that all see, in whole words. In odd pages, words are not whole.
+    const long size = kv.op.head_size, page_size = kv.op.page_size, page_end = kv.op.value_words;
+    // [from, to) are the keys that all queries see, in whole words. With an odd page size in bf16 that range is empty.
     const long from = round_up(page_size % PER_WORD ? spans[Count - 1].end : spans[Count - 1].first, PER_WORD);
     const long to = std::max(from, spans[0].end / PER_WORD * PER_WORD);
     memset(sums.data, 0, Count * sums.stride * 4);
     for (int i = 0; i < Count; i++)
-        add_alone<Format>(history, row_of(weights, i), {spans[i].first, std::min(from, spans[i].end)}, row_of(sums, i));
+        add_to_one<Format>(kv, row_of(weights, i), {spans[i].first, std::min(from, spans[i].end)}, row_of(sums, i));
     for (long key = from, page = from / page_size, offset = from % page_size / PER_WORD * size; key < to;) {
-        Run run;
-        run.count = std::min(Run::MOST, (to - key) / PER_WORD);
+        ValueRun run;
+        run.count = std::min(ValueRun::MAX_ROWS, (to - key) / PER_WORD);
         for (long i = 0; i < run.count; i++) {
             run.rows[i] = {pages.values[page] + offset, pages.values[page + pages.lead] + offset};
             if ((offset += size) == page_end) page++, offset = 0;
         }
         for (long first = 0; first < size; first += tile_vectors(Count) * LANES)
-            add_together<Format, Count>(run, {weights.data + key / Format::PER_STEP, weights.stride}, first, sums);
+            add_to_all<Format, Count>(run, {weights.data + key / Format::PER_STEP, weights.stride}, first, sums);
         key += run.count * PER_WORD;
     }
-    for (int i = 0; i < Count; i++) add_alone<Format>(history, row_of(weights, i), {to, spans[i].end}, row_of(sums, i));
+    for (int i = 0; i < Count; i++) add_to_one<Format>(kv, row_of(weights, i), {to, spans[i].end}, row_of(sums, i));
 }
 
 // Turn a row of scores into weights, in place. Returns what their sum must be multiplied by.
 // For dot products they become bf16 pairs, with a zero beside an odd first or last one.
 template <class Format>
-float soften(const History &history, float *row, Span span, int head) {
-    const Attention &op = history.op;
+float softmax(const KvPages &kv, float *row, Span span, int head) {
+    const Attention &op = kv.op;
     const long count = span.end - span.first;
     float *scores = row + span.first, scale = op.scale, total;
     if (op.soft_cap) {
@@ -235,8 +239,9 @@ float soften(const History &history, float *row, Span span, int head) {
     }
     const float most = max_of(scores, count);
     if constexpr (Format::PER_STEP == 2) {
-        const long first = span.first + first_half<Format>(history);
-        uint16_t *halves = (uint16_t *)row + first;  // Half as wide as scores, so they overwrite only those read.
+        const long first = span.first + first_half<Format>(kv);
+        // Weights are half as wide, so they overwrite only scores already read.
+        uint16_t *halves = (uint16_t *)row + first;
         total = exponentiate(scores, count, most, scale, [=](long i, Vec weights) { store_bf16(halves + i, weights); });
         if (first % 2) halves[-1] = 0;
         halves[count] = 0;
@@ -249,9 +254,9 @@ float soften(const History &history, float *row, Span span, int head) {
 template <class Format, int Count>
 void attend(const Attention &op, Task task, Task next_task) {
     static thread_local Scratch scratch;
-    const int group = op.num_heads / op.num_kv_heads, size = op.head_size;
-    const History history = history_of(op, task);
-    const long num_keys = op.positions[(task.first_query + Count - 1) / group] + 1 - history.origin;
+    const int gqa_ratio = op.num_heads / op.num_kv_heads, size = op.head_size;
+    const KvPages kv = pages_of(op, task);
+    const long num_keys = op.positions[(task.first_query + Count - 1) / gqa_ratio] + 1 - kv.origin;
     // Room for a last vector, and an odd number of cache lines, which spreads the rows over the L1 cache.
     const long stride = (ceil_div(num_keys + LANES, 16) | 1) * 16;
     const long padded_size = round_up(size, tile_vectors(Count) * LANES);
@@ -260,33 +265,35 @@ void attend(const Attention &op, Task task, Task next_task) {
     Span spans[Count];
     int heads[Count];
     float *outs[Count], factors[Count];
-    for (int i = 0, row = task.first_query / group, member = task.first_query % group; i < Count; i++) {
-        heads[i] = task.kv_head * group + member;
-        spans[i] = {first_seen(op, row) - history.origin, op.positions[row] + 1 - history.origin};
+    for (int i = 0, row = task.first_query / gqa_ratio, member = task.first_query % gqa_ratio; i < Count; i++) {
+        heads[i] = task.kv_head * gqa_ratio + member;
+        spans[i] = {first_seen(op, row) - kv.origin, op.positions[row] + 1 - kv.origin};
         outs[i] = row_of(op.out, row) + heads[i] * size;
-        for (int d = 0; d < size; d += 16) fetch(outs[i] + d);
+        for (int d = 0; d < size; d += 16) prefetch(outs[i] + d);
         const float *query = row_of(op.qkv, row) + heads[i] * size;
         if (Format::PER_STEP == 2) store_bf16((uint16_t *)row_of(queries, i), query, size);
         else memcpy(row_of(queries, i), query, size * 4l);
-        if (++member == group) row++, member = 0;
+        if (++member == gqa_ratio) row++, member = 0;
     }
-    const Itinerary pages(history, history_of(op, next_task));
+    const ReadOrder pages(kv, pages_of(op, next_task));
     score_keys<Format, Count>(op, pages, queries, num_keys, scores);
-    for (int i = 0; i < Count; i++) factors[i] = soften<Format>(history, row_of(scores, i), spans[i], heads[i]);
-    sum_values<Format, Count>(history, pages, scores, spans, sums);
+    for (int i = 0; i < Count; i++) factors[i] = softmax<Format>(kv, row_of(scores, i), spans[i], heads[i]);
+    sum_values<Format, Count>(kv, pages, scores, spans, sums);
     for (int i = 0; i < Count; i++)
-        for (long d = 0; d < size; d += LANES) store_some(outs[i] + d, load(row_of(sums, i) + d) * factors[i], size - d);
+        for (long d = 0; d < size; d += LANES)
+            store_some(outs[i] + d, load(row_of(sums, i) + d) * factors[i], size - d);
 }
 
-// Head by head, so that a thread's next task reads the same pages: its own sequence's, or a shared prefix.
+// Tasks are ordered by KV head, so that a thread's next task reads the same pages: its sequence's, or a shared
+// prefix's.
 void list_tasks(const Attention &op, int rows, std::vector<Task> &tasks) {
-    const int group = op.num_heads / op.num_kv_heads;
+    const int gqa_ratio = op.num_heads / op.num_kv_heads;
     tasks.clear();
     for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++)
         for (int start = 0, end = 0; start < rows; start = end) {
             while (end < rows && op.table_starts[end] == op.table_starts[start]) end++;
-            for (int query = start * group; query < end * group; query += TILE_ROWS)
-                tasks.push_back({kv_head, query, std::min(TILE_ROWS, end * group - query)});
+            for (int query = start * gqa_ratio; query < end * gqa_ratio; query += TILE_ROWS)
+                tasks.push_back({kv_head, query, std::min(TILE_ROWS, end * gqa_ratio - query)});
         }
 }
 

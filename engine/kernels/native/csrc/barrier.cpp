@@ -22,9 +22,9 @@ int barrier(const void *args, int) {
         state.num_arrived = 0;
         state.opened.raise();
     }
-    // Naps are counted instead of reading a clock, so that a suspended machine does not wake up to a timeout.
+    // Sleeps are counted instead of reading a clock, so that a suspended machine does not wake up to a timeout.
     for (double waited = 0; !state.opened.wait(seen);)
-        if ((waited += Signal::NAP_SECONDS) >= b.timeout) return STATUS_TIMED_OUT;
+        if ((waited += Signal::SLEEP_SECONDS) >= b.timeout) return STATUS_TIMED_OUT;
     return state.is_abandoned ? STATUS_ABANDONED : STATUS_OK;
 }
 

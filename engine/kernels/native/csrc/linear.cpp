@@ -3,16 +3,16 @@
 #include <vector>
 
 #include "norm.h"
-#include "target.h"
+#include "epilogue.h"
 
 namespace {
 
-// Up to FEW_ROWS rows wait for memory rather than for arithmetic. A task of theirs is up to STREAMS strips.
+// A matmul of up to FEW_ROWS rows is bound by memory. Each of its tasks reads up to STREAMS strips at once.
 constexpr int FEW_ROWS = BF16_DOT ? TILE_ROWS : LANES / 4, STREAMS = 4;
 // With more rows, a task is a strip times a block of them. The block stays in the L2 cache while the strips pass by.
 constexpr long BLOCK_BYTES = 160 << 10;
 constexpr long MIN_BLOCK_TILES = 8;
-// The first tiles of a task fetch the next strip, enough of them to hide its time. The rest are spared that work.
+// Only this many tiles of a task prefetch the next strip, which is enough to hide the latency of memory.
 constexpr int FETCHING_TILES = BF16_DOT ? 8 : LANES / 4 + 1;
 
 // The inputs as the tiles read them: adjacent, normalised, and as bf16 pairs if they go through dot products.
@@ -37,10 +37,10 @@ Rows prepare_inputs(const Linear &op, Selection rows, bool as_pairs) {
     return inputs;
 }
 
-// Memory to fetch while the tiles compute: from `next` on, `pace` bytes for each cache line that they read.
-struct Lookahead {
+// Memory to prefetch while the tiles compute: from `next` on, `step` bytes for each cache line that they read.
+struct Prefetch {
     const char *next;
-    long pace;
+    long step;
 };
 
 constexpr auto fetch_nothing = [](int, long) {};
@@ -61,40 +61,43 @@ INLINE void run_passes(Rows x, const uint32_t *words, long depth, Vec *sums, con
 
 // Not inlined, so that it has all the registers to itself.
 template <class Format, int Count, int StripVectors>
-__attribute__((noinline)) void multiply_strip(Rows x, const uint32_t *words, long depth, Lookahead ahead, Vec *sums) {
-    const auto fetch_next = [&](int, long) { fetch(ahead.next += ahead.pace); };
-    if (ahead.pace) run_passes<Format, Count, StripVectors, false>(x, words, depth, sums, fetch_next);
+__attribute__((noinline)) void multiply_strip(Rows x, const uint32_t *words, long depth, Prefetch ahead, Vec *sums) {
+    const auto fetch_next = [&](int, long) { prefetch(ahead.next += ahead.step); };
+    if (ahead.step) run_passes<Format, Count, StripVectors, false>(x, words, depth, sums, fetch_next);
     else run_passes<Format, Count, StripVectors, false>(x, words, depth, sums, fetch_nothing);
     for (int row = 0; row < Count; row++)
         for (int v = StripVectors; v < STRIP_VECTORS; v++) sums[row * STRIP_VECTORS + v] = Vec{};
 }
 
 template <class Format, int Count>
-INLINE void multiply_strip(Rows x, Strip strip, long depth, Lookahead ahead, Vec *sums) {
+INLINE void multiply_strip(Rows x, Strip strip, long depth, Prefetch ahead, Vec *sums) {
     if (strip.width == STRIP_WIDTH) multiply_strip<Format, Count, STRIP_VECTORS>(x, strip.words, depth, ahead, sums);
     else multiply_strip<Format, Count, STRIP_VECTORS / 2>(x, strip.words, depth, ahead, sums);
 }
 
+// A tile's sums, as [row][vector of the strip].
 typedef Vec TileSums[TILE_ROWS * STRIP_VECTORS];
 
-// Count rows x some whole strips, a few cache lines of each in turn. Each sum still runs over the depth in order.
+// Count rows x several whole strips, alternating between the strips every few cache lines. Each sum still runs over the
+// depth in order.
 template <class Format, int Count>
-__attribute__((noinline)) void multiply_in_turns(Rows x, const Matrix &matrix, int first, int count, TileSums *sums) {
-    constexpr long TURN = (Count <= 2 ? 2 : 4) * Format::PER_WORD;
+__attribute__((noinline)) void multiply_interleaved(Rows x, const Matrix &matrix, int first, int count,
+                                                    TileSums *sums) {
+    constexpr long CHUNK = (Count <= 2 ? 2 : 4) * Format::PER_WORD;
     const long depth = matrix.depth, strip_words = STRIP_WIDTH * words_per_column(matrix);
     const uint32_t *words = Strip(matrix, first).words;
     for (int i = 0; i < count; i++) std::fill_n(sums[i], Count * STRIP_VECTORS, Vec{});
-    const auto take_turn = [&](auto size) {
+    const auto take_chunk = [&](auto size) {
         for (int i = 0; i < count; i++)
             run_passes<Format, Count, STRIP_VECTORS, true>(x, words + i * strip_words, size, sums[i], fetch_nothing);
-        x.data += TURN / Format::PER_STEP, words += TURN / Format::PER_WORD * STRIP_WIDTH;
+        x.data += CHUNK / Format::PER_STEP, words += CHUNK / Format::PER_WORD * STRIP_WIDTH;
     };
-    for (long turn = 0; turn < depth / TURN; turn++) take_turn(std::integral_constant<long, TURN>{});
-    if (depth % TURN) take_turn(depth % TURN);
+    for (long chunk = 0; chunk < depth / CHUNK; chunk++) take_chunk(std::integral_constant<long, CHUNK>{});
+    if (depth % CHUNK) take_chunk(depth % CHUNK);
 }
 
-// Memory delivers several streams at once sooner than one. They are left to the CPU's own fetching, which instructions
-// that fetch would only slow.
+// Memory delivers several streams at once faster than one. The hardware prefetcher follows them by itself, and
+// prefetch instructions would only slow it down.
 template <class Format>
 void multiply_few(const Linear &op, Selection rows, Rows x) {
     const long num_strips = count_strips(op.matrix);
@@ -103,14 +106,14 @@ void multiply_few(const Linear &op, Selection rows, Rows x) {
         const int first = num_strips * task / num_tasks, count = num_strips * (task + 1) / num_tasks - first;
         const Strip last(op.matrix, first + count - 1);
         const int num_whole = count - (last.width < STRIP_WIDTH);
-        Target targets[STREAMS];
+        Epilogue epilogues[STREAMS];
         TileSums sums[STREAMS];
-        for (int i = 0; i < count; i++) targets[i].prepare(op, rows, 0, rows.count, first + i);
+        for (int i = 0; i < count; i++) epilogues[i].prepare(op, rows, 0, rows.count, first + i);
         with_rows<FEW_ROWS>(rows.count, [&](auto constant) {
-            multiply_in_turns<Format, constant>(x, op.matrix, first, num_whole, sums);
+            multiply_interleaved<Format, constant>(x, op.matrix, first, num_whole, sums);
             if (num_whole < count) multiply_strip<Format, constant>(x, last, op.matrix.depth, {}, sums[num_whole]);
         });
-        for (int i = 0; i < count; i++) targets[i].finish(op, sums[i]);
+        for (int i = 0; i < count; i++) epilogues[i].finish(op, sums[i]);
     });
 }
 
@@ -118,26 +121,26 @@ struct Work {
     int strip, first_tile, end_tile;
 };
 
-// A unit is a strip times a block. Each thread gets as many whole ones, and then its part of the tiles of each that is
-// left over: else nine strips on two threads would take as long as ten.
-class Deal {
+// A unit is a strip times a block of rows. Every thread gets the same number of whole units, and each unit that is left
+// over is split by tiles between all threads. Otherwise nine strips on two threads would take as long as ten.
+class TaskSplit {
     const int num_strips, num_tiles, num_blocks;
     const int num_parts = num_tiles / num_blocks >= num_threads() ? num_threads() : 1;
     const int num_whole = num_blocks * num_strips / num_parts;
     const int per_thread = num_whole + num_blocks * num_strips % num_parts;
 
   public:
-    Deal(int strips, int tiles, int blocks) : num_strips(strips), num_tiles(tiles), num_blocks(blocks) {}
+    TaskSplit(int strips, int tiles, int blocks) : num_strips(strips), num_tiles(tiles), num_blocks(blocks) {}
 
     int num_tasks() const { return per_thread * num_parts; }
 
     Work operator[](int task) const {
-        if (task >= num_tasks()) return {num_strips, 0, 0};  // The next matrix lies there.
-        const int thread = task / per_thread, turn = task % per_thread;
-        const int unit = turn < num_whole ? thread * num_whole + turn : (num_parts - 1) * num_whole + turn;
+        if (task >= num_tasks()) return {num_strips, 0, 0};  // The next matrix starts here, so it is prefetched.
+        const int thread = task / per_thread, nth = task % per_thread;
+        const int unit = nth < num_whole ? thread * num_whole + nth : (num_parts - 1) * num_whole + nth;
         const int block = unit / num_strips, strip = unit % num_strips;
         const int first = num_tiles * block / num_blocks, count = num_tiles * (block + 1) / num_blocks - first;
-        if (turn < num_whole) return {strip, first, first + count};
+        if (nth < num_whole) return {strip, first, first + count};
         return {strip, first + count * thread / num_parts, first + count * (thread + 1) / num_parts};
     }
 };
@@ -148,27 +151,27 @@ void multiply_many(const Linear &op, Selection rows, Rows x) {
     const long strip_lines = words_per_column(op.matrix) * STRIP_WIDTH / 16;  // of the CPU's cache
     const int num_strips = count_strips(op.matrix), num_tiles = ceil_div(rows.count, TILE_ROWS);
     const int num_blocks = ceil_div(num_tiles, std::max(MIN_BLOCK_TILES, BLOCK_BYTES / (TILE_ROWS * row_bytes)));
-    // Rows are dealt out evenly, the first tiles taking one more: a last tile of one row would wait on its own sums.
+    // Rows are spread evenly over the tiles, because a last tile of one row would be bound by the latency of its sums.
     const int least_rows = rows.count / num_tiles, num_larger = rows.count % num_tiles;
-    const Deal deal(num_strips, num_tiles, num_blocks);
-    parallel_for(deal.num_tasks(), [&](int task) {
-        const auto [strip, first_tile, end_tile] = deal[task];
-        const char *next_strip = (const char *)Strip(op.matrix, deal[task + 1].strip).words;
+    const TaskSplit split(num_strips, num_tiles, num_blocks);
+    parallel_for(split.num_tasks(), [&](int task) {
+        const auto [strip, first_tile, end_tile] = split[task];
+        const char *next_strip = (const char *)Strip(op.matrix, split[task + 1].strip).words;
         const Strip own(op.matrix, strip);
         const int num_fetching = std::min(end_tile - first_tile, FETCHING_TILES);
-        const int pace = ceil_div(64, num_fetching);
+        const int step = ceil_div(64, num_fetching);
         for (int tile = first_tile; tile < end_tile; tile++) {
-            const int turn = tile - first_tile;
-            const Lookahead ahead = {next_strip + turn * pace * strip_lines, turn < num_fetching ? pace : 0};
+            const int nth = tile - first_tile;
+            const Prefetch ahead = {next_strip + nth * step * strip_lines, nth < num_fetching ? step : 0};
             const int first_row = tile * least_rows + std::min(tile, num_larger);
             const int count = least_rows + (tile < num_larger);
-            Target target;
+            Epilogue epilogue;
             TileSums sums;
-            target.prepare(op, rows, first_row, count, strip);
+            epilogue.prepare(op, rows, first_row, count, strip);
             with_rows(count, [&](auto constant) {
                 multiply_strip<Format, constant>({row_of(x, first_row), x.stride}, own, depth, ahead, sums);
             });
-            target.finish(op, sums);
+            epilogue.finish(op, sums);
         }
     });
 }

@@ -18,12 +18,12 @@ void parallel_for(int num_tasks, const Body &body) {
     run_tasks(num_tasks, [](const void *context, int index) { (*(const Body *)context)(index); }, &body);
 }
 
-// Call body(row) for each row, in groups large enough to be worth handing to a thread.
+// Call body(row) for each row, in chunks large enough to be worth handing to a thread.
 template <class Body>
 void parallel_rows(int rows, const Body &body) {
-    constexpr int GROUP = 8;
-    parallel_for((rows + GROUP - 1) / GROUP, [&](int group) {
-        for (int row = group * GROUP; row < rows && row < (group + 1) * GROUP; row++) body(row);
+    constexpr int CHUNK = 8;
+    parallel_for((rows + CHUNK - 1) / CHUNK, [&](int chunk) {
+        for (int row = chunk * CHUNK; row < rows && row < (chunk + 1) * CHUNK; row++) body(row);
     });
 }
 

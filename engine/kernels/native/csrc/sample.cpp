@@ -67,7 +67,7 @@ int32_t draw_token(const float *logits, long vocabulary, float most, const Draw 
         for (long id = 0; id < vocabulary; id++) weights[id] = logits[id] >= least ? weights[id] : 0;
         total = Candidates{nullptr, weights, vocabulary}.mass_from(0);
     }
-    // All tokens this light together weigh less than top-p leaves out. Dropping them first makes the search short.
+    // All tokens below this weight together weigh less than top-p leaves out. Dropping them first shortens the search.
     const float negligible = std::min((1 - draw.top_p) * total / vocabulary, 1.0) / 2;
     Candidates candidates = {(int32_t *)id_scratch.floats(vocabulary), weights, 0};
     for (long id = 0; id < vocabulary; id++)
@@ -132,7 +132,7 @@ void sample_row(const float *logits, const float *scores, long vocabulary, const
 int sample(const void *args, int rows) {
     const Sample &op = *(const Sample *)args;
     parallel_for(rows, [&](long row) {
-        if (op.owners[row] != op.rank) return;
+        if (op.sampling_ranks[row] != op.rank) return;
         const Draw &draw = op.draws[row];
         const float *scores = row_of(draw.is_adjusted ? op.adjusted : op.logits, row);
         sample_row(row_of(op.logits, row), scores, op.vocabulary, draw, op.picks + row * op.picks_stride);

@@ -1,4 +1,5 @@
-// Where things lie in a packed Matrix.
+// The layout of a packed Matrix. A strip is STRIP_WIDTH output columns, stored as [depth][column], so that a tile reads
+// it from start to end. abi.h has the details.
 #pragma once
 #include "runtime.h"
 #include "simd.h"

@@ -11,7 +11,7 @@ constexpr int TILE_ROWS = 6;
 // How many vectors of columns fit in the registers beside `rows` rows of sums.
 constexpr int tile_vectors(int rows) { return REGISTERS >= 32 || rows <= 3 ? 4 : 2; }
 
-// A format says how many depths a stored 32-bit word holds, how many of them one product takes, and how.
+// A format says how many values a stored 32-bit word holds (PER_WORD), and how many one multiply-add takes (PER_STEP).
 struct Fp32 {
     static constexpr int PER_WORD = 1, PER_STEP = 1;
     static INLINE Vec unpack(Vec words, int) { return words; }
@@ -29,10 +29,10 @@ struct Bf16Dot : Fp32 {
     static INLINE Vec add_product(Vec x, Vec w, Vec sum) { return dot_pairs(x, w, sum); }
 };
 
-// Start to bring a cache line near, without waiting for it. Any address will do.
-INLINE void fetch(const void *address) {
+// Start loading a cache line without waiting for it. The address need not be valid.
+INLINE void prefetch(const void *address) {
     __builtin_prefetch(address, 0, 2);
-    asm volatile("");  // Else GCC takes a lambda that only fetches for one without effect, and drops its calls.
+    asm volatile("");  // Else GCC finds no effect in a lambda that only prefetches, and drops its calls.
 }
 
 typedef std::conditional_t<BF16_DOT, Bf16Dot, Bf16> BestBf16;
@@ -53,7 +53,8 @@ struct Tile {
     }
 
     // sums[row][v] += x[row * x_stride + d] * columns[v][d], for d below depth. Words of a column lie `stride` apart.
-    // `look_ahead` is told the column and offset of each line's worth that is read, to fetch at the same pace.
+    // `look_ahead` gets the column and offset of each cache line that is read, so that it can prefetch at the same
+    // rate.
     template <class LookAhead>
     INLINE void accumulate(const float *x, long x_stride, const uint32_t *const (&columns)[Vectors], long stride,
                            long depth, LookAhead look_ahead) {
@@ -75,7 +76,7 @@ struct Tile {
     INLINE void add(const float *x, long x_stride, const uint32_t *const (&columns)[Vectors], long offset, int half) {
         constexpr int HELD = REGISTERS >= 32 ? Vectors : 2;  // vectors of columns in registers at a time
         UNROLL for (int first = 0; first < Vectors; first += HELD) {
-            // Have words and inputs read again: keeping them would push sums out of 16 registers.
+            // Make the compiler reload weights and inputs. With only 16 registers, keeping them would spill the sums.
             if (REGISTERS < 32 && (half || first)) asm volatile("" ::: "memory");
             Vec w[HELD];
             UNROLL for (int v = 0; v < HELD; v++) w[v] = Format::unpack(load(columns[first + v] + offset), half);

@@ -30,7 +30,7 @@ inline bool poll_briefly(const Ready &is_ready) {
 
 // A counter that waiters can sleep on. All zeros is a valid state, so it can lie in fresh shared memory.
 struct alignas(64) Signal {
-    static constexpr double NAP_SECONDS = 0.5;
+    static constexpr double SLEEP_SECONDS = 0.5;
     std::atomic<uint32_t> count, num_sleepers;
 
     void raise() {
@@ -38,12 +38,12 @@ struct alignas(64) Signal {
         if (num_sleepers) syscall(SYS_futex, &count, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
     }
 
-    // Whether the count has moved on from `seen`, after one nap at most.
+    // Returns whether the count has changed from `seen`. It sleeps for SLEEP_SECONDS at most.
     bool wait(uint32_t seen) {
         if (poll_briefly([&] { return count != seen; })) return true;
-        const timespec nap = {0, (long)(NAP_SECONDS * 1e9)};
+        const timespec limit = {0, (long)(SLEEP_SECONDS * 1e9)};
         num_sleepers++;
-        syscall(SYS_futex, &count, FUTEX_WAIT, seen, &nap, nullptr, 0);
+        syscall(SYS_futex, &count, FUTEX_WAIT, seen, &limit, nullptr, 0);
         num_sleepers--;
         return count != seen;
     }

@@ -5,7 +5,8 @@
 #include "strips.h"
 #include "tile.h"
 
-// The rows that a matmul works on: the first `count`, or those listed, of which `fan_out` in a row share an input.
+// The rows that a matmul works on: the first `count`, or those in `listed`. Each `fan_out` consecutive output rows
+// share one input row, as the routes of a token do.
 struct Selection {
     int count;
     const int32_t *listed = nullptr;
@@ -42,20 +43,20 @@ INLINE void activate(Vec *sums, int count, int step, const Activation &activatio
     }
 }
 
-// Where a tile's results go: some rows, in the columns of one strip.
-class Target {
+// Finishes a tile and stores it. The output is some rows, in the columns of one strip.
+class Epilogue {
     float *outs[TILE_ROWS];
     long strip;
     int num_rows;
 
   public:
-    // Stores would wait for these lines, so this is called before the sums are made.
+    // Called before the sums are computed, so that the output's cache lines have arrived when they are stored.
     INLINE void prepare(const Linear &op, Selection rows, int first_row, int count, long of_strip) {
         const long width = output_width(op.matrix);
         strip = of_strip, num_rows = count;
         for (int row = 0; row < count; row++) {
             outs[row] = row_of(op.out, rows.output(first_row + row)) + strip * width;
-            for (int line = 0; line < width; line += 16) fetch(outs[row] + line);
+            for (int line = 0; line < width; line += 16) prefetch(outs[row] + line);
         }
     }
 
