@@ -8,7 +8,7 @@ import torch
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
 from shardstep.cluster.api.options import Options
-from shardstep.cluster.models.resolve import Model, resolve_model
+from shardstep.cluster.models.resolve import ResolvedModel, resolve_model
 from shardstep.cluster.startup import cache_budget, check_options
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import EngineError
@@ -27,10 +27,10 @@ _GPU_STEP_BYTES = 2 << 30  # A pool measures this: CUDA's context, a step's buff
 class RankPlan:
     rank: int
     query_heads: tuple[int, int]
-    """The least and the most in a layer."""
+    """The fewest and the most that the rank has in one layer."""
     kv_heads: tuple[int, int]
     weight_bytes: int
-    """Of the matrices. Norms and the kernels' padding add a little."""
+    """This counts the matrices only. Norms and the kernels' padding add a little."""
     cache_bytes: int
 
 
@@ -41,10 +41,10 @@ class Plan:
     device: str
     replicas: int
     memory_bytes: int
-    """Of one GPU, or of the host that has all the ranks."""
+    """The memory of one GPU, or of the host that has all the ranks."""
     ranks: list[RankPlan]
     cache_tokens: int
-    """Of a replica. Each rank holds its own heads of all of them."""
+    """The tokens in one replica's cache. Each rank holds its own heads of all of them."""
     max_context: int
     longest_request: int
     fits: bool
@@ -76,7 +76,7 @@ def make_plan(options: Options, memory_bytes: int | None) -> Plan:
     shares = (
         _own_shares(spec, options.tp, dtype)
         if isinstance(spec, ModelSpec)
-        else _foreign_shares(config.get_text_config(), spec.num_parameters * dtype_bytes(dtype))
+        else _fallback_shares(config.get_text_config(), spec.num_parameters * dtype_bytes(dtype))
     )
     ranks, page_size, windows = range(options.tp), options.page_size or _PAGE_SIZE, shares.groups.windows
     page_bytes = [shares.page_bytes(rank, page_size, dtype) for rank in ranks]
@@ -113,7 +113,7 @@ def make_plan(options: Options, memory_bytes: int | None) -> Plan:
     )
 
 
-def _refuse_as_a_start_would(model: Model, options: Options) -> None:
+def _refuse_as_a_start_would(model: ResolvedModel, options: Options) -> None:
     """A folder with a config and no weights can be planned. Weights that are at hand have their headers checked."""
     files = model.files
     if not files.has_no_weights:
@@ -141,8 +141,8 @@ def _own_shares(spec: ModelSpec, tp: int, dtype: DType) -> _Shares:
     )
 
 
-def _foreign_shares(config: Any, weight_bytes: int) -> _Shares:
-    """By the usual names in a config, and as if no layer had a window."""
+def _fallback_shares(config: Any, weight_bytes: int) -> _Shares:
+    """Estimates from the usual names in a config, as if no layer had a window."""
     queries, num_layers = config.num_attention_heads, config.num_hidden_layers
     kv = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None) or queries
     head_size = getattr(config, "head_dim", None) or config.hidden_size // queries

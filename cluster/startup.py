@@ -2,14 +2,13 @@
 
 import logging
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from shardstep.cluster.admission.admitter import Admitter
 from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
 from shardstep.cluster.api.options import Options
-from shardstep.cluster.launch.ray.demand import Demand, choose_cpus_per_rank
-from shardstep.cluster.launch.ray.devices import takes_gpus
 from shardstep.cluster.launch.ray.runtime import Runtime
 from shardstep.cluster.replicas.layout import PoolLayout
 from shardstep.cluster.replicas.phases import Phases
@@ -23,18 +22,20 @@ from shardstep.engine.system.host import free_memory
 from shardstep.worker.config import GroupConfig, Ready
 
 if TYPE_CHECKING:
-    from shardstep.cluster.models.resolve import Model
+    from shardstep.cluster.models.resolve import ResolvedModel
 
 logger = logging.getLogger(__name__)
 
 
-def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Model, PoolLayout]":
-    """All that is begun is put on `cleanup`, also if a later part fails."""
+def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[ResolvedModel, PoolLayout]":
+    """Whatever this starts is put on `cleanup` at once, so that it is also ended if a later part fails."""
     if options.model is None:
         raise InvalidOption("No model is given. Name one on the Hugging Face hub, or a folder.")
     runtime = Runtime.acquire(options.ray_address)
     cleanup.callback(runtime.release)
     # These take seconds to import, during which an embedded Ray starts.
+    from shardstep.cluster.launch.ray.demand import choose_demand
+    from shardstep.cluster.launch.ray.launcher import RayLauncher
     from shardstep.cluster.models.pinned import PinnedModel
     from shardstep.cluster.models.resolve import resolve_model
 
@@ -44,7 +45,7 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Mode
     phases.end("config")
     runtime.connect()
     phases.end("ray")
-    demand = _size_up(options, runtime.is_embedded)
+    demand = choose_demand(options, runtime.is_embedded)
     if runtime.is_embedded and not demand.on_gpus:
         _check_before_fetching(model, options)
     if runtime.is_embedded:  # On a cluster the ranks' nodes fetch them, and the driver needs none.
@@ -52,11 +53,12 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Mode
     phases.end("fetch")
     config = group_config(model, options, demand.on_gpus)
     pinned = PinnedModel(model.files, ranks_read_config=not isinstance(model.spec, ModelSpec))
-    return model, PoolLayout(runtime, config, pinned, demand, model.max_context, options.placement_timeout)
+    make_launcher = partial(RayLauncher, runtime, demand, options.placement_timeout)
+    return model, PoolLayout(make_launcher, config, pinned, options.replicas, model.max_context)
 
 
-def make_admitter(model: "Model", layout: PoolLayout, options: Options) -> Admitter:
-    """Once the first group has loaded."""
+def make_admitter(model: "ResolvedModel", layout: PoolLayout, options: Options) -> Admitter:
+    """Call it once the first group has loaded, since that decides the size of the cache."""
     _log_backends(layout.first, options)
     max_cached = layout.max_cached
     if max_cached < model.max_context and options.cache_tokens is None:
@@ -72,17 +74,7 @@ def make_admitter(model: "Model", layout: PoolLayout, options: Options) -> Admit
     )
 
 
-def _size_up(options: Options, is_embedded: bool) -> Demand:
-    from shardstep.cluster.launch.ray.reservation import free_resources
-
-    on_gpus, cpus = takes_gpus(options.device, options.tp, options.replicas, is_embedded), options.cpus_per_rank
-    if cpus is None and not (on_gpus or is_embedded):
-        cpus = choose_cpus_per_rank(options.tp, options.replicas, free_resources())
-        logger.info("Each rank takes %d of the cluster's CPUs. cpus_per_rank sets another number.", cpus)
-    return Demand(options.tp, options.replicas, on_gpus, is_embedded, cpus)
-
-
-def group_config(model: "Model", options: Options, on_gpus: bool) -> GroupConfig:
+def group_config(model: "ResolvedModel", options: Options, on_gpus: bool) -> GroupConfig:
     return GroupConfig(
         spec=model.spec,
         weight_paths=model.files.weight_paths,
@@ -114,8 +106,8 @@ def cache_budget(options: Options, on_gpus: bool) -> CacheBudget:
     return CacheBudget(options.memory_fraction or (0.9 if on_gpus else 0.5), options.cache_tokens, options.swap_gib)
 
 
-def check_options(model: "Model", options: Options) -> None:
-    """What can be refused before Ray is joined."""
+def check_options(model: "ResolvedModel", options: Options) -> None:
+    """Refuses the options that do not suit the model, before Ray is joined."""
     try:
         if isinstance(model.spec, ModelSpec):
             Sharding(model.spec, options.tp)
@@ -130,7 +122,7 @@ def check_options(model: "Model", options: Options) -> None:
         raise ShardstepError(str(error)) from None
 
 
-def _check_before_fetching(model: "Model", options: Options) -> None:
+def _check_before_fetching(model: "ResolvedModel", options: Options) -> None:
     dtype = model.choose_dtype(options.dtype, on_gpus=False)
     try:
         check_weights_fit(model.spec, dtype, options.tp, [*range(options.tp)] * options.replicas, free_memory())

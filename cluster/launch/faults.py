@@ -7,9 +7,9 @@ class GroupFailed(Unavailable):
     """A fault that a new group may not have."""
 
 
-class RoomLost(GroupFailed):
-    """The group's room went with a node, which Ray had not noticed when the group was started."""
+class PlacementLost(GroupFailed):
+    """A node of the group had died, and the cluster had not noticed that when the group was started."""
 
 
 class Stopping(Exception):
-    """The pool is ending."""
+    """The pool is closing or has failed."""

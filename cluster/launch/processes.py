@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.005
 
 
 class Process(NamedTuple):
-    """Enough to tell it from any other with the same pid, on another host or later on this one."""
+    """Identifies a process, also among those that have its pid on another host, or later on this one."""
 
     space: str
     pid: int
@@ -41,15 +41,13 @@ class Process(NamedTuple):
 
 
 def end_processes(processes: Sequence[Process], timeout: float) -> bool:
-    """Kill those within reach, and wait. Returns whether they have all gone."""
+    """Kills the processes that are on this host, and waits. Returns whether those have all gone."""
     deadline = time.monotonic() + timeout
     left = [process for process in processes if process.is_within_reach]
     while (left := [process for process in left if process.exists]) and time.monotonic() < deadline:
         for process in left:
-            try:
+            with suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
-            except ProcessLookupError:
-                continue
         time.sleep(_POLL_SECONDS)
     return not left
 

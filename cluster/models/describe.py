@@ -25,16 +25,16 @@ _UNSUPPORTED = (
 
 
 def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpec | FallbackSpec, Any]:
-    """The spec, and transformers' config."""
+    """Returns the spec, and transformers' config."""
     stored = files.read_json("config.json")
     model_type = str(stored.get("model_type"))
     if model_type not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in stored):
         hint = " It comes with its own code, which runs only with trust_remote_code." if "auto_map" in stored else ""
         raise ShardstepError(f"{files.name} has the model type {model_type}, which transformers does not know.{hint}")
-    is_ours = model_type in FAMILIES
+    has_family = model_type in FAMILIES
     try:
         config = transformers.AutoConfig.from_pretrained(
-            files.folder, trust_remote_code=trust_remote_code and not is_ours
+            files.folder, trust_remote_code=trust_remote_code and not has_family
         )
         is_mended = merge_rope_scaling(config, stored)
         _refuse_unsupported(config, files.name)
@@ -42,7 +42,7 @@ def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpe
         family = FAMILIES.get(config.model_type)
         if family:
             return _checked(family(config), files.name), config
-        return _foreign(config, files, trust_remote_code, is_mended), config
+        return _describe_fallback(config, files, trust_remote_code, is_mended), config
     except ShardstepError:
         raise
     except Exception as error:
@@ -63,7 +63,7 @@ def _refuse_unsupported(config: Any, name: str) -> None:
 
 
 def _checked(spec: ModelSpec, name: str) -> ModelSpec:
-    """The kernels trust these."""
+    """The kernels rely on these conditions, and do not check them."""
     if spec.num_heads % spec.num_kv_heads:
         raise ShardstepError(f"The num_attention_heads of {name} is not a multiple of its num_key_value_heads.")
     for layer in spec.layers:
@@ -76,7 +76,7 @@ def _checked(spec: ModelSpec, name: str) -> ModelSpec:
     return spec
 
 
-def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool, has_mended_rope: bool) -> FallbackSpec:
+def _describe_fallback(config: Any, files: ModelFiles, trust_remote_code: bool, has_mended_rope: bool) -> FallbackSpec:
     is_remote = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     text = config.get_text_config()
     # transformers has a causal class for BERT and its kin too, which attends both ways unless is_decoder is set.
@@ -99,7 +99,7 @@ def _foreign(config: Any, files: ModelFiles, trust_remote_code: bool, has_mended
 
 
 def _refuse_own_attention(model: Any, name: str) -> None:
-    """A rank finds this out too, but only after it has loaded the weights."""
+    """A rank would refuse such a model too, but only after it had loaded the weights."""
     parts = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
     if not any(getattr(part, "_can_set_attn_implementation", lambda: True)() for part in parts):
         raise ShardstepError(

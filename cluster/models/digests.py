@@ -25,7 +25,7 @@ class FileDigest(NamedTuple):
     digest: str
     """The name of the hash, a colon, and its value."""
     stamp: str | None
-    """That of the file which had these bytes. None if the hub gave the digest."""
+    """The file's size, times and inode when it had these bytes. None if the hub gave the digest."""
 
 
 def digest_files(
@@ -68,8 +68,8 @@ def _await_next_tick(ctime_ns: int) -> None:
 
 
 def _hash_once(path: Path, kind: str, stamp: str | None) -> str:
-    """Kept by stamp in the user's cache, if that can be written. One of a node's ranks reads, and the rest wait."""
-    from platformdirs import user_cache_path  # As for the kernels: a GPU check of tiny models need not have it.
+    """Keeps the digest under the file's stamp in the user's cache. One of a node's ranks hashes, and the rest wait."""
+    from platformdirs import user_cache_path  # Imported late, so that the GPU checks run without the package.
 
     with ExitStack() as stack:
         try:

@@ -27,7 +27,7 @@ class ModelFiles:
     def __init__(self, name: str, revision: str | None, with_code: bool) -> None:
         self.name, self.with_code = name, with_code
         self.commit: str | None = None
-        """None for a folder."""
+        """The commit on the hub, or None for a folder."""
         if os.path.isdir(os.path.expanduser(name)):  # Unlike Path, these raise nothing for an odd name.
             if revision:
                 raise ShardstepError(f"revision={revision} is for models on the hub, and {name} is a folder.")
@@ -43,15 +43,15 @@ class ModelFiles:
             raise ShardstepError(f"{name} has no config.json, so it is not a transformers model.")
         self.layout = layout = read_layout(self.folder, self._names, with_code)
         self.descriptions = digest_files(self.folder, (*layout.descriptions, *layout.code), False, {})
-        """Taken before the config and the tokeniser are read, so that a change from then on shows."""
+        """Digests of the small files. They are taken before the files are parsed, so that any later change shows."""
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Returns an empty object if there is no such file."""
         return read_json(self.folder / name)
 
     @property
     def weight_paths(self) -> tuple[str, ...]:
-        """They need not have been fetched."""
+        """Where the weights are, or will be once they are fetched."""
         return tuple(str(self.folder / name) for name in self.layout.weights)
 
     @property

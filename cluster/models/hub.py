@@ -11,6 +11,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
 
 from shardstep.cluster.api.errors import ShardstepError, describe
+from shardstep.cluster.models.digests import FileDigest
 
 
 def fetch_snapshot(
@@ -20,7 +21,7 @@ def fetch_snapshot(
     token: str | None = None,
     essential: Sequence[str] | None = None,
 ) -> Path:
-    """Without the hub, a cached snapshot will do if it lacks no `essential` file. By default every file is."""
+    """If the hub is away, a cached snapshot will do if it has each `essential` file, which by default means all."""
     options: dict[str, Any] = {"allow_patterns": list(patterns), "tqdm_class": _NoBar}
     try:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, token=token, **options))
@@ -49,14 +50,15 @@ def fetch_file(name: str, commit: str, file: str) -> None:
         huggingface_hub.hf_hub_download(name, file, revision=commit, tqdm_class=_Bar)
 
 
-def fetch_digest(name: str, commit: str, file: str) -> str:
-    """The SHA-256 of a weights file, without its bytes. The cache would name its blob so."""
+def fetch_digest(name: str, commit: str, file: str) -> FileDigest:
+    """Asks the hub for the SHA-256 of a weights file, which is also the name of its blob in the cache."""
     with _explaining(f"Cannot fetch {file} of {name}"):
-        return str(huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, file, revision=commit)).etag)
+        metadata = huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, file, revision=commit))
+    return FileDigest(f"sha256:{metadata.etag}", None)
 
 
 class _Bar(tqdm):
-    """Also in a log, less often: the hub's own bar would leave a long download there without a sign of life."""
+    """A progress bar that also writes to a log, less often. The hub's own would be silent there in a long download."""
 
     is_wanted = True
 

@@ -19,7 +19,7 @@ _FORMAT_1_END_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Identity:
     commit: str | None
-    """None for a folder. Two commits are the same model if their files are the same."""
+    """None for a model in a folder. Two commits are the same model if their files are the same."""
     files: dict[str, FileDigest]
 
     @classmethod
@@ -33,7 +33,7 @@ class Identity:
         return {"commit": self.commit, "files": {name: file._asdict() for name, file in sorted(self.files.items())}}
 
     def changes_since(self, old: "Identity") -> str:
-        """In words. Empty if this is the same model."""
+        """Names the files that differ. The text is empty if this is the same model."""
         changes = []
         for name in sorted({*old.files, *self.files}):
             if name not in old.files or name not in self.files:
@@ -45,7 +45,7 @@ class Identity:
 
 
 def identify(files: ModelFiles, known: Identity | None = None) -> Identity:
-    """No weights are fetched, and none are read that have the stamp which they had for `known`."""
+    """Fetches no weights, and reads none whose stamp is still the one in `known`."""
     files.check_weights()
     hints = known.files if known and bool(known.commit) == bool(files.commit) else {}
     present = [name for name in files.layout.weights if not files.commit or (files.folder / name).exists()]
@@ -53,11 +53,7 @@ def identify(files: ModelFiles, known: Identity | None = None) -> Identity:
     for name in files.layout.weights:
         if files.commit and name not in digests:
             is_known = known and known.commit == files.commit and name in hints
-            digests[name] = (
-                hints[name]
-                if is_known
-                else FileDigest(f"sha256:{hub.fetch_digest(files.name, files.commit, name)}", None)
-            )
+            digests[name] = hints[name] if is_known else hub.fetch_digest(files.name, files.commit, name)
     return Identity(files.commit, digests)
 
 
@@ -103,7 +99,7 @@ class JobModel:
             )
 
     def record(self, loaded: Identity | None) -> dict[str, Any]:
-        """JSON data. `loaded` is that of the job's pool, if it has one, and must be what `changes_since` saw."""
+        """What the job stores, as JSON data. A model that its pool `loaded` must be the one that was compared."""
         if loaded and self._compared and (changes := loaded.changes_since(self._compared)):
             raise ShardstepError(f"The model changed while it was loading ({changes}), so the job did not resume.")
         return (loaded or self._compared or identify(self._files)).to_json()
@@ -115,9 +111,8 @@ class JobModel:
         if files.commit in (stored, None):
             return ""
         try:
-            return identify(files, self._compared).changes_since(
-                identify(ModelFiles(files.name, stored, files.with_code))
-            )
+            old = identify(ModelFiles(files.name, stored, files.with_code))
+            return identify(files, self._compared).changes_since(old)
         except ShardstepError:
             return "that commit cannot be fetched to compare them"
 

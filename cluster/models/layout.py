@@ -29,7 +29,7 @@ _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scal
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """Names are relative to the model's folder."""
 
     descriptions: tuple[str, ...]
@@ -41,7 +41,7 @@ class Layout:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns an empty object if there is no such file."""
     try:
         content = json.loads(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError) as error:
@@ -55,7 +55,7 @@ def matches(name: str, patterns: Collection[str]) -> bool:
     return any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
 
 
-def read_layout(folder: Path, names: Collection[str], with_code: bool) -> Layout:
+def read_layout(folder: Path, names: Collection[str], with_code: bool) -> FileLayout:
     """`names` are all the model's files. Those of a model on the hub need not have been fetched."""
     descriptions = [name for name in sorted(names) if matches(name, DESCRIPTIONS) and (folder / name).is_file()]
     code = _find_code(folder) if with_code else ()
@@ -64,11 +64,11 @@ def read_layout(folder: Path, names: Collection[str], with_code: bool) -> Layout
     stated = read_json(folder / "config.json").get("transformers_weights")
     entry = _inside(stated, folder / "config.json") if stated else _choose_entry(folder, names)
     if not entry.endswith(".json"):
-        return Layout(tuple(descriptions), code, (entry,), {})
+        return FileLayout(tuple(descriptions), code, (entry,), {})
     tensor_files = _read_index(folder / entry)
     numbers = {file: number for number, file in enumerate(sorted(set(tensor_files.values())))}
     index = {tensor: numbers[file] for tensor, file in tensor_files.items()}
-    return Layout((*descriptions, entry), code, tuple(numbers), index)
+    return FileLayout((*descriptions, entry), code, tuple(numbers), index)
 
 
 def refuse_adapter(model: str, names: Collection[str]) -> None:
@@ -80,7 +80,7 @@ def refuse_adapter(model: str, names: Collection[str]) -> None:
         )
 
 
-def refuse_two_checkpoints(folder: Path, layout: Layout, names: Collection[str]) -> None:
+def refuse_two_checkpoints(folder: Path, layout: FileLayout, names: Collection[str]) -> None:
     """`save_pretrained` leaves an old model.safetensors beside new shards, and transformers then loads the old one."""
     if layout.weights == (SINGLE,) and (shards := _find_shards(folder, names)) and SINGLE not in shards:
         raise ShardstepError(
@@ -90,7 +90,7 @@ def refuse_two_checkpoints(folder: Path, layout: Layout, names: Collection[str])
 
 
 def find_other_weights(names: Collection[str]) -> list[str]:
-    """Files that look like weights."""
+    """The files that look like weights, in any format."""
     return sorted(name for name in names if name.endswith(_OTHER_FORMATS) and not name.startswith(_TRAINING_STATE))
 
 

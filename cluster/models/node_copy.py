@@ -22,18 +22,18 @@ class WantedFiles:
     """The files that a rank reads: those of the weights first, and in their order."""
 
     folder: str
-    """The driver's."""
+    """The model's folder on the driver's node."""
     names: tuple[str, ...]
     hub: HubModel | None
     known: dict[str, FileDigest]
-    """Those of the driver's files, once a group has been accepted."""
+    """The digests of the driver's files. Empty until a group has been accepted."""
 
 
 @dataclass(frozen=True)
 class NodeCopy:
     folder: str
     files: dict[str, FileDigest]
-    """In the order in which they were wanted."""
+    """The files are in the order of `WantedFiles.names`."""
 
 
 def find_copy(wanted: WantedFiles) -> NodeCopy:

@@ -22,7 +22,7 @@ class PinnedModel:
 
     @property
     def identity(self) -> Identity:
-        """That of the files as they were when the first group was about to load."""
+        """The identity of the files as they were when the first group was about to load."""
         assert self._identity
         return self._identity
 
@@ -32,7 +32,7 @@ class PinnedModel:
         return WantedFiles(str(self._files.folder), self._names, self._files.on_hub, known)
 
     def accept(self, copies: Sequence[NodeCopy], hosts: Sequence[str]) -> None:
-        """Before a group loads, for each of its ranks. No restart would help, so the error is not a `GroupFailed`."""
+        """Checks each rank's copy before a group loads. No restart would help, so the error is not a `GroupFailed`."""
         commit = self._files.commit
         pinned = self._pin(Identity(commit, copies[0].files))
         expected = Identity(commit, {name: pinned.files[name] for name in self._names})

@@ -21,11 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Model:
+class ResolvedModel:
     files: ModelFiles
     spec: ModelSpec | FallbackSpec
     config: Any
-    """transformers' own."""
+    """The config as transformers has parsed it."""
     max_context: int
     tokenizer: Tokenizer
     defaults: Defaults
@@ -42,7 +42,7 @@ class Model:
         return "float16" if on_gpus and stored == "float16" else "float32"
 
 
-def resolve_model(name: str, options: Options) -> Model:
+def resolve_model(name: str, options: Options) -> ResolvedModel:
     """No weights are fetched or read."""
     files = ModelFiles(name, options.revision, options.trust_remote_code)
     spec, config = describe_model(files, options.trust_remote_code)
@@ -64,7 +64,7 @@ def resolve_model(name: str, options: Options) -> Model:
     text = tokenizer.to_json()
     eos_ids = tuple(each for each in defaults.eos_token_ids if text and loaded.convert_ids_to_tokens(each))
     vocabulary = Vocabulary(text, spec.vocab_size, eos_ids) if text and eos_ids else None
-    return Model(files, spec, config, max_context, tokenizer, defaults, vocabulary)
+    return ResolvedModel(files, spec, config, max_context, tokenizer, defaults, vocabulary)
 
 
 def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:

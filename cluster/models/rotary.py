@@ -32,7 +32,7 @@ def read_rotary(config: Any, head_size: int, layer_type: str) -> Rotary:
 
 
 def merge_rope_scaling(config: Any, stored: dict[str, Any]) -> bool:
-    """Whether the config needed mending. `stored` is its JSON.
+    """Restores what `rope_scaling` displaced, and returns whether there was any. `stored` is the config's JSON.
 
     Model cards say to add `rope_scaling` to config.json. In a file that transformers 5 saved, that would replace the
     whole of `rope_parameters`, and the model's `rope_theta` with a default.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from queue import SimpleQueue
 
-from shardstep.cluster.api.errors import Unavailable
+from shardstep.cluster.launch.faults import GroupFailed
 from shardstep.engine.core.messages import Command, Report
 from shardstep.worker.config import Rendezvous
 from shardstep.worker.wire import Reader, Stop, pack_command
@@ -25,10 +25,10 @@ class Channel:
             self._socket = socket.create_connection(address, _CONNECT_SECONDS)
             self._socket.sendall(rendezvous.secret)
         except OSError as error:
-            raise Unavailable(f"Cannot reach rank 0 at {address[0]}:{address[1]}: {error}") from error
+            raise GroupFailed(f"Cannot reach rank 0 at {address[0]}:{address[1]}: {error}") from error
         self._socket.settimeout(None)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A host that loses power or its network closes no socket. Its kernel answers these even in a long step.
+        # A host that loses power or its network closes no socket. A live one answers keepalives even in a long step.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEPALIVE.items():
             self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
@@ -39,7 +39,7 @@ class Channel:
         self._unsent.put(pack_command(command))
 
     def reports(self) -> Iterator[Report]:
-        """Until rank 0 or `close` ends the connection."""
+        """Yields until rank 0 or `close` ends the connection."""
         reader = Reader()
         with suppress(OSError):
             while data := self._socket.recv(_READ_BYTES):
@@ -57,7 +57,7 @@ class Channel:
                 parts = [self._unsent.get()]
                 while not self._unsent.empty():
                     parts.append(self._unsent.get())
-                with suppress(OSError):  # The reader finds out too.
+                with suppress(OSError):  # The reader sees the same failure, and reports it.
                     self._socket.sendall(b"".join(parts))
                 if b"" in parts:
                     return

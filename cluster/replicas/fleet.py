@@ -5,15 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from shardstep.cluster.api.errors import as_unavailable
 from shardstep.cluster.replicas.layout import PoolLayout
+from shardstep.cluster.replicas.replica import Replica
 from shardstep.cluster.replicas.supervisor import FleetState, ReplicaListener, Supervisor
 from shardstep.worker.wire import Stop
-
-if TYPE_CHECKING:
-    from shardstep.cluster.replicas.replica import Replica
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +20,8 @@ _ABORT_SECONDS = 2.0  # How long the ranks get to finish their step before they 
 
 class Fleet:
     def __init__(self, layout: PoolLayout, max_restarts: int) -> None:
-        from shardstep.cluster.replicas.replica import Replica  # It imports Ray.
-
         self._state = FleetState()
-        self.replicas = [Replica(index, layout) for index in range(layout.demand.replicas)]
+        self.replicas = [Replica(index, layout) for index in range(layout.num_replicas)]
         self.sends = [replica.send for replica in self.replicas]
         self._supervisors = [
             Supervisor(replica, max_restarts, self._state, partial(self._others_have_room, replica))
@@ -43,8 +38,8 @@ class Fleet:
         return self._state.has_served
 
     @property
-    def shown(self) -> list["Replica"]:
-        """Those that serve. If none does, all, as they last were."""
+    def shown(self) -> list[Replica]:
+        """The replicas that a status describes: those that serve or, if none does, all as they last were."""
         return [each.replica for each in self._supervisors if each.is_serving] or self.replicas
 
     @property
@@ -61,15 +56,14 @@ class Fleet:
             self._threads.append(spawn(supervise))
 
     def await_first_replica(self) -> None:
-        """Returns when one serves, or after `stop`."""
-
-        def none_is_loading() -> bool:
-            return all(each.is_serving or not each.has_room for each in self._supervisors)
-
-        state = self._state
+        """Returns when a replica serves, or after `stop`."""
+        state, supervisors = self._state, self._supervisors
         with state.changed:
             state.changed.wait_for(lambda: state.has_served or state.is_stopped)
-            state.changed.wait_for(lambda: none_is_loading() or state.is_stopped, _STRAGGLER_SECONDS)
+            state.changed.wait_for(
+                lambda: state.is_stopped or all(each.is_serving or not each.has_room for each in supervisors),
+                _STRAGGLER_SECONDS,
+            )
 
     def stop(self, how: Stop) -> None:
         with self._state.changed:
@@ -81,7 +75,7 @@ class Fleet:
             self._state.changed.notify_all()
 
     def join(self) -> None:
-        """After `stop`. Returns when every process has gone."""
+        """Call it after `stop`. Returns when every process has gone."""
         deadline = time.monotonic() + _ABORT_SECONDS
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
@@ -98,7 +92,7 @@ class Fleet:
             if not self.has_served or all(each.has_given_up for each in self._supervisors):
                 raise
             if not self._state.is_stopped:
-                logger.error("%s%s The other replicas go on.", supervisor.replica.label, as_unavailable(error))
+                logger.error("%s%s The other replicas go on.", supervisor.replica.log_prefix, as_unavailable(error))
 
-    def _others_have_room(self, replica: "Replica") -> bool:
+    def _others_have_room(self, replica: Replica) -> bool:
         return any(each.has_room for each in self._supervisors if each.replica is not replica)

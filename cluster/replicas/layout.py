@@ -2,13 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from shardstep.cluster.launch.faults import GroupFailed
-from shardstep.cluster.launch.ray.demand import Demand
-from shardstep.cluster.launch.ray.runtime import Runtime
+from shardstep.cluster.launch.interface import Launcher
 from shardstep.worker.config import GroupConfig, Ready
 
 if TYPE_CHECKING:
@@ -19,12 +18,12 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class PoolLayout:
-    runtime: Runtime
+    make_launcher: Callable[[threading.Event], Launcher]
+    """Called once for each replica, with the event that breaks off its waits."""
     config: GroupConfig
     model: "PinnedModel"
-    demand: Demand
+    num_replicas: int
     max_context: int
-    placement_timeout: float
     first: list[Ready] = field(default_factory=list)
     """The first group that loaded. Requests are admitted by the size of its cache."""
     is_exact: bool = True
@@ -36,7 +35,7 @@ class PoolLayout:
         return self.first[0].shape.max_length(self.max_context)
 
     def accept(self, group: Sequence[Ready]) -> bool:
-        """False if its cache is too small. A group on other hardware gives other bits than the rest."""
+        """Records a group that has loaded. Returns False if its cache is smaller than the first group's."""
         with self._lock:
             kernels = self._kernels | {rank.kernels for rank in group}
             if len(kernels) > 1:

@@ -1,4 +1,4 @@
-"""One copy of the model: its room on the cluster, the group that fills it for now, and the socket to that group."""
+"""One copy of the model: its launcher, its current group of ranks, and the socket to that group."""
 
 import math
 import threading
@@ -7,41 +7,34 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from ray.exceptions import RayError
-
-from shardstep.cluster.api.errors import ShardstepError, Unavailable, describe
 from shardstep.cluster.api.results import Worker
-from shardstep.cluster.launch.faults import GroupFailed, RoomLost
-from shardstep.cluster.launch.ray.group import Group
-from shardstep.cluster.launch.ray.reservation import Reservation
-from shardstep.cluster.launch.watch import Patience
+from shardstep.cluster.launch.faults import PlacementLost
+from shardstep.cluster.launch.interface import Group
+from shardstep.cluster.launch.watchdog import Timeouts
 from shardstep.cluster.replicas.channel import Channel
 from shardstep.cluster.replicas.layout import PoolLayout
 from shardstep.cluster.replicas.phases import Phases
 from shardstep.engine.core.messages import Command, Report
 from shardstep.worker.wire import Stop
 
-# Loading a library holds a rank's interpreter, and the first time it may come from a slow disk.
-_COLD = Patience(stall=600, silence=120)
-_WARM = Patience(stall=30, silence=10)
+# A rank cannot answer while it imports a library, and on a new node that may come from a slow disk.
+_COLD = Timeouts(stall=600, silence=120)
+_WARM = Timeouts(stall=30, silence=10)
 _FETCHING = _COLD._replace(stall=math.inf)  # The hub's client has timeouts of its own.
 
 
 class Replica:
-    """One thread calls `start`, `serve` and `take_down`, in turn. Any may call the rest."""
+    """One thread calls `start`, `serve` and `take_down`, in that order. Any thread may call the rest."""
 
     def __init__(self, index: int, layout: PoolLayout) -> None:
         self.index = index
-        self.label = f"Replica {index}: " if layout.demand.replicas > 1 else ""
-        """For messages."""
+        self.log_prefix = f"Replica {index}: " if layout.num_replicas > 1 else ""
         self.workers: list[Worker] = []
-        """Of the last group that loaded."""
         self.phases = Phases()
-        """Of the last start."""
         self.last_steps: list[int] = []
         self.stopping = threading.Event()
-        """Set it to break off `start` and `serve`."""
-        self.reservation = Reservation(layout.runtime.connect(), layout.demand, self.stopping)
+        """Setting this breaks off `start` and `serve`."""
+        self.launcher = layout.make_launcher(self.stopping)
         self._layout, self._config = layout, layout.config
         self._warm_nodes: set[str] = set()
         self._longest_start = 0.0
@@ -54,7 +47,7 @@ class Replica:
 
     @property
     def cache_tokens(self) -> int:
-        """What the prefix cache can hold."""
+        """How many tokens the prefix cache can hold."""
         shape = self._config.shape
         return (
             shape.num_pages // len(shape.windows) * shape.page_size if shape and self._config.limits.prefix_cache else 0
@@ -62,70 +55,51 @@ class Replica:
 
     @property
     def probe_length(self) -> int:
-        """Enough for a prefill over two pages and a decode, if the cache and the context have room."""
+        """The length of a request that tests a new group: a prefill over two pages and a decode, if they fit."""
         shape = self._config.shape
         assert shape
         return shape.max_length(min(shape.page_size + 3, self._config.spec.max_positions))
 
     def start(self, can_do_without: Callable[[], bool], on_wait: Callable[[], object]) -> None:
-        """The arguments are those of `Reservation.wait`."""
+        """Returns when a new group has loaded. The arguments are those of the launcher's `reserve`."""
         self.phases = Phases()
-        if self.reservation.connection.is_lost and self._layout.runtime.is_embedded:
-            self._move_to_new_ray()
+        if self.launcher.reconnect():
+            self.phases.end("ray")
         while True:
-            try:
-                self.reservation.wait(self._layout.placement_timeout, can_do_without, on_wait)
-                self.phases.end("placement")
-                with suppress(RoomLost):
-                    if self._start():
-                        return
-            except RayError as error:
-                raise GroupFailed(f"Ray could not start the ranks: {describe(error)}") from error
+            self.launcher.reserve(can_do_without, on_wait)
+            self.phases.end("placement")
+            with suppress(PlacementLost):
+                if self._start_group():
+                    return
             self.take_down()
 
-    def _move_to_new_ray(self) -> None:
-        """The first replica to come here starts it, of whichever pool."""
-        try:
-            connection = self._layout.runtime.connect()
-        except ShardstepError as error:
-            raise GroupFailed(str(error)) from error
-        self.reservation = Reservation(connection, self._layout.demand, self.stopping)
-        self.phases.end("ray")
-
-    def _start(self) -> bool:
+    def _start_group(self) -> bool:
+        """Returns False if the group chose too small a cache. The next one is then given the first group's shape."""
         layout = self._layout
-        group = self._group = Group(self.reservation, self._config, self.stopping)
-        group.allow(self._patience(is_warm=bool(self.workers) and layout.runtime.is_embedded))
-        group.locate(layout.runtime.actor_environment)
+        group = self._group = self.launcher.new_group(self._config)
+        locations = group.start(self._timeouts(is_warm=bool(self.workers) and self.launcher.is_local))
         self.phases.end("actors")
-        group.allow(_FETCHING)
-        copies = group.find_weights(layout.model.wanted)
-        layout.model.accept(copies, [place.host for place in group.places])
+        copies = group.find_weights(layout.model.wanted, _FETCHING)
+        layout.model.accept(copies, [each.host for each in locations])
         self.phases.end("fetch")
-        began, nodes = time.monotonic(), {place.node for place in group.places}
-        group.allow(self._patience(is_warm=nodes <= self._warm_nodes))
-        rendezvous = group.seat(copies)
-        group.load(rendezvous)
+        began, nodes = time.monotonic(), {each.node for each in locations}
+        rendezvous, ranks = group.load(copies, self._timeouts(is_warm=nodes <= self._warm_nodes))
         self.phases.end("load")
         self._warm_nodes |= nodes
         self._longest_start = max(self._longest_start, time.monotonic() - began)
         # A later group takes this shape, and so can carry every request that is open.
-        is_roomy = layout.accept(group.ready)
-        self._config = replace(self._config, shape=(group.ready if is_roomy else layout.first)[0].shape)
-        if not is_roomy:
-            return False
-        try:
+        is_large_enough = layout.accept(ranks)
+        self._config = replace(self._config, shape=(ranks if is_large_enough else layout.first)[0].shape)
+        if is_large_enough:
             self._channel = Channel(rendezvous)
-        except Unavailable as error:
-            raise GroupFailed(str(error)) from error
-        self.workers = [
-            Worker(self.index, rank, place.process.pid, place.node, r.device, r.weight_bytes, r.cache_bytes, r.kernels)
-            for rank, (r, place) in enumerate(zip(group.ready, group.places, strict=True))
-        ]
-        return True
+            self.workers = [
+                Worker(self.index, rank, at.process.pid, at.node, r.device, r.weight_bytes, r.cache_bytes, r.kernels)
+                for rank, (r, at) in enumerate(zip(ranks, locations, strict=True))
+            ]
+        return is_large_enough
 
     def serve(self, record: Callable[[Report], object]) -> None:
-        """Until the group stops or fails. All that it has reported is recorded by then."""
+        """Runs until the group stops or fails. All that it has reported is recorded by then."""
         group, channel = self._group, self._channel
         assert group and channel
         errors: list[Exception] = []
@@ -133,13 +107,13 @@ class Replica:
         def read() -> None:
             try:
                 for report in channel.reports():
-                    group.watch.note_progress()
+                    group.note_progress()
                     record(report)
             except Exception as error:
                 errors.append(error)
             finally:
                 channel.close()
-                group.note_hang_up()
+                group.note_disconnect()
 
         reader = threading.Thread(target=read, name="shardstep-reports", daemon=True)
         reader.start()
@@ -153,7 +127,7 @@ class Replica:
                 raise errors[0]
 
     def send(self, command: Command | Stop) -> None:
-        """Without a group, it is dropped."""
+        """A command is dropped while there is no group."""
         if channel := self._channel:
             channel.send(command)
 
@@ -166,8 +140,8 @@ class Replica:
 
     def close(self) -> None:
         self.take_down()
-        self.reservation.release()
+        self.launcher.release()
 
-    def _patience(self, is_warm: bool) -> Patience:
+    def _timeouts(self, is_warm: bool) -> Timeouts:
         stall, silence = _WARM._replace(stall=_WARM.stall + 3 * self._longest_start) if is_warm else _COLD
-        return Patience(max(stall, self._config.stall_timeout), max(silence, self._config.stall_timeout))
+        return Timeouts(max(stall, self._config.stall_timeout), max(silence, self._config.stall_timeout))

@@ -7,15 +7,13 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from shardstep.cluster.api.errors import Unavailable
 from shardstep.cluster.launch.faults import GroupFailed, Stopping
+from shardstep.cluster.replicas.replica import Replica
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.messages import Report
-
-if TYPE_CHECKING:
-    from shardstep.cluster.replicas.replica import Replica
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +38,7 @@ class FleetState:
 
 class Supervisor:
     def __init__(
-        self, replica: "Replica", max_restarts: int, fleet: FleetState, others_have_room: Callable[[], bool]
+        self, replica: Replica, max_restarts: int, fleet: FleetState, others_have_room: Callable[[], bool]
     ) -> None:
         self.replica = replica
         self.is_serving = False
@@ -53,7 +51,7 @@ class Supervisor:
 
     @property
     def has_room(self) -> bool:
-        return not (self.has_given_up or self.replica.reservation.is_waiting)
+        return not (self.has_given_up or self.replica.launcher.is_waiting)
 
     def run(self, listener: ReplicaListener) -> None:
         """However this ends, the replica's processes have gone."""
@@ -93,29 +91,27 @@ class Supervisor:
             self.is_serving = self._fleet.has_served = True
             self._fleet.changed.notify_all()
         if self._has_failed:
-            logger.info("%sThe new group is serving, after %s.", replica.label, replica.phases)
+            logger.info("%sThe new group is serving, after %s.", replica.log_prefix, replica.phases)
 
     def _record(self, report: Report) -> None:
         if self._listener.note_report(self.replica.index, report):
             self._restarts.note_progress()
 
     def _strand(self) -> None:
-        self._stop_serving()
-        self._listener.note_stranded(self.replica.index)
-
-    def _stop_serving(self) -> None:
+        """Tells the listener that no group will come soon, so that the replica's requests can go to another."""
         with self._fleet.changed:
             self.is_serving = False
+        self._listener.note_stranded(self.replica.index)
 
     def _recover(self, cause: str, uptime: float) -> None:
-        self._stop_serving()
-        self._has_failed = True
+        with self._fleet.changed:
+            self.is_serving, self._has_failed = False, True
         blame = self._listener.note_failure(self.replica.index, f"{cause}.")
         wait = self._restarts.wait_after(blame, uptime)
         if wait is None:
             raise Unavailable(f"{cause}. No restart is left (max_restarts).")
         traced = " One request was the cause, and has failed." if blame is Blame.REQUEST else ""
         when = f" in {wait:g} s" if wait else ""
-        logger.warning("%s%s.%s Replacing the group%s.", self.replica.label, cause, traced, when)
+        logger.warning("%s%s.%s Replacing the group%s.", self.replica.log_prefix, cause, traced, when)
         self.replica.take_down()
         self.replica.stopping.wait(wait)

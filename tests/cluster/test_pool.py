@@ -111,7 +111,7 @@ def test_closing_stops_every_rank_on_one_step_and_leaves_nothing(tiny, how, reas
         pool.generate(["a"])
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_without_restarts_a_dead_rank_ends_open_requests_with_the_cause(tiny, rank):
     with Pool(tiny("llama"), tp=2, max_restarts=0, logits_processors=PROCESSORS[1:2]) as pool:
         handle = pool.submit("a", SLOW)
@@ -128,7 +128,7 @@ def test_without_restarts_a_dead_rank_ends_open_requests_with_the_cause(tiny, ra
 def test_a_pool_whose_room_is_taken_away_fails_and_says_so(tiny):
     with Pool(tiny("llama"), logits_processors=PROCESSORS[1:2]) as pool:
         handle = pool.submit("a", SLOW)
-        ray.util.remove_placement_group(pool._driver.fleet.replicas[0].reservation._placement)
+        ray.util.remove_placement_group(pool._driver.fleet.replicas[0].launcher._placement)
         assert "removed the pool's placement group" in handle.result(timeout=60).error.message
 
 

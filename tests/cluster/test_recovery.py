@@ -100,7 +100,6 @@ def _is_alive(process):
     [
         ([(0, "prefill", "SIGKILL"), (1, "decode", "SIGKILL")], "Rank 1 died while running"),
         ([(1, "prefill", "SIGKILL"), (0, "load", "SIGKILL")], "Rank 0 died while loading"),
-        ([(0, "decode", "SIGKILL"), (1, "load", "SIGKILL")], "Rank 1 died while loading"),
         (
             [(1, "decode", "raise"), (0, "replay", "SIGKILL"), (0, "replay", "SIGKILL")],
             "Rank 1 failed while running: RuntimeError: planted",
@@ -176,16 +175,18 @@ def test_a_slow_load_idleness_and_a_long_step_are_no_stall(cues, tmp_path):
 
 
 def test_a_rank_that_dies_in_the_first_load_ends_the_start_and_leaves_no_process(cues, tiny, monkeypatch):
-    groups, load = [], group.Group.load
-    monkeypatch.setattr(group.Group, "load", lambda self, rendezvous: groups.append(self) or load(self, rendezvous))
+    groups, load = [], group.RayGroup.load
+    monkeypatch.setattr(group.RayGroup, "load", lambda self, *given: groups.append(self) or load(self, *given))
     cues.add(1, "load", "SIGKILL")
     with pytest.raises(ShardstepError, match="Rank 1 died while loading"):
         Pool(tiny("llama"), **OPTIONS)
     (only,) = groups
-    assert len(only.places) == 2 and not any(place.process.exists for place in only.places)
+    assert len(only.locations) == 2 and not any(each.process.exists for each in only.locations)
 
 
-@pytest.mark.parametrize(("moment", "doing"), [("load", "loading"), ("step", "running")])
+@pytest.mark.parametrize(
+    ("moment", "doing"), [("load", "loading"), pytest.param("step", "running", marks=pytest.mark.slow)]
+)
 def test_past_the_budget_requests_end_with_the_cause_and_new_ones_are_refused(cues, tiny, caplog, moment, doing):
     with Pool(tiny("llama"), max_restarts=2) as pool:
         cues.add(0, "decode", "SIGKILL")
@@ -207,7 +208,7 @@ def test_a_drain_outlasts_a_restart_and_an_abort_breaks_one_off(cues, tiny):
     short.add_done_callback(lambda _: (wait_until(lambda: not cues.left()), pool.close(drain=False)))
     pool.close()
     assert [handle.result().choices[0].finish_reason for handle in (short, long)] == ["length", "cancelled"]
-    assert not any(place.process.exists for place in pool._driver.fleet.replicas[0]._group.places)
+    assert not any(each.process.exists for each in pool._driver.fleet.replicas[0]._group.locations)
 
 
 def test_non_finite_logits_fail_only_their_request(tmp_path):

@@ -16,7 +16,7 @@ _EXIT_SECONDS = 30.0
 
 
 class EmbeddedRay:
-    """It starts in the background."""
+    """The constructor returns at once, and Ray starts in the background."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         parent = tempfile.gettempdir()

@@ -7,167 +7,185 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import replace
 from threading import Event
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from shardstep.cluster.api.errors import ShardstepError, describe
-from shardstep.cluster.launch.faults import GroupFailed, RoomLost
+from shardstep.cluster.launch.faults import GroupFailed, PlacementLost
+from shardstep.cluster.launch.interface import RankLocation
 from shardstep.cluster.launch.processes import end_processes
-from shardstep.cluster.launch.ray.actor import Place, RankActor
+from shardstep.cluster.launch.ray.actor import RankActor
+from shardstep.cluster.launch.ray.connection import Connection
+from shardstep.cluster.launch.ray.demand import Demand
 from shardstep.cluster.launch.ray.hosts import Host
 from shardstep.cluster.launch.ray.internals import is_ray_worker
-from shardstep.cluster.launch.ray.reservation import Reservation
-from shardstep.cluster.launch.watch import Patience, Watch
+from shardstep.cluster.launch.watchdog import Timeouts, Watchdog
 from shardstep.cluster.models.node_copy import NodeCopy, WantedFiles, reading_from
 from shardstep.engine.errors import EngineError, GroupBroken
 from shardstep.worker.config import GroupConfig, RankPlacement, Ready, Rendezvous
 
 logger = logging.getLogger(__name__)
 
-_BLAME_SECONDS = 0.5  # How long a rank's complaint about another waits for that one's own error.
-_HANG_UP_SECONDS = 1.5  # The same, for a closed socket.
-_SILENT_SECONDS = 1.0  # After this, and then this often, the host of a rank that does not answer is tried.
+_BLAME_SECONDS = 0.5  # When a rank reports a broken peer, the wait for that peer's own error.
+_DISCONNECT_SECONDS = 1.5  # When the socket to rank 0 closes, the wait for a rank's own error.
+_SILENT_SECONDS = 1.0  # When a rank has not answered for this long, its node is checked, and again at this interval.
 _EXIT_SECONDS = 30.0
-_PROBES = "probes"  # A second thread in each actor, which answers while the first loads or steps.
+_PROBES = "probes"  # The name of a second thread in each actor, which answers while the first loads or steps.
 
 
-class Group:
-    def __init__(self, reservation: Reservation, config: GroupConfig, stopping: Event) -> None:
-        self.places: list[Place] = []
-        self.ready: list[Ready] = []
-        self._reservation, self._config, self._stopping = reservation, config, stopping
-        self._hung_up, self._hosts_tried = math.inf, 0.0
-        self._hosts: dict[str, Host] = {}
-        self._connection = reservation.connection
+class Reservation(NamedTuple):
+    connection: Connection
+    placement: Any
+    """Ray's placement group, with one bundle for each rank."""
+    demand: Demand
+    unreachable: dict[str, Host]
+
+
+class RayGroup:
+    """Implements `Group`. `environment` holds variables for the ranks' processes."""
+
+    def __init__(
+        self, reserved: Reservation, config: GroupConfig, environment: dict[str, str], stopping: Event
+    ) -> None:
+        self._connection, self._placement, self._demand, self._unreachable = reserved
+        self._config, self._environment, self._stopping = config, environment, stopping
+        self._disconnected, self._nodes_checked = math.inf, 0.0
+        self._remote_raylets: dict[str, Host] = {}
         self._actors: list[Any] = []
+        self.locations: list[RankLocation] = []
 
-    def allow(self, patience: Patience) -> None:
-        """For what is called next."""
-        self.watch = Watch(self._probe, self._config.tp, patience)
-
-    def locate(self, environment: dict[str, str]) -> None:
-        """Start the actors, and learn where each one is."""
+    def start(self, timeouts: Timeouts) -> list[RankLocation]:
+        self._watchdog = Watchdog(self._probe, self._config.tp, timeouts)
         actor_class = ray.remote(concurrency_groups={_PROBES: 1})(RankActor)  # type: ignore[call-overload]
+        resources = {f"num_{kind.lower()}s": amount for kind, amount in self._demand.bundle.items()}
         for rank in range(self._config.tp):
-            create = actor_class.options(**self._reservation.actor_options(rank)).remote
-            self._actors.append(self._connection.call(create, self._stopping))
-        answers = [self._send(actor.locate, environment) for actor in self._actors]
+            bundle = PlacementGroupSchedulingStrategy(self._placement, placement_group_bundle_index=rank)
+            self._actors.append(self._call(actor_class.options(scheduling_strategy=bundle, **resources).remote))
+        answers = [self._send(actor.locate, self._environment) for actor in self._actors]
         try:
-            self._await(answers, "starting", self._check_room)
-        finally:  # Those that did answer must be ended too.
-            self.places = [answer.result() for answer in answers if answer.done() and not answer.exception()]
+            return self._await(answers, "starting", self._check_placement)
+        finally:  # After a failure, `remove` must still end the ranks that did answer.
+            self.locations = [answer.result() for answer in answers if answer.done() and not answer.exception()]
 
-    def find_weights(self, wanted: WantedFiles) -> list[NodeCopy]:
-        finding = [self._send(actor.find_weights, wanted) for actor in self._actors]
-        return self._await(finding, "fetching the model")
+    def find_weights(self, wanted: WantedFiles, timeouts: Timeouts) -> list[NodeCopy]:
+        self._watchdog = Watchdog(self._probe, self._config.tp, timeouts)
+        return self._await([self._send(actor.find_weights, wanted) for actor in self._actors], "fetching the model")
 
-    def seat(self, copies: Sequence[NodeCopy]) -> Rendezvous:
-        """Tell each rank its place in the group, and where its node has the weights. Returns where rank 0 waits."""
-        places, demand = self.places, self._reservation.demand
-        nodes = {node["NodeID"]: node for node in self._connection.call(ray.nodes, self._stopping) if node["Alive"]}
-        if any(place.node not in nodes for place in places):
-            raise RoomLost
-        self._hosts = {place.node: Host.of(nodes[place.node]) for place in places if not place.process.is_within_reach}
-        seating = []
-        for rank, (actor, place) in enumerate(zip(self._actors, places, strict=True)):
-            neighbours = tuple(index for index, other in enumerate(places) if other.node == place.node)
-            gpus = [places[other].gpu for other in neighbours] if demand.on_gpus else []
-            node, gpu = nodes[place.node]["Resources"], neighbours.index(rank) if gpus else None
-            share = demand.share_of_memory(node, len(neighbours))
-            seat = RankPlacement(rank, place.host, neighbours, demand.count_cores(node), gpu, share)
-            config = reading_from(replace(self._config, vocabulary=None) if rank else self._config, copies[rank])
-            seating.append(self._send(actor.seat, config, seat, gpus, demand.has_own_cores(node)))
-        rendezvous: Rendezvous = self._await(seating, "starting")[0]
-        return rendezvous
-
-    def load(self, rendezvous: Rendezvous) -> None:
-        self.ready = self._await([self._send(actor.load, rendezvous) for actor in self._actors], "loading")
+    def load(self, copies: Sequence[NodeCopy], timeouts: Timeouts) -> tuple[Rendezvous, list[Ready]]:
+        self._watchdog = Watchdog(self._probe, self._config.tp, timeouts)
+        rendezvous = self._assign_ranks(copies)
+        return rendezvous, self._await([self._send(actor.load, rendezvous) for actor in self._actors], "loading")
 
     def run(self) -> list[int]:
-        """Step until every rank has stopped, and return each one's last step. If one fails, this raises at once."""
-        self.allow(Patience(self._config.stall_timeout, math.inf))
+        """Steps until every rank has stopped, and returns each one's last step. If one fails, this raises at once."""
+        self._watchdog = Watchdog(self._probe, self._config.tp, Timeouts(self._config.stall_timeout, math.inf))
         if is_ray_worker():
             # Ray does not let a worker exit while a call of its own is pending, and `run` lasts as long as the pool.
             calls = self._await([self._send(actor.run_as_own_call) for actor in self._actors], "running")
-            runs = [self._connection.call(call.future, self._stopping) for (call,) in calls]
+            runs = [self._call(call.future) for (call,) in calls]
         else:
             runs = [self._send(actor.run) for actor in self._actors]
-        return self._await(runs, "running", self._check_line)
+        return self._await(runs, "running", self._check_socket)
 
-    def note_hang_up(self) -> None:
+    def note_progress(self) -> None:
+        self._watchdog.note_progress()
+
+    def note_disconnect(self) -> None:
         """The socket to rank 0 has closed. If its node is lost, that shows many seconds before Ray says so."""
-        self._hung_up = time.monotonic()
+        self._disconnected = time.monotonic()
 
     def remove(self) -> None:
         """Returns when the processes have gone, so that their memory is free for the next."""
         actors, self._actors = self._actors, []
         if not actors:
             return
-        have_gone = end_processes([place.process for place in self.places], _EXIT_SECONDS)
+        have_gone = end_processes([each.process for each in self.locations], _EXIT_SECONDS)
         self._connection.try_call(lambda: [ray.kill(actor) for actor in actors])
-        have_gone &= self._end_distant_processes()
+        have_gone &= self._end_remote_processes()
         if not have_gone:
             logger.warning("A rank's process was still there %g s after it was killed.", _EXIT_SECONDS)
 
-    def _end_distant_processes(self) -> bool:
-        """By a task on each one's node, unless that is lost too."""
-        distant = [place for place in self.places if not place.process.is_within_reach]
-        nodes = [node for node in {place.node for place in distant} if not self._is_lost(node)]
+    def _assign_ranks(self, copies: Sequence[NodeCopy]) -> Rendezvous:
+        """Tells each rank its place in the group, and where its node has the weights. Returns where rank 0 listens."""
+        locations, demand = self.locations, self._demand
+        nodes = {node["NodeID"]: node for node in self._call(ray.nodes) if node["Alive"]}
+        if any(each.node not in nodes for each in locations):
+            raise PlacementLost
+        remote = {each.node for each in locations if not each.process.is_within_reach}
+        self._remote_raylets = {node: Host.of(nodes[node]) for node in remote}
+        answers = []
+        for rank, (actor, location) in enumerate(zip(self._actors, locations, strict=True)):
+            neighbours = tuple(index for index, other in enumerate(locations) if other.node == location.node)
+            gpus = [locations[other].gpu for other in neighbours] if demand.on_gpus else []
+            node, gpu = nodes[location.node]["Resources"], neighbours.index(rank) if gpus else None
+            share = demand.share_of_memory(node, len(neighbours))
+            placement = RankPlacement(rank, location.host, neighbours, demand.count_cores(node), gpu, share)
+            config = reading_from(replace(self._config, vocabulary=None) if rank else self._config, copies[rank])
+            answers.append(self._send(actor.assign, config, placement, gpus, demand.has_own_cores(node)))
+        rendezvous: Rendezvous = self._await(answers, "starting")[0]
+        return rendezvous
+
+    def _end_remote_processes(self) -> bool:
+        """Ends the ranks on other hosts with a task on each one's node, unless that node is lost too."""
+        remote = [each for each in self.locations if not each.process.is_within_reach]
+        nodes = [node for node in {each.node for each in remote} if not self._is_lost(node)]
         task: Any = ray.remote(num_cpus=0, max_retries=0)(end_processes)
 
         def end_on(node: str) -> Any:
             on_node = task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-            return on_node.remote([place.process for place in distant if place.node == node], _EXIT_SECONDS).future()
+            return on_node.remote([each.process for each in remote if each.node == node], _EXIT_SECONDS).future()
 
         # Without Ray, nothing can be done. A rank ends by itself when its raylet or its driver has gone.
         endings = self._connection.try_call(lambda: [end_on(node) for node in nodes]) or []
         done, pending = wait(endings, _EXIT_SECONDS)
         return not pending and all(ending.exception() or ending.result() for ending in done)
 
-    def _check_room(self) -> None:
-        if not self._reservation.is_held:
-            raise RoomLost
+    def _check_placement(self) -> None:
+        if self._call(lambda: ray.util.placement_group_table(self._placement))["state"] != "CREATED":
+            raise PlacementLost
 
-    def _check_line(self) -> None:
-        if time.monotonic() - self._hung_up > _HANG_UP_SECONDS:
+    def _check_socket(self) -> None:
+        if time.monotonic() - self._disconnected > _DISCONNECT_SECONDS:
             raise GroupFailed("The connection to rank 0 was lost: its process or its node has gone.")
 
-    def _check_hosts(self) -> None:
-        if time.monotonic() - self._hosts_tried > _SILENT_SECONDS:
-            self._hosts_tried = time.monotonic()
-            for rank in self.watch.silent(_SILENT_SECONDS) if self._hosts else ():
-                if self._is_lost((place := self.places[rank]).node):
-                    raise GroupFailed(f"The node of rank {rank}, {place.host}, cannot be reached.")
+    def _check_nodes(self) -> None:
+        if time.monotonic() - self._nodes_checked > _SILENT_SECONDS:
+            self._nodes_checked = time.monotonic()
+            for rank in self._watchdog.silent(_SILENT_SECONDS) if self._remote_raylets else ():
+                if self._is_lost((location := self.locations[rank]).node):
+                    raise GroupFailed(f"The node of rank {rank}, {location.host}, cannot be reached.")
 
     def _is_lost(self, node: str) -> bool:
-        lost = self._reservation.lost_hosts
-        if node not in lost and node in self._hosts and not self._hosts[node].answers():
-            lost[node] = self._hosts[node]
-        return node in lost
+        if node not in self._unreachable and (raylet := self._remote_raylets.get(node)) and not raylet.answers():
+            self._unreachable[node] = raylet
+        return node in self._unreachable
 
     def _probe(self, rank: int) -> "Future[int]":
         return self._send(self._actors[rank].progress.options(concurrency_group=_PROBES))
 
     def _send(self, method: Any, *arguments: object) -> "Future[Any]":
-        future: Future[Any] = self._connection.call(lambda: method.remote(*arguments).future(), self._stopping)
+        future: Future[Any] = self._call(lambda: method.remote(*arguments).future())
         return future
 
-    def _await(self, futures: "list[Future[Any]]", doing: str, check: Callable[[], None] = lambda: None) -> list[Any]:
-        """Each rank's answer. Of several failures, the one reported is the cause, not the others' noticing it.
+    def _call(self, function: Callable[[], Any]) -> Any:
+        return self._connection.call(function, self._stopping)
 
-        Futures, not `ray.wait`: if the user shuts Ray down, that would hang, or start a new Ray without our settings.
+    def _await(self, futures: "list[Future[Any]]", doing: str, check: Callable[[], None] = lambda: None) -> list[Any]:
+        """Each rank's answer. When one rank fails, its peers fail too, and the error raised is that of the first.
+
+        This waits on futures, because after a `ray.shutdown` by the user, `ray.wait` would hang or start a new Ray.
         """
-        pending, echo, deadline = set(futures), None, math.inf
+        pending, peer_error, deadline = set(futures), None, math.inf
         while pending and time.monotonic() < deadline and self._connection.check(self._stopping):
-            if stall := self.watch.poll():
+            if stall := self._watchdog.poll():
                 raise GroupFailed(f"{stall} while {doing}.")
-            if echo is None:
+            if peer_error is None:
                 check()
-                self._check_hosts()
-            done, pending = wait(pending, self.watch.poll_seconds, FIRST_EXCEPTION)
+                self._check_nodes()
+            done, pending = wait(pending, self._watchdog.poll_seconds, FIRST_EXCEPTION)
             for future in done:
                 if error := future.exception():
                     self._connection.check()
@@ -176,10 +194,10 @@ class Group:
                     failure = _explain(futures.index(future), doing, error)
                     if not isinstance(getattr(error, "cause", None), GroupBroken):
                         raise failure
-                    if echo is None:
-                        echo, deadline = failure, time.monotonic() + _BLAME_SECONDS
-        if echo:
-            raise echo
+                    if peer_error is None:
+                        peer_error, deadline = failure, time.monotonic() + _BLAME_SECONDS
+        if peer_error:
+            raise peer_error
         return [future.result() for future in futures]
 
 
@@ -192,9 +210,6 @@ def _explain(rank: int, doing: str, error: BaseException) -> GroupFailed:
         return GroupFailed(
             f"Rank {rank} died while {doing}: its process was killed, ran out of memory or lost its node."
         )
-    kind = (
-        ""
-        if isinstance(error.cause, EngineError | ShardstepError) or not str(error.cause)
-        else f"{type(error.cause).__name__}: "
-    )
+    is_explained = isinstance(error.cause, EngineError | ShardstepError) or not str(error.cause)
+    kind = "" if is_explained else f"{type(error.cause).__name__}: "
     return GroupFailed(f"Rank {rank} failed while {doing}: {kind}{describe(error.cause)}")

@@ -17,7 +17,7 @@ class Host(NamedTuple):
         return cls(node["NodeManagerAddress"], node["NodeManagerPort"])
 
     def answers(self) -> bool:
-        """It is the kernel that does, however loaded the processes are."""
+        """The remote kernel answers a TCP connect even when its processes are stalled."""
         try:
             socket.create_connection(self, _CONNECT_SECONDS).close()
         except OSError:

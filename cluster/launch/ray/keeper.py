@@ -18,7 +18,7 @@ _POLL_SECONDS = 1.0
 
 
 def start_keeper(placement: Any) -> None:
-    """Does nothing in a driver, whose end is that of its job."""
+    """Does nothing in a job's driver, since Ray removes the placement group when that ends."""
     if not is_ray_worker():
         return
     node = ray.get_runtime_context().get_node_id()
@@ -30,7 +30,7 @@ def start_keeper(placement: Any) -> None:
 
 
 class PlacementKeeper:
-    """It exits once the placement group is removed, by itself or by anyone else."""
+    """The actor exits once the placement group has been removed, by itself or by anyone else."""
 
     def __init__(self, placement: Any, owner: Process, owner_node: str) -> None:
         self._placement, self._owner, self._owner_node = placement, owner, owner_node

@@ -28,20 +28,20 @@ class Runtime:
     _current: ClassVar["Runtime | None"] = None
 
     def __init__(self, address: str | None) -> None:
-        self._address = address or os.environ.get("RAY_ADDRESS") or None
-        if (self._address or "").startswith("ray://"):
+        self.address = address or os.environ.get("RAY_ADDRESS") or None
+        if (self.address or "").startswith("ray://"):
             raise ShardstepError(
-                f"{self._address} is a Ray Client address, and the driver must run on the cluster itself. Use "
+                f"{self.address} is a Ray Client address, and the driver must run on the cluster itself. Use "
                 "`ray job submit`, or the head's HOST:6379 from one of its nodes."
             )
-        self._num_users = 0
-        self._is_users_own = "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-        if self._is_users_own and address and address != "auto":
+        self.num_pools = 0
+        self._is_joined_by_user = "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+        if self._is_joined_by_user and address and address != "auto":
             # A host has many names, so only the ports are compared.
             joined = sys.modules["ray"].get_runtime_context().gcs_address
             if "://" not in address and address.rpartition(":")[2] != joined.rpartition(":")[2]:
                 raise ShardstepError(f"Cannot join the Ray cluster at {address}: ray.init has joined {joined}.")
-        self.is_embedded = not self._is_users_own and self._address is None
+        self.is_embedded = not self._is_joined_by_user and self.address is None
         self._variables = LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self._embedded = EmbeddedRay(self._variables) if self.is_embedded else None
         self._connection: Connection | None = None
@@ -52,9 +52,9 @@ class Runtime:
         """Returns at once: an embedded Ray starts in the background until `connect`."""
         with cls._lock:
             runtime = cls._current = cls._current or cls(address)
-            if address not in (None, runtime._address):
+            if address not in (None, runtime.address):
                 raise ShardstepError(f"Cannot join the Ray cluster at {address}: another pool here uses another one.")
-            runtime._num_users += 1
+            runtime.num_pools += 1
             return runtime
 
     @property
@@ -63,13 +63,13 @@ class Runtime:
         return {"HOME": os.path.expanduser("~")} if self.is_embedded else {}
 
     def connect(self) -> "Connection":
-        """Returns a connection that has just answered. One that was lost is replaced, an embedded Ray with it."""
+        """Returns a connection that has just answered. If the last was lost, an embedded Ray is started anew."""
         import ray
 
         with self._lock:
             if self._connection and self._connection.is_lost:
                 self._disconnect()
-            if (self._connection or self._is_users_own) and not ray.is_initialized():
+            if (self._connection or self._is_joined_by_user) and not ray.is_initialized():
                 raise ShardstepError("Ray was shut down under a pool that is still open. Close that pool first.")
             try:
                 connection = self._connection = self._connection or self._open()
@@ -81,8 +81,8 @@ class Runtime:
 
     def release(self) -> None:
         with self._lock:
-            self._num_users -= 1
-            if not self._num_users:
+            self.num_pools -= 1
+            if not self.num_pools:
                 Runtime._current = None
                 self._disconnect()
 
@@ -93,8 +93,8 @@ class Runtime:
             self._embedded = self._embedded or EmbeddedRay(self._variables)
             self._undo.enter_context(reaching_embedded_ray(self._variables))
             self._join(self._embedded.await_address())
-        elif not self._is_users_own:
-            self._join(self._address)
+        elif not self._is_joined_by_user:
+            self._join(self.address)
         connection = Connection(self.is_embedded)
         self._undo.enter_context(before_shutdown(connection.close))  # The user's code may call it under an open pool.
         return connection
@@ -107,7 +107,7 @@ class Runtime:
             raise ShardstepError(f"Cannot join the Ray cluster at {address}: {describe(error)}") from error
         finally:
             if handler is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, handler)  # Ray takes it.
+                signal.signal(signal.SIGTERM, handler)  # `ray.init` replaces it.
 
     def _disconnect(self) -> None:
         connection, embedded = self._connection, self._embedded
@@ -116,7 +116,7 @@ class Runtime:
             if embedded and connection and not connection.is_lost:
                 last.callback(embedded.stop)
             elif embedded:
-                embedded.stop()  # First, since `ray.shutdown` would wait for a GCS that hangs.
+                embedded.stop()  # This comes first, since `ray.shutdown` would wait for a GCS that hangs.
             if connection:
                 connection.close()
             self._undo.close()

@@ -5,27 +5,25 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-_PROBES_A_LIMIT = 16
+_PROBES_PER_TIMEOUT = 16
 _MAX_PROBE_SECONDS = 3.0
 _MAX_POLL_SECONDS = 0.25
 
 
-class Patience(NamedTuple):
-    """In seconds."""
-
+class Timeouts(NamedTuple):
     stall: float
-    """Without progress on any rank."""
+    """How many seconds may pass without progress on any rank."""
     silence: float
-    """Without an answer from some rank."""
+    """How many seconds a rank may take to answer a probe."""
 
 
-class Watch:
+class Watchdog:
     """Asks each rank for its count of progress, but only while nothing else shows that the group is working."""
 
-    def __init__(self, probe: Callable[[int], "Future[int]"], size: int, patience: Patience) -> None:
+    def __init__(self, probe: Callable[[int], "Future[int]"], size: int, timeouts: Timeouts) -> None:
         self._probe = probe
-        self._stall_limit, self._silence_limit = patience
-        self._interval = min(min(patience) / _PROBES_A_LIMIT, _MAX_PROBE_SECONDS)
+        self._stall_limit, self._silence_limit = timeouts
+        self._interval = min(min(timeouts) / _PROBES_PER_TIMEOUT, _MAX_PROBE_SECONDS)
         self.poll_seconds = min(self._interval / 2, _MAX_POLL_SECONDS)
         self._counts = [0] * size
         self._asked: dict[int, tuple[Future[int], float]] = {}
@@ -41,7 +39,7 @@ class Watch:
 
     def poll(self) -> str | None:
         """Call it every `poll_seconds`. Says what is wrong, if anything is."""
-        # A gap counts as little: the driver may have been suspended, and the ranks with it.
+        # A long gap between polls counts as a short one: the driver may have been suspended, and the ranks with it.
         last, self._last_poll = self._last_poll, time.monotonic()
         self._now += min(self._last_poll - last, 2 * self.poll_seconds)
         for rank, (answer, _) in list(self._asked.items()):

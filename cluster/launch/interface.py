@@ -1,0 +1,43 @@
+"""What a replica needs from whatever runs its ranks. ray/ holds the one implementation."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from shardstep.cluster.launch.processes import Process
+from shardstep.cluster.launch.watchdog import Timeouts
+from shardstep.cluster.models.node_copy import NodeCopy, WantedFiles
+from shardstep.worker.config import GroupConfig, Ready, Rendezvous
+
+
+class RankLocation(NamedTuple):
+    node: str
+    """Only this id tells nodes apart: several can share an address."""
+    host: str
+    gpu: str | None
+    process: Process
+
+
+class Group(Protocol):
+    """The ranks of one replica. The first four methods are called in this order, and raise the errors of faults.py."""
+
+    def start(self, timeouts: Timeouts) -> list[RankLocation]: ...
+    def find_weights(self, wanted: WantedFiles, timeouts: Timeouts) -> list[NodeCopy]: ...
+    def load(self, copies: Sequence[NodeCopy], timeouts: Timeouts) -> tuple[Rendezvous, list[Ready]]: ...
+    def run(self) -> list[int]: ...
+    def note_progress(self) -> None: ...
+    def note_disconnect(self) -> None: ...
+    def remove(self) -> None: ...
+
+
+class Launcher(Protocol):
+    """Holds room on the cluster for one replica, and fills it with one group after another."""
+
+    is_local: bool
+    """Whether every rank runs on the driver's machine."""
+    is_waiting: bool
+    """Whether `reserve` is waiting for room."""
+
+    def reconnect(self) -> bool: ...
+    def reserve(self, can_do_without: Callable[[], bool], on_wait: Callable[[], object]) -> None: ...
+    def new_group(self, config: GroupConfig) -> Group: ...
+    def release(self) -> None: ...
