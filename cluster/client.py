@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 import grpc
+import msgspec
 
 from shardstep.cluster.api.buffer import ResultBuffer
 from shardstep.cluster.api.checks import MAX_REQUEST_BYTES, Request
@@ -17,8 +18,8 @@ from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, 
 from shardstep.cluster.transport import convert
 from shardstep.cluster.transport.api_key import KEY_VARIABLE, check_key
 from shardstep.cluster.transport.proxies import grpc_proxy_options
+from shardstep.cluster.transport.statuses import error_from
 from shardstep.cluster.transport.tls import File, Tls, read_pem
-from shardstep.cluster.transport.trailers import refusal_from
 from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.proto.v1.generation_pb2_grpc import GenerationStub
 
@@ -71,7 +72,7 @@ class Client(Frontend):
         self._call(self._stub.Release, pb.ReleaseRequest(request_id=str(request_id)))
 
     def status(self) -> Status:
-        return convert.status_from_proto(self._call(self._stub.GetStatus, pb.StatusRequest()))
+        return _read_status(self._call(self._stub.GetStatus, pb.StatusRequest()))
 
     def close(self, drain: bool = True, timeout: float | None = None) -> None:
         """Ends only this client's requests; the server goes on."""
@@ -137,14 +138,16 @@ class Client(Frontend):
             raise Unavailable("The client is closed.")
 
     def _translate(self, call: Any) -> ShardstepError:
-        kind = next((kind for kind, code in convert.STATUS_CODES.items() if code == call.code()), Unavailable)
-        if kind is InvalidRequest:
-            return refusal_from(call.details(), call.trailing_metadata() or ())
-        if kind is not Unavailable:
-            return kind(call.details())
+        if type(error := error_from(call.code(), call.details(), call.trailing_metadata() or ())) is not Unavailable:
+            return error
         was_hung_up_on = "failed to connect" in call.details() and "refused" not in call.details()
         hint = " Do both ends agree on TLS?" if was_hung_up_on else ""
         return Unavailable(f"{self._address} is unavailable: {call.details()}{hint}")
+
+
+def _read_status(message: pb.Status) -> Status:
+    values = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    return msgspec.convert(values | {"workers": list(message.workers)}, Status, from_attributes=True)
 
 
 def _record(message: pb.Chunk, buffer: ResultBuffer) -> None:

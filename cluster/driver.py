@@ -49,7 +49,7 @@ class Driver(Frontend):
                 raise self._failure
             self.phases.end_with(self.fleet.shown[0].phases)
             self._admitter = make_admitter(model, self.layout, options)
-            self._spawn(self.dispatcher.keep_time)
+            self._spawn("timers", self.dispatcher.keep_time)
             self._cleanup = cleanup.pop_all()
         logger.debug("The pool started in %s.", self.phases)
         atexit.register(self._close_at_exit)
@@ -102,7 +102,7 @@ class Driver(Frontend):
                 self._cleanup.close()
                 atexit.unregister(self._close_at_exit)
 
-    def _spawn(self, work: Callable[[], None]) -> threading.Thread:
+    def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
         """Start a thread whose failure fails the pool, so that no caller is left waiting."""
 
         def run() -> None:
@@ -111,7 +111,7 @@ class Driver(Frontend):
             except Exception as error:
                 self._end("failed", as_unavailable(error))
 
-        thread = threading.Thread(target=run, name=f"shardstep-{work.__name__}", daemon=True)
+        thread = threading.Thread(target=run, name=f"shardstep-{name}", daemon=True)
         thread.start()
         return thread
 

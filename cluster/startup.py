@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 from shardstep.cluster.admission.admitter import Admitter
 from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
-from shardstep.cluster.api.errors import InvalidOption, ShardstepError
+from shardstep.cluster.api.errors import InvalidOption, ShardstepError, engine_errors_as
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.launch.ray.runtime import Runtime
 from shardstep.cluster.replicas.layout import PoolLayout
 from shardstep.cluster.replicas.phases import Phases
 from shardstep.engine.core.limits import Limits
-from shardstep.engine.errors import EngineError
 from shardstep.engine.sampling.processors import import_processor
 from shardstep.engine.spec.memory import CacheBudget, check_weights_fit
 from shardstep.engine.spec.model import ModelSpec
@@ -46,12 +45,14 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Reso
     runtime.connect()
     phases.end("ray")
     demand = choose_demand(options, runtime.is_embedded)
+    config = group_config(model, options, demand.on_gpus)
     if runtime.is_embedded and not demand.on_gpus:
-        _check_before_fetching(model, options)
+        with engine_errors_as(ShardstepError):  # Before the weights are fetched in vain.
+            ranks = [*range(options.tp)] * options.replicas
+            check_weights_fit(config.spec, config.dtype, options.tp, ranks, free_memory())
     if runtime.is_embedded:  # On a cluster the ranks' nodes fetch them, and the driver needs none.
         model.files.fetch_weights()
     phases.end("fetch")
-    config = group_config(model, options, demand.on_gpus)
     pinned = PinnedModel(model.files, ranks_read_config=not isinstance(model.spec, ModelSpec))
     make_launcher = partial(RayLauncher, runtime, demand, options.placement_timeout)
     return model, PoolLayout(make_launcher, config, pinned, options.replicas, model.max_context)
@@ -108,26 +109,14 @@ def cache_budget(options: Options, on_gpus: bool) -> CacheBudget:
 
 def check_options(model: "ResolvedModel", options: Options) -> None:
     """Refuses the options that do not suit the model, before Ray is joined."""
-    try:
-        if isinstance(model.spec, ModelSpec):
+    if options.exact and not isinstance(model.spec, ModelSpec):
+        raise InvalidOption("exact=True cannot hold: this model runs on transformers' own modules.")
+    if isinstance(model.spec, ModelSpec):
+        with engine_errors_as(InvalidOption):
             Sharding(model.spec, options.tp)
-        elif options.exact:
-            raise EngineError("exact=True cannot hold: this model runs on transformers' own modules.")
-    except EngineError as error:
-        raise InvalidOption(str(error)) from None
-    try:
+    with engine_errors_as(ShardstepError):
         for path in options.logits_processors:
             import_processor(path)
-    except EngineError as error:
-        raise ShardstepError(str(error)) from None
-
-
-def _check_before_fetching(model: "ResolvedModel", options: Options) -> None:
-    dtype = model.choose_dtype(options.dtype, on_gpus=False)
-    try:
-        check_weights_fit(model.spec, dtype, options.tp, [*range(options.tp)] * options.replicas, free_memory())
-    except EngineError as error:
-        raise ShardstepError(str(error)) from None
 
 
 def _log_backends(ranks: list[Ready], options: Options) -> None:

@@ -6,7 +6,7 @@ Each message is a frame: its length in four bytes, then that many bytes of Messa
 from array import array
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -94,7 +94,7 @@ def _unpack_command(body: bytearray) -> Command | Stop:
     try:
         message = _decode_command(body)
         if not isinstance(message, _AdmitMessage):
-            return message.command
+            return cast(Cancel | Stop, message.command)
         admit = Admit._make(message.fields)
         return admit._replace(rule=SamplingRule._make(admit.rule))
     except (msgspec.DecodeError, TypeError) as error:

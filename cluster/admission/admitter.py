@@ -11,12 +11,11 @@ from typing import Any
 from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
 from shardstep.cluster.api.checks import Chat, Request
 from shardstep.cluster.api.errors import ContextExceeded, InvalidRequest, describe
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.models.defaults import Defaults
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.core.messages import Admit
 from shardstep.engine.core.rule import SamplingRule
-from shardstep.engine.core.sampling import PLAIN_DEFAULTS
+from shardstep.engine.core.sampling import PLAIN_DEFAULTS, Sampling
 from shardstep.engine.sampling.processors import make_processor
 
 _GREEDY_TEMPERATURE = 1e-4  # At or below this, sampling would differ from greedy only in a near tie.

@@ -8,7 +8,7 @@ from functools import lru_cache
 from shardstep.cluster.admission.schemas.narrowing import narrow
 from shardstep.cluster.admission.schemas.probes import explain, grammar_for
 from shardstep.cluster.api.errors import InvalidRequest, describe
-from shardstep.cluster.api.sampling import Sampling
+from shardstep.engine.core.sampling import Sampling
 from shardstep.engine.sampling.grammars import Grammars, Vocabulary, fault_of
 
 _MAX_CPU_SECONDS = 0.25  # Rank 0 does the same work inside a step.

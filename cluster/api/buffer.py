@@ -1,19 +1,38 @@
 """All that a request has produced so far. One thread writes it, and any number of readers cut chunks from it."""
 
 import threading
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardstep.cluster.api.alternatives import Alternatives
 from shardstep.cluster.api.results import Choice, Chunk, FinishReason, Result, Summary
-from shardstep.cluster.api.sampling import Sampling
+from shardstep.engine.core.sampling import Sampling
 
 Listener = Callable[[], object]
 """It is called on the writer's thread, so it must be quick and must not run a user's code."""
 Cursors = dict[int, tuple[int, int]]
 """For each choice that a reader has not seen to its end, how many texts and tokens it has seen."""
+
+
+class Alternatives:
+    """The likeliest tokens at each position, in eight bytes each. A dict a position would take ten times that."""
+
+    def __init__(self) -> None:
+        self._ids, self._logprobs = array("i"), array("f")  # The ranks compute logprobs in 32 bits.
+        self._starts = array("q", [0])
+
+    def append(self, pairs: Iterable[tuple[int, float]]) -> None:
+        for token_id, logprob in pairs:
+            self._ids.append(token_id)
+            self._logprobs.append(logprob)
+        self._starts.append(len(self._ids))
+
+    def since(self, first: int) -> list[dict[int, float]]:
+        """From token id to logprob, for each position from `first` on."""
+        bounds = zip(self._starts[first:], self._starts[first + 1 :], strict=False)
+        return [dict(zip(self._ids[start:end], self._logprobs[start:end], strict=True)) for start, end in bounds]
 
 
 @dataclass(slots=True)

@@ -167,7 +167,7 @@ _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _Grammar = Annotated[str, Field(min_length=1, max_length=1 << 16), must_be("text")]
 
 
-class _Part(TypedDict):
+class _ContentPart(TypedDict):
     type: Annotated[Literal["text"], must_be("'text'", "A content part's type")]
     text: Annotated[Text, must_be("text", "A content part's text"), Field(default=None, validate_default=True)]
 
@@ -175,7 +175,7 @@ class _Part(TypedDict):
 class _Message(TypedDict):
     role: Annotated[_Name, must_be("text", "A message's role")]
     content: Annotated[
-        Text | list[Annotated[_Part, must_be("an object with a type and a text", "A content part")]],
+        Text | list[Annotated[_ContentPart, must_be("an object with a type and a text", "A content part")]],
         must_be("text or a list of parts", "A message's content"),
         AfterValidator(lambda content: content or ""),
     ]

@@ -1,5 +1,10 @@
 """The errors that users see. Each message names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardstep.engine.errors import EngineError
+
 
 class ShardstepError(Exception):
     """Any fault that Shardstep reports, such as a pool that cannot start."""
@@ -42,6 +47,15 @@ class KeyRefused(Unavailable):
 
 class InvalidOption(ShardstepError, ValueError):
     """An option has an unknown name or an impossible value."""
+
+
+@contextmanager
+def engine_errors_as(kind: type[ShardstepError]) -> Iterator[None]:
+    """For engine code that the driver runs itself. Its messages are written for users already."""
+    try:
+        yield
+    except EngineError as error:
+        raise kind(str(error)) from None
 
 
 def brief(value: object, limit: int = 60) -> str:

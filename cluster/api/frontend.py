@@ -14,9 +14,9 @@ from shardstep.cluster.api.checks import Prompt, Request, check_request
 from shardstep.cluster.api.errors import InvalidRequest
 from shardstep.cluster.api.handle import Handle
 from shardstep.cluster.api.results import Result, Status
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.api.stream import Stream
 from shardstep.cluster.api.submitting import submit_all
+from shardstep.engine.core.sampling import Sampling
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
@@ -55,7 +55,7 @@ class Frontend(ABC):
     ) -> list[Result]:
         """A result for each prompt, in order. A bad prompt's result has `error` set; a full queue is waited for."""
         prompts = _list_prompts(prompts)
-        samplings = sampling if isinstance(sampling, list | tuple) else [sampling] * len(prompts)
+        samplings: Sequence[Any] = sampling if isinstance(sampling, list | tuple) else [sampling] * len(prompts)
         if len(samplings) != len(prompts):
             raise InvalidRequest(
                 f"There are {len(prompts)} prompts and {len(samplings)} samplings: give one, or one each."

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardstep.cluster.api.errors import InvalidRequest, brief
-from shardstep.cluster.api.sampling import Sampling
+from shardstep.engine.core.sampling import Sampling
 
 SAMPLING_NAMES = {
     "max_new_tokens": "max_tokens",

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, Unavailable
 from shardstep.cluster.api.options import OPTIONS
@@ -24,10 +24,8 @@ from shardstep.cluster.batch.shards import InputShard, find_shards
 from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.batch.spool import Spool
 from shardstep.cluster.batch.state import Journal, Manifest
+from shardstep.cluster.driver import Driver
 from shardstep.cluster.models.identity import JobModel
-
-if TYPE_CHECKING:
-    from shardstep.cluster.driver import Driver
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +33,7 @@ logger = logging.getLogger(__name__)
 _DECISIVE_OPTIONS = ("dtype", "device", "attention", "exact", "compile", "max_context", "logits_processors")
 
 
-def run_job(spec: JobSpec, open_pool: Callable[[], AbstractContextManager["Driver"]]) -> Totals:
+def run_job(spec: JobSpec, open_pool: Callable[[], AbstractContextManager[Driver]]) -> Totals:
     """Nothing that exists is changed until the input has been read and, if a row needs it, the pool has started."""
     target = Location.of(spec.target)
     shards = find_shards(Location.of(spec.source), target)
@@ -86,7 +84,7 @@ class _Job:
         if stored:
             self._resume(stored)
 
-    def record_model(self, driver: "Driver") -> None:
+    def record_model(self, driver: Driver) -> None:
         """The files may have changed since the job looked at them, so what counts is what the pool loaded."""
         self._manifest.model = self._model.record(driver.layout.model.identity)
 
@@ -115,7 +113,7 @@ class _Job:
         if self.totals.done < self.totals.rows:
             self._manifest.write(self._folder)
 
-    def run(self, driver: "Driver") -> None:
+    def run(self, driver: Driver) -> None:
         totals, options = self.totals, self._spec.options
         writer = LineWriter(driver, self._manifest.created, self._input.has_openai and not self._input.has_own)
         rows = order_for_prefix_hits(map(self._seeded, self._spool.rows(self._output.num_written)))

@@ -3,23 +3,21 @@
 import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import StringConstraints, TypeAdapter
 
 from shardstep.cluster.api.results import Choice, Error, Result
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.batch.rows import Row
+from shardstep.cluster.driver import Driver
 from shardstep.cluster.openai.encoding import to_json
 from shardstep.cluster.openai.replies import Reply
-
-if TYPE_CHECKING:
-    from shardstep.cluster.driver import Driver
+from shardstep.engine.core.sampling import Sampling
 
 
 @dataclass(frozen=True)
 class LineWriter:
-    driver: "Driver"
+    driver: Driver
     created: int
     prefers_openai: bool
     """Whether a row that could not be read gets a line in OpenAI's format."""

@@ -9,16 +9,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.batch.chats import NOT_A_LIST, is_chat
 from shardstep.cluster.batch.formats.delimited import EMPTY_SURPLUS
 from shardstep.cluster.batch.formats.detect import suffix_of
 from shardstep.cluster.batch.formats.records import PROMPT_COLUMNS, Cell, Record, normalise
 from shardstep.cluster.batch.rows import NO_TOOLS, Row, RowReader
-from shardstep.cluster.batch.settings import SAMPLING_FIELDS
 from shardstep.cluster.batch.shards import InputShard
 from shardstep.cluster.batch.spec import InputFlags
 from shardstep.cluster.openai.encoding import to_json
+from shardstep.engine.core.sampling import SAMPLING_FIELDS, Sampling
 
 # What a job of format 1 did unasked, as today's flags.
 _IMPLIED_FLAGS: dict[str, Any] = {"row_settings": True, "last_answer": "keep", "encoding": "utf-8"}

@@ -6,14 +6,14 @@ from typing import Any
 
 from shardstep.cluster.api.checks import Chat
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest, brief
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.batch.cells import read_value
 from shardstep.cluster.batch.chats import is_chat, parse_chat, to_openai
 from shardstep.cluster.batch.formats.records import PROMPT_COLUMNS, SHAREGPT_COLUMNS, Cell, Record, normalise
-from shardstep.cluster.batch.settings import FOREIGN_FIELDS, SAMPLING_FIELDS, ExtraColumns
+from shardstep.cluster.batch.settings import FOREIGN_FIELDS, ExtraColumns
 from shardstep.cluster.batch.spec import InputFlags
 from shardstep.cluster.batch.template import Template
 from shardstep.cluster.openai.calls import Call, read_call
+from shardstep.engine.core.sampling import SAMPLING_FIELDS, Sampling
 
 NO_TOOLS = "The row has tools, which Shardstep does not support. --no-row-settings keeps the column as data."
 _SYSTEM_ROLES = ("system", "developer")

@@ -1,20 +1,18 @@
 """The columns of a row that are sampling fields, and those that only look like one."""
 
 import logging
-from dataclasses import fields
 from difflib import SequenceMatcher
 from functools import lru_cache
 from typing import Any
 
 from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidRequest, brief
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.batch.cells import read_value
 from shardstep.cluster.batch.formats.records import normalise
+from shardstep.engine.core.sampling import SAMPLING_FIELDS, Sampling
 
 logger = logging.getLogger(__name__)
 
-SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 # Other engines' settings: as extra columns they would be ignored, and the results would not be what was asked for.
 FOREIGN_FIELDS = (
     *("max_new_tokens", "max_completion_tokens", "max_output_tokens", "min_new_tokens", "num_return_sequences"),

@@ -1,24 +1,32 @@
 """What the command line asks of a job."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from shardstep.cluster.api.options import Options
-from shardstep.cluster.api.sampling import Sampling
+from shardstep.engine.core.sampling import Sampling
+
+
+def _flag(description: str) -> Any:
+    return field(default=None, metadata={"description": description, "unset": None})
 
 
 @dataclass(frozen=True)
 class InputFlags:
-    """How files become rows, under the names of the flags. None is a flag that was not given."""
+    """The flags that say how files become rows. None is a flag that was not given."""
 
-    format: str | None = None
-    encoding: str | None = None
-    prompt_field: str | None = None
-    template: str | None = None
-    chat: bool | None = None
-    system: str | None = None
-    row_settings: bool | None = None
-    last_answer: Literal["drop", "continue", "keep"] | None = None
+    prompt_field: str | None = _flag("The column that holds the prompt.")
+    template: str | None = _flag("Make each prompt from this text, with a row's value in place of each {column}.")
+    chat: bool | None = _flag("Send text prompts as a user's message, through the chat template.")
+    system: str | None = _flag("The system message of each chat that has none. Text then becomes a user's message.")
+    row_settings: bool | None = _flag("Whether columns named like sampling fields are settings, where in doubt.")
+    last_answer: Literal["drop", "continue", "keep"] | None = _flag(
+        "For a chat that ends with the assistant's answer: answer in its place, write on from it, or answer after it."
+    )
+    format: Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx", "txt"] | None = _flag(
+        "The input's format. Default: by its ending."
+    )
+    encoding: str | None = _flag("Of a text input without a byte order mark, such as cp1252. Default: UTF-8.")
 
 
 @dataclass(frozen=True)

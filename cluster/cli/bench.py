@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from shardstep.cluster.api.errors import Overloaded, error_of
 from shardstep.cluster.api.frontend import Frontend
-from shardstep.cluster.api.sampling import Sampling
+from shardstep.engine.core.sampling import Sampling
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,10 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import Field, replace
+from dataclasses import Field, fields, replace
+from functools import partial
 from pathlib import Path
-from types import UnionType
+from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
@@ -24,48 +25,22 @@ logger = logging.getLogger(__name__)
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 FILE = click.Path(dir_okay=False, path_type=Path)
+model_argument = click.argument("model_argument", metavar="[MODEL]", required=False)  # The same as --model.
 _SAMPLING_FLAGS = [name for name in SAMPLING_FIELDS if name != "do_sample"]  # --temperature 0 does its work.
 _FLAG_NOTES = {"json_schema": " Give it as JSON, or as the path of a file."}
-_INPUT_FLAGS: dict[str, tuple[Any, str]] = {
-    "prompt_field": (str, "The column that holds the prompt."),
-    "template": (str, "Make each prompt from this text, with a row's value in place of each {column}."),
-    "system": (str, "The system message of each chat that has none. Text prompts then become a user's message."),
-    "row_settings": (bool, "Whether columns named like sampling fields are settings or data. Needed only in doubt."),
-    "last_answer": (
-        click.Choice(["drop", "continue", "keep"]),
-        "For a chat that ends with the assistant's answer: answer in its place, write on from it, or answer after it.",
-    ),
-    "format": (
-        click.Choice(["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx", "txt"]),
-        "The input's format. Default: by its ending.",
-    ),
-    "encoding": (str, "Of a text input without a byte order mark, such as cp1252. Default: UTF-8."),
-}
 
 
 def pool_flags(command: Command) -> Command:
-    for field in reversed(OPTIONS.values()):
-        command = _declared_flag(field)(command)
     text = "A TOML or YAML file of options. A flag beats a SHARDSTEP_* variable, which beats the file."
-    return click.option("--config", type=FILE, help=text)(command)
-
-
-def model_argument(command: Command) -> Command:
-    """The model as the first argument, which means the same as --model."""
-    return click.argument("model_argument", metavar="[MODEL]", required=False)(command)
+    return click.option("--config", type=FILE, help=text)(_add_flags(OPTIONS.values(), command))
 
 
 def sampling_flags(command: Command) -> Command:
-    for name in reversed(_SAMPLING_FLAGS):
-        command = _declared_flag(SAMPLING_FIELDS[name])(command)
-    return command
+    return _add_flags(map(SAMPLING_FIELDS.__getitem__, _SAMPLING_FLAGS), command)
 
 
 def input_flags(command: Command) -> Command:
-    for name, (kind, text) in reversed(_INPUT_FLAGS.items()):
-        command = _flag(name, kind, text)(command)
-    text = "Send text prompts as a user's message, through the chat template."
-    return click.option("--chat", is_flag=True, help=text)(command)
+    return _add_flags(fields(InputFlags), command)
 
 
 def client_flags(command: Command) -> Command:
@@ -101,7 +76,7 @@ def read_client_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_input_flags(flags: dict[str, Any]) -> InputFlags:
-    given = InputFlags(chat=flags["chat"] or None, **{name: flags[name] for name in _INPUT_FLAGS})
+    given = InputFlags(**{each.name: flags[each.name] for each in fields(InputFlags)} | {"chat": flags["chat"] or None})
     try:
         return replace(given, encoding=given.encoding and codecs.lookup(given.encoding).name)
     except LookupError:
@@ -149,28 +124,30 @@ def refuse_pool_flags(flags: dict[str, Any]) -> None:
             raise InvalidOption(f"{_dashed(name)} sets up a pool, so it cannot go with --server.")
 
 
+def _add_flags(declared: Iterable[Field[Any]], command: Command) -> Command:
+    for field in reversed(list(declared)):
+        command = _declared_flag(field)(command)
+    return command
+
+
 def _declared_flag(field: Field[Any]) -> Callable[[Command], Command]:
-    kinds = get_args(field.type) if isinstance(field.type, UnionType) else (field.type,)
+    kinds = get_args(field.type) if NoneType in get_args(field.type) else (field.type,)
     by_origin = {get_origin(kind) or kind: get_args(kind) for kind in kinds}
     text = field.metadata["description"] + _FLAG_NOTES.get(field.name, "")
     if (unset := field.metadata["unset"]) is not None:
         text += (
             f" Default: the model's, else {unset}." if field.name in SAMPLING_NAMES.values() else f" Default: {unset}."
         )
+    option = partial(click.option, _dashed(field.name), help=text)
+    if bool in by_origin:
+        return click.option(f"{_dashed(field.name)}/{_dashed(f'no_{field.name}')}", default=None, help=text)
     if Literal in by_origin:
-        return _flag(field.name, click.Choice(by_origin[Literal]), text)
+        return option(type=click.Choice(by_origin[Literal]))
     if Sequence in by_origin:
-        return click.option(
-            _dashed(field.name), type=by_origin[Sequence][0], multiple=True, help=f"{text} May be repeated."
-        )
-    scalar = next((kind for kind in (bool, int, float, str) if kind in by_origin), None)
-    return _flag(field.name, scalar or (json.loads if Mapping in by_origin else str), text)
-
-
-def _flag(name: str, kind: Any, text: str) -> Callable[[Command], Command]:
-    if kind is bool:
-        return click.option(f"{_dashed(name)}/{_dashed(f'no_{name}')}", default=None, help=text)
-    return click.option(_dashed(name), type=kind, metavar="JSON" if kind is json.loads else None, help=text)
+        return option(type=by_origin[Sequence][0], multiple=True, help=f"{text} May be repeated.")
+    if Mapping in by_origin and str not in by_origin:
+        return option(type=json.loads, metavar="JSON")
+    return option(type=next((kind for kind in (int, float) if kind in by_origin), str))
 
 
 def _dashed(name: str) -> str:

@@ -12,7 +12,7 @@ from shardstep.cluster.api.results import Status
 
 if TYPE_CHECKING:
     from shardstep.cluster.cli.bench import Figures
-    from shardstep.cluster.plan import Plan
+    from shardstep.cluster.plan import PoolPlan
 
 
 def console() -> Console:
@@ -31,7 +31,7 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     return made
 
 
-def show_plan(plan: "Plan") -> Group:
+def show_plan(plan: "PoolPlan") -> Group:
     def span(counts: tuple[int, int]) -> str:
         return "-".join(map(str, sorted(set(counts))))
 

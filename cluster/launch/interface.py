@@ -3,10 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from shardstep.cluster.api.errors import Unavailable
 from shardstep.cluster.launch.processes import Process
 from shardstep.cluster.launch.watchdog import Timeouts
 from shardstep.cluster.models.node_copy import NodeCopy, WantedFiles
 from shardstep.worker.config import GroupConfig, Ready, Rendezvous
+
+
+class GroupFailed(Unavailable):
+    """A fault that a new group may not have."""
+
+
+class PlacementLost(GroupFailed):
+    """A node of the group had died, and the cluster had not noticed that when the group was started."""
+
+
+class Stopping(Exception):
+    """The pool is closing or has failed."""
 
 
 class RankLocation(NamedTuple):
@@ -18,7 +31,7 @@ class RankLocation(NamedTuple):
 
 
 class Group(Protocol):
-    """The ranks of one replica. The first four methods are called in this order, and raise the errors of faults.py."""
+    """The ranks of one replica. The first four methods are called in this order, and raise the errors above."""
 
     def start(self, timeouts: Timeouts) -> list[RankLocation]: ...
     def find_weights(self, wanted: WantedFiles, timeouts: Timeouts) -> list[NodeCopy]: ...

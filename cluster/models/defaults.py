@@ -7,8 +7,8 @@ from typing import Any
 from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError
 from shardstep.cluster.api.generation_config import read_settings
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.models.files import ModelFiles
+from shardstep.engine.core.sampling import Sampling
 
 logger = logging.getLogger(__name__)
 

@@ -39,9 +39,8 @@ def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpe
         is_mended = merge_rope_scaling(config, stored)
         _refuse_unsupported(config, files.name)
         # transformers may have chosen another type than the stored one.
-        family = FAMILIES.get(config.model_type)
-        if family:
-            return _checked(family(config), files.name), config
+        if family := FAMILIES.get(config.model_type):
+            return family(config).checked(), config
         return _describe_fallback(config, files, trust_remote_code, is_mended), config
     except ShardstepError:
         raise
@@ -60,20 +59,6 @@ def _refuse_unsupported(config: Any, name: str) -> None:
     for architecture in config.architectures or ():
         if any(task in architecture for task in ("Classification", "QuestionAnswering", "MaskedLM")):
             raise ShardstepError(f"{name} is not supported: a {architecture} does not generate text.")
-
-
-def _checked(spec: ModelSpec, name: str) -> ModelSpec:
-    """The kernels rely on these conditions, and do not check them."""
-    if spec.num_heads % spec.num_kv_heads:
-        raise ShardstepError(f"The num_attention_heads of {name} is not a multiple of its num_key_value_heads.")
-    for layer in spec.layers:
-        if layer.experts and not 0 < layer.experts.per_token <= layer.experts.count:
-            raise ShardstepError(
-                f"The num_experts_per_tok of {name} must be from 1 to its {layer.experts.count} experts."
-            )
-        if layer.window is not None and layer.window < 1:
-            raise ShardstepError(f"The sliding_window of {name} is {layer.window}; it must be at least 1.")
-    return spec
 
 
 def _describe_fallback(config: Any, files: ModelFiles, trust_remote_code: bool, has_mended_rope: bool) -> FallbackSpec:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from shardstep.cluster.api.errors import ShardstepError, describe
-from shardstep.engine.errors import EngineError
+from shardstep.cluster.api.errors import ShardstepError, describe, engine_errors_as
 from shardstep.engine.system.stamps import read_stamp, unchanged
 
 _HASHES: dict[str, Callable[[], Any]] = {"xxh3": xxhash.xxh3_128, "sha256": hashlib.sha256}
@@ -38,10 +37,8 @@ def digest_files(
             return name, _digest_file(folder / name, is_snapshot and name.endswith(".safetensors"), known.get(name))
         except OSError as error:
             raise ShardstepError(f"Cannot read {folder / name}: {error.strerror or describe(error)}.") from error
-        except EngineError as error:
-            raise ShardstepError(str(error)) from None
 
-    with ThreadPoolExecutor(_NUM_THREADS) as threads:
+    with engine_errors_as(ShardstepError), ThreadPoolExecutor(_NUM_THREADS) as threads:
         return dict(threads.map(digest, names))
 
 

@@ -160,8 +160,9 @@ def read_call(url: object, body: object, defaults: Sampling) -> Call:
         fields["json_schema"] = known.response_format
     echoes = isinstance(known, _CompletionBody) and known.echo
     wants_no_output = echoes and fields.get("max_tokens") == 0
+    fields |= {"max_tokens": 1} if wants_no_output else {}
     with naming_fields(names):
-        sampling = check_sampling(replace(defaults, **fields | ({"max_tokens": 1} if wants_no_output else {})))
+        sampling = check_sampling(replace(defaults, **fields))
     if not is_chat and sampling.max_tokens is None:
         sampling = replace(sampling, max_tokens=max(_DEFAULT_COMPLETION_TOKENS, sampling.min_tokens or 0))
     if len(prompts) * (sampling.n or 1) > MAX_CHOICES:

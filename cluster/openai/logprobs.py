@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import lru_cache
 from itertools import chain, tee
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from shardstep.cluster.api.results import Choice, Result
 from shardstep.cluster.openai.encoding import Deferred, deferred_list, encode_items
 from shardstep.cluster.openai.offsets import OffsetCounter, prompt_offsets
-
-if TYPE_CHECKING:
-    from shardstep.cluster.text.tokenizer import Tokenizer
+from shardstep.cluster.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
@@ -31,7 +29,7 @@ class SharedPrompt:
     """What the choices of one prompt have in common. The echo is encoded once, however many choices there are."""
 
     def __init__(
-        self, tokenizer: "Tokenizer", prompt: Any, token_ids: list[int], echoes: bool, scored: Result | None
+        self, tokenizer: Tokenizer, prompt: Any, token_ids: list[int], echoes: bool, scored: Result | None
     ) -> None:
         self.token_ids = token_ids
         self.echo = "" if not echoes else prompt if isinstance(prompt, str) else tokenizer.decode(token_ids)
@@ -49,7 +47,7 @@ class SharedPrompt:
 class CompletionLogprobs:
     """Builds the logprob columns of one choice, whole or chunk by chunk."""
 
-    def __init__(self, tokenizer: "Tokenizer", prompt: SharedPrompt) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: SharedPrompt) -> None:
         self._tokenizer = tokenizer
         self._echo = prompt.columns()
         self._length = len(prompt.echo)
@@ -70,7 +68,7 @@ class CompletionLogprobs:
         }
 
 
-def chat_logprobs(tokenizer: "Tokenizer", chunk: Choice) -> dict[str, Deferred]:
+def chat_logprobs(tokenizer: Tokenizer, chunk: Choice) -> dict[str, Deferred]:
     def describe(token_id: int, logprob: float) -> dict[str, Any]:
         name, data = _spell(tokenizer, token_id)
         return {"token": name, "bytes": list(data), "logprob": max(logprob, _LEAST_LOGPROB)}
@@ -86,7 +84,7 @@ def _scores_of(chunk: Choice) -> list[tuple[int, float, Mapping[int, float]]]:
     return list(zip(chunk.token_ids, chunk.logprobs or (), chunk.top_logprobs or (), strict=True))
 
 
-def _columns(tokenizer: "Tokenizer", scores: Sequence[_Score]) -> dict[str, Iterator[bytes]]:
+def _columns(tokenizer: Tokenizer, scores: Sequence[_Score]) -> dict[str, Iterator[bytes]]:
     def own(score: _Score) -> float | None:
         return None if score.logprob is None else max(score.logprob, _LEAST_LOGPROB)
 
@@ -112,7 +110,7 @@ def _runs(describe: Callable[[T], object], scores: Sequence[T]) -> Iterator[byte
 
 
 @lru_cache(maxsize=1 << 16)
-def _spell(tokenizer: "Tokenizer", token_id: int) -> tuple[str, bytes]:
+def _spell(tokenizer: Tokenizer, token_id: int) -> tuple[str, bytes]:
     data = tokenizer.token_bytes(token_id)
     try:
         return data.decode() or f"token_id:{token_id}", data

@@ -4,18 +4,15 @@ A token's own spelling does not tell: a special token gives no text, and a token
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from shardstep.cluster.text.detokenizer import Detokenizer
-
-if TYPE_CHECKING:
-    from shardstep.cluster.text.tokenizer import Tokenizer
+from shardstep.cluster.text.tokenizer import Tokenizer
 
 
 class OffsetCounter:
     """Decodes tokens as the pool did after `context`, into text that begins at `start`."""
 
-    def __init__(self, tokenizer: "Tokenizer", context: Sequence[int], start: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int], start: int) -> None:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer.decode, context)
         self._length = start
@@ -29,7 +26,7 @@ class OffsetCounter:
         return self._length - len(own) if own and text.endswith(own) else start
 
 
-def prompt_offsets(tokenizer: "Tokenizer", token_ids: Sequence[int], text: str, is_given_as_text: bool) -> list[int]:
+def prompt_offsets(tokenizer: Tokenizer, token_ids: Sequence[int], text: str, is_given_as_text: bool) -> list[int]:
     """A text prompt is echoed as it was given, with its special tokens and before any normalisation."""
     if not is_given_as_text or (spans := tokenizer.spans(text)) is None:
         counter = OffsetCounter(tokenizer, [], 0)

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardstep.cluster.api.results import Choice, Result, Usage
 from shardstep.cluster.openai.calls import Call
 from shardstep.cluster.openai.encoding import Deferred, deferred_list, json_pieces, to_json
 from shardstep.cluster.openai.logprobs import CompletionLogprobs, SharedPrompt, chat_logprobs
-
-if TYPE_CHECKING:
-    from shardstep.cluster.text.tokenizer import Tokenizer
+from shardstep.cluster.text.tokenizer import Tokenizer
 
 Echo = tuple[Any, list[int]]
 """A prompt as it was given, and its token ids if the call's `needs_prompt_ids` says so."""
@@ -19,7 +17,7 @@ Echo = tuple[Any, list[int]]
 class Reply:
     """Builds the reply to one call. The choices of each prompt are numbered on from those of the prompt before."""
 
-    def __init__(self, call: Call, model: str, tokenizer: "Tokenizer", key: str, created: int) -> None:
+    def __init__(self, call: Call, model: str, tokenizer: Tokenizer, key: str, created: int) -> None:
         self._call, self._tokenizer = call, tokenizer
         self._head = {"id": f"{'chatcmpl' if call.is_chat else 'cmpl'}-{key}", "created": created, "model": model}
         self._begun: dict[int, CompletionLogprobs | None] = {}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from queue import SimpleQueue
 
-from shardstep.cluster.launch.faults import GroupFailed
+from shardstep.cluster.launch.interface import GroupFailed
 from shardstep.engine.core.messages import Command, Report
 from shardstep.worker.config import Rendezvous
 from shardstep.worker.wire import Reader, Stop, pack_command

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from functools import partial
 
 from shardstep.cluster.api.errors import as_unavailable
+from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.replicas.layout import PoolLayout
 from shardstep.cluster.replicas.replica import Replica
-from shardstep.cluster.replicas.supervisor import FleetState, ReplicaListener, Supervisor
+from shardstep.cluster.replicas.supervisor import FleetState, Supervisor
 from shardstep.worker.wire import Stop
 
 logger = logging.getLogger(__name__)
@@ -46,14 +47,9 @@ class Fleet:
     def num_restarts(self) -> int:
         return sum(each.num_restarts for each in self._supervisors)
 
-    def launch(self, listener: ReplicaListener, spawn: Callable[[Callable[[], None]], threading.Thread]) -> None:
-        """`spawn` runs a function on a new thread. The function raises if the pool cannot go on."""
-        for supervisor in self._supervisors:
-
-            def supervise(supervisor: Supervisor = supervisor) -> None:
-                self._supervise(supervisor, listener)
-
-            self._threads.append(spawn(supervise))
+    def launch(self, dispatcher: Dispatcher, spawn: Callable[[str, Callable[[], None]], threading.Thread]) -> None:
+        """`spawn` runs a function on a new thread with that name. The function raises if the pool cannot go on."""
+        self._threads = [spawn("supervisor", partial(self._supervise, each, dispatcher)) for each in self._supervisors]
 
     def await_first_replica(self) -> None:
         """Returns when a replica serves, or after `stop`."""
@@ -84,10 +80,10 @@ class Fleet:
         for thread in self._threads:
             thread.join()
 
-    def _supervise(self, supervisor: Supervisor, listener: ReplicaListener) -> None:
+    def _supervise(self, supervisor: Supervisor, dispatcher: Dispatcher) -> None:
         """The pool fails with its last replica, or with any that fails before one has served."""
         try:
-            supervisor.run(listener)
+            supervisor.run(dispatcher)
         except Exception as error:
             if not self.has_served or all(each.has_given_up for each in self._supervisors):
                 raise

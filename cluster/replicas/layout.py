@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from shardstep.cluster.launch.faults import GroupFailed
-from shardstep.cluster.launch.interface import Launcher
+from shardstep.cluster.launch.interface import GroupFailed, Launcher
 from shardstep.worker.config import GroupConfig, Ready
 
 if TYPE_CHECKING:

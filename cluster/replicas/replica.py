@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from shardstep.cluster.api.results import Worker
-from shardstep.cluster.launch.faults import PlacementLost
-from shardstep.cluster.launch.interface import Group
+from shardstep.cluster.launch.interface import Group, PlacementLost
 from shardstep.cluster.launch.watchdog import Timeouts
 from shardstep.cluster.replicas.channel import Channel
 from shardstep.cluster.replicas.layout import PoolLayout

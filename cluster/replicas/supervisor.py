@@ -7,24 +7,15 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from shardstep.cluster.api.errors import Unavailable
-from shardstep.cluster.launch.faults import GroupFailed, Stopping
+from shardstep.cluster.dispatcher import Dispatcher
+from shardstep.cluster.launch.interface import GroupFailed, Stopping
 from shardstep.cluster.replicas.replica import Replica
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.messages import Report
 
 logger = logging.getLogger(__name__)
-
-
-class ReplicaListener(Protocol):
-    """Whoever is told what happens to each replica. The ledger's methods say what each call means."""
-
-    def note_serving(self, replica: int, cache_tokens: int, probe_length: int | None) -> None: ...
-    def note_report(self, replica: int, report: Report) -> bool: ...
-    def note_failure(self, replica: int, cause: str) -> Blame: ...
-    def note_stranded(self, replica: int) -> None: ...
 
 
 @dataclass
@@ -53,9 +44,9 @@ class Supervisor:
     def has_room(self) -> bool:
         return not (self.has_given_up or self.replica.launcher.is_waiting)
 
-    def run(self, listener: ReplicaListener) -> None:
+    def run(self, dispatcher: Dispatcher) -> None:
         """However this ends, the replica's processes have gone."""
-        self._listener = listener
+        self._dispatcher = dispatcher
         with closing(self.replica), suppress(Stopping):
             try:
                 while not self._fleet.is_stopped:
@@ -87,26 +78,26 @@ class Supervisor:
             if self._fleet.is_stopped:
                 raise Stopping
             probe_length = replica.probe_length if self._has_failed else None
-            self._listener.note_serving(replica.index, replica.cache_tokens, probe_length)
+            self._dispatcher.note_serving(replica.index, replica.cache_tokens, probe_length)
             self.is_serving = self._fleet.has_served = True
             self._fleet.changed.notify_all()
         if self._has_failed:
             logger.info("%sThe new group is serving, after %s.", replica.log_prefix, replica.phases)
 
     def _record(self, report: Report) -> None:
-        if self._listener.note_report(self.replica.index, report):
+        if self._dispatcher.note_report(self.replica.index, report):
             self._restarts.note_progress()
 
     def _strand(self) -> None:
-        """Tells the listener that no group will come soon, so that the replica's requests can go to another."""
+        """Tells the dispatcher that no group will come soon, so that the replica's requests can go to another."""
         with self._fleet.changed:
             self.is_serving = False
-        self._listener.note_stranded(self.replica.index)
+        self._dispatcher.note_stranded(self.replica.index)
 
     def _recover(self, cause: str, uptime: float) -> None:
         with self._fleet.changed:
             self.is_serving, self._has_failed = False, True
-        blame = self._listener.note_failure(self.replica.index, f"{cause}.")
+        blame = self._dispatcher.note_failure(self.replica.index, f"{cause}.")
         wait = self._restarts.wait_after(blame, uptime)
         if wait is None:
             raise Unavailable(f"{cause}. No restart is left (max_restarts).")

@@ -26,7 +26,7 @@ def count_bytes(command: Admit, stop_strings: Iterable[str]) -> int:
     )
 
 
-class _Pot:
+class _SharedLimit:
     """An amount that owners share. One owner may take it all, and then others may still take their equal part of it."""
 
     def __init__(self, limit: int) -> None:
@@ -53,7 +53,7 @@ class Quota:
     """Nothing that was accepted is ever dropped to make room, so sharing fairly can take a total past its limit."""
 
     def __init__(self, max_queue: int, max_bytes: int = MAX_OPEN_BYTES) -> None:
-        self._waiting, self._bytes = _Pot(max_queue), _Pot(max_bytes)
+        self._waiting, self._bytes = _SharedLimit(max_queue), _SharedLimit(max_bytes)
 
     def check_place(self, owner: str, num_arriving: int = 0) -> None:
         """`num_arriving` of the owner's requests are waiting already, to be tokenised."""

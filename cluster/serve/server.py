@@ -5,13 +5,13 @@ import time
 from contextlib import suppress
 
 from shardstep.cluster.api.errors import ShardstepError
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.driver import Driver
 from shardstep.cluster.serve.common.connection_limits import max_connections
 from shardstep.cluster.serve.common.gateway import Gateway
 from shardstep.cluster.serve.common.listen_config import ListenConfig
 from shardstep.cluster.serve.grpc.server import GrpcServer
 from shardstep.cluster.serve.http.server import HttpServer
+from shardstep.engine.core.sampling import Sampling
 
 _WATCH_SECONDS = 0.1
 _FLUSH_SECONDS = 2.0

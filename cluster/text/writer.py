@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from shardstep.cluster.api.alternatives import Alternatives
-from shardstep.cluster.api.buffer import ResultBuffer
+from shardstep.cluster.api.buffer import Alternatives, ResultBuffer
 from shardstep.cluster.api.checks import Chat, Request
 from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.api.results import Error, FinishReason, Summary, Timings, Usage

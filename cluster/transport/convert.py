@@ -2,31 +2,15 @@
 
 import json
 import math
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
 from typing import Any
 
-import grpc
-
 from shardstep.cluster.api.checks import Chat, Prompt, Request, check_prompt_size, check_request
-from shardstep.cluster.api.errors import (
-    ContextExceeded,
-    InvalidRequest,
-    KeyRefused,
-    Overloaded,
-    ShardstepError,
-    Unavailable,
-)
-from shardstep.cluster.api.results import Chunk, Error, Status, Summary, Timings, Usage, Worker
-from shardstep.cluster.api.sampling import Sampling
+from shardstep.cluster.api.errors import InvalidRequest
+from shardstep.cluster.api.results import Chunk, Error, Summary, Timings, Usage
+from shardstep.engine.core.sampling import Sampling
 from shardstep.proto.v1 import generation_pb2 as pb
 
-STATUS_CODES: dict[type[ShardstepError], grpc.StatusCode] = {
-    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
-    ContextExceeded: grpc.StatusCode.INVALID_ARGUMENT,
-    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    Unavailable: grpc.StatusCode.UNAVAILABLE,
-    KeyRefused: grpc.StatusCode.UNAUTHENTICATED,
-}
 CHOICES_HEADER = "shardstep-choices"
 """The initial metadata gives the number of choices under this key, since the model's defaults can set `n`."""
 
@@ -73,7 +57,7 @@ def _sampling_from_proto(message: pb.Sampling) -> Sampling:
         arguments = {name: json.loads(text) for name, text in message.processor_args.items()}
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"A value of processor_args is not JSON: {error}.", "processor_args") from None
-    return Sampling(**_present(message) | {"processor_args": arguments})
+    return replace(Sampling(**_present(message)), processor_args=arguments)
 
 
 def chunk_to_proto(chunk: Chunk) -> pb.Chunk:
@@ -103,17 +87,6 @@ def summary_from_proto(message: pb.Chunk) -> Summary:
 def alternatives_from_proto(message: pb.Alternatives) -> dict[int, float]:
     """A protobuf map has no order, and the API lists the likeliest token first."""
     return dict(sorted(message.logprobs.items(), key=lambda pair: (-pair[1], pair[0])))
-
-
-def status_to_proto(status: Status) -> pb.Status:
-    return pb.Status(**asdict(status))
-
-
-def status_from_proto(message: pb.Status) -> Status:
-    def read(kind: type, source: object) -> dict[str, Any]:
-        return {field.name: getattr(source, field.name) for field in fields(kind)}
-
-    return replace(Status(**read(Status, message)), workers=[Worker(**read(Worker, item)) for item in message.workers])
 
 
 def _message_to_proto(message: dict[str, Any]) -> dict[str, Any]:

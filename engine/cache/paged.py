@@ -30,9 +30,8 @@ class PageLayout:
 
 def lay_out_page(layers: Sequence[AttentionLayer], kernels: Kernels[Any], page_size: int) -> PageLayout:
     layer_groups = group_layers(tuple(layer.window for layer in layers))
-    slot_bytes = [0] * layer_groups.size
-    for layer, (_, slot) in zip(layers, layer_groups.layer_slots, strict=True):
-        slot_bytes[slot] = max(slot_bytes[slot], layer.num_kv_heads * kernels.page_bytes(layer.head_size, page_size))
+    sizes = [layer.num_kv_heads * kernels.page_bytes(layer.head_size, page_size) for layer in layers]
+    slot_bytes = layer_groups.largest_by_slot(sizes)
     if kernels.device != CPU:
         return PageLayout(layer_groups, tuple(slot_bytes))
     # At a stride of a large power of two, one head's pages would all compete for the same sets of the CPU's caches.

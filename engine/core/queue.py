@@ -7,14 +7,14 @@ from collections.abc import Callable
 from shardstep.engine.core.request import RequestState
 
 PATIENCE_STEPS = 64
-OVERDUE_TURN = 8
+OVERDUE_EVERY = 8
 
 
 class OwnerQueue:
     """One owner's requests that have a choice waiting.
 
     Of those that have started, the one with the fewest running choices is next. New ones are in order of priority, then
-    of arrival. So that no priority starves, every `OVERDUE_TURN`th is the one that has waited longest, if that is more
+    of arrival. So that no priority starves, every `OVERDUE_EVERY`th is the one that has waited longest, if that is more
     than `PATIENCE_STEPS` steps.
     """
 
@@ -51,7 +51,7 @@ class OwnerQueue:
         return min(self._started.values(), key=lambda request: (request.num_running, request.number), default=None)
 
     def first_new(self, step: int) -> RequestState | None:
-        if self._new and self._num_admitted % OVERDUE_TURN == OVERDUE_TURN - 1:
+        if self._new and self._num_admitted % OVERDUE_EVERY == OVERDUE_EVERY - 1:
             arrival_step, oldest = next(iter(self._new.values()))
             if step - arrival_step > PATIENCE_STEPS:
                 return oldest

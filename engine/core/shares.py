@@ -134,10 +134,8 @@ class Shares:
         usage, of_request = _Usage(Counter(), {}, {}), Counter[RequestTag]()
         for sequence in self.order:
             tag, size = sequence.tag, self._size_of(sequence)
-            usage.owner_before[sequence.id], usage.request_before[sequence.id] = (
-                usage.of_owner[tag.owner],
-                of_request[tag],
-            )
+            usage.owner_before[sequence.id] = usage.of_owner[tag.owner]
+            usage.request_before[sequence.id] = of_request[tag]
             usage.of_owner[tag.owner] += size
             of_request[tag] += size
         return usage

@@ -89,7 +89,7 @@ class _TokenBiases:
     def __init__(self) -> None:
         self._dense_rows: WeakKeyDictionary[RequestTag, Tensor] = WeakKeyDictionary()
 
-    def add(self, scores: Tensor, entries: list[tuple[int, RequestTag, Sequence[int], ArrayLike]]) -> None:
+    def add(self, scores: Tensor, entries: Sequence[tuple[int, RequestTag, Sequence[int], ArrayLike]]) -> None:
         """An entry is a row, its request, distinct ids, and a value for each or one for all."""
         sparse_ids, sparse_values = {}, []
         for row, tag, ids, values in entries:

@@ -1,6 +1,7 @@
 """Which layers share a page table."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +25,13 @@ class LayerGroups:
     windows: tuple[int | None, ...]
     layer_slots: tuple[LayerSlot, ...]
     """For each layer, its layer group and its slot in that layer group's pages."""
+
+    def largest_by_slot(self, sizes: Sequence[int]) -> list[int]:
+        """Given a size for each layer, the size of each slot: that of the largest layer that uses it."""
+        largest = [0] * self.size
+        for size, (_, slot) in zip(sizes, self.layer_slots, strict=True):
+            largest[slot] = max(largest[slot], size)
+        return largest
 
 
 def group_layers(windows: tuple[int | None, ...]) -> LayerGroups:

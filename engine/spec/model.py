@@ -111,6 +111,17 @@ class ModelSpec:
     def windows(self) -> tuple[int | None, ...]:
         return tuple(layer.window for layer in self.layers)
 
+    def checked(self) -> "ModelSpec":
+        """Raises ValueError, in the words of a config, unless the conditions hold on which the kernels rely."""
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError("Its num_attention_heads is not a multiple of its num_key_value_heads.")
+        for layer in self.layers:
+            if layer.experts and not 0 < layer.experts.per_token <= layer.experts.count:
+                raise ValueError(f"Its num_experts_per_tok must be from 1 to its {layer.experts.count} experts.")
+            if layer.window is not None and layer.window < 1:
+                raise ValueError(f"Its sliding_window is {layer.window}; it must be at least 1.")
+        return self
+
 
 @dataclass(frozen=True)
 class FallbackSpec:

@@ -60,7 +60,7 @@ def _differ(document: Document, clause: Clause, exclusion: Clause, kind: str, de
     if max(least) > min(most):
         return True
     if kind == "array":
-        indices = range(min(max(least), max(clause.num_prefix_items, exclusion.num_prefix_items) + 1))
+        indices = range(min(int(max(least)), max(clause.num_prefix_items, exclusion.num_prefix_items) + 1))
         return any(_are_disjoint(document, clause.item(i), exclusion.item(i), depth + 1) for i in indices)
     keys = clause.required | exclusion.required
     return any(_are_disjoint(document, clause.member(key), exclusion.member(key), depth + 1) for key in keys)

@@ -17,7 +17,7 @@ def read_excel(source: Source) -> Iterator[Record]:
     warnings.filterwarnings("ignore", module="openpyxl")  # openpyxl warns of what saving the file would lose.
     # openpyxl gives a cell's value or its formula, and only both tell an empty cell from one never calculated.
     values, formulas = (openpyxl.load_workbook(source.file, read_only=True, data_only=only) for only in (True, False))
-    starts, headers = [], {}
+    starts, headers = list[list[str]](), {}
     for sheet in values.worksheets:
         if sheet.sheet_state == "visible":
             rows = islice(_read_sheet(sheet, formulas[sheet.title]), MAX_HEADER_LINE)

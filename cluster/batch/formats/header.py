@@ -3,17 +3,16 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 from shardstep.cluster.api.errors import brief
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.batch.formats.records import PROMPT_COLUMNS, Cell, Record, Source, Unreadable, normalise
+from shardstep.engine.core.sampling import SAMPLING_FIELDS
 
 logger = logging.getLogger(__name__)
 
 MAX_HEADER_LINE = 30
-_OWN_COLUMNS = {"id", *PROMPT_COLUMNS, *(field.name for field in fields(Sampling))}
+_OWN_COLUMNS = {"id", *PROMPT_COLUMNS, *SAMPLING_FIELDS}
 
 
 class SplitLine(NamedTuple):

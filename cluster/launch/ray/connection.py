@@ -17,7 +17,7 @@ import ray
 from ray.exceptions import RayError
 
 from shardstep.cluster.api.errors import Unavailable
-from shardstep.cluster.launch.faults import GroupFailed, Stopping
+from shardstep.cluster.launch.interface import GroupFailed, Stopping
 from shardstep.cluster.launch.ray.hosts import Host
 
 T = TypeVar("T")

@@ -14,8 +14,7 @@ from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from shardstep.cluster.api.errors import ShardstepError, describe
-from shardstep.cluster.launch.faults import GroupFailed, PlacementLost
-from shardstep.cluster.launch.interface import RankLocation
+from shardstep.cluster.launch.interface import GroupFailed, PlacementLost, RankLocation
 from shardstep.cluster.launch.processes import end_processes
 from shardstep.cluster.launch.ray.actor import RankActor
 from shardstep.cluster.launch.ray.connection import Connection

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import ray
 
 from shardstep.cluster.api.errors import ShardstepError, Unavailable, describe
-from shardstep.cluster.launch.faults import GroupFailed, Stopping
+from shardstep.cluster.launch.interface import GroupFailed, Stopping
 from shardstep.cluster.launch.ray.demand import Demand
 from shardstep.cluster.launch.ray.group import RayGroup, Reservation
 from shardstep.cluster.launch.ray.hosts import Host

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from shardstep.cluster.serve.common.connection_limits import STALLED_READER_SECO
 from shardstep.cluster.serve.common.gateway import Caller, Gateway
 from shardstep.cluster.serve.grpc.connections import GrpcConnections
 from shardstep.cluster.transport import convert
-from shardstep.cluster.transport.trailers import trailers_of
+from shardstep.cluster.transport.statuses import status_of
 from shardstep.proto.v1 import generation_pb2 as pb
 
 if TYPE_CHECKING:
@@ -55,8 +56,8 @@ class GenerationService:
         except DecodeError:
             code, message = grpc.StatusCode.INVALID_ARGUMENT, f"The message is no valid {request_type.__name__}."
         except ShardstepError as error:
-            code, message = convert.STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)
-            context.set_trailing_metadata(trailers_of(error))
+            (code, trailers), message = status_of(error), str(error)
+            context.set_trailing_metadata(trailers)
         except TimeoutError:
             code, message = grpc.StatusCode.CANCELLED, "The client stopped reading."
         await context.abort(code, message[:_MAX_STATUS_CHARACTERS])
@@ -92,7 +93,7 @@ class GenerationService:
         return await self._gateway.prepare(tokenize, caller, request.ByteSize())
 
     async def _get_status(self, *_: object) -> pb.Status:
-        return convert.status_to_proto(self._gateway.status())
+        return pb.Status(**asdict(self._gateway.status()))
 
 
 async def _read_message(context: "Context") -> bytes:

@@ -12,12 +12,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardstep.cluster.api.errors import InvalidRequest, brief, describe
-from shardstep.cluster.api.sampling import Sampling
 from shardstep.cluster.openai.calls import CHAT, COMPLETIONS, Call, read_call
 from shardstep.cluster.serve.common.gateway import Caller, Gateway
 from shardstep.cluster.serve.http.answer import Answer
 from shardstep.cluster.serve.http.body import read_body
 from shardstep.cluster.serve.http.errors import EXCEPTION_HANDLERS, UnknownModel, json_response
+from shardstep.engine.core.sampling import Sampling
 
 
 def make_app(gateway: Gateway) -> Starlette:

@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from shardstep.cluster.api.errors import InvalidRequest, Overloaded, ShardstepError, Unavailable
     from shardstep.cluster.api.handle import Handle
     from shardstep.cluster.api.results import Chunk, Result, Status
-    from shardstep.cluster.api.sampling import Sampling
     from shardstep.cluster.client import Client
     from shardstep.cluster.pool import Pool
+    from shardstep.engine.core.sampling import Sampling
 
 __all__ = [
     "Chunk",
@@ -27,19 +27,19 @@ __all__ = [
 
 # Imported on first use, so that a client or a rank never loads what only the driver needs.
 _MODULES = {
-    "api.errors": ("InvalidRequest", "Overloaded", "ShardstepError", "Unavailable"),
-    "api.handle": ("Handle",),
-    "api.results": ("Chunk", "Result", "Status"),
-    "api.sampling": ("Sampling",),
-    "pool": ("Pool",),
-    "client": ("Client",),
+    "cluster.api.errors": ("InvalidRequest", "Overloaded", "ShardstepError", "Unavailable"),
+    "cluster.api.handle": ("Handle",),
+    "cluster.api.results": ("Chunk", "Result", "Status"),
+    "engine.core.sampling": ("Sampling",),
+    "cluster.pool": ("Pool",),
+    "cluster.client": ("Client",),
 }
 
 
 def __getattr__(name: str) -> object:
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"shardstep.cluster.{module}"), name)
+            return getattr(import_module(f"shardstep.{module}"), name)
     raise AttributeError(f"module 'shardstep' has no attribute {name!r}")
 
 

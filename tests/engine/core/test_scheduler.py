@@ -6,7 +6,7 @@ import pytest
 
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, Cancel
-from shardstep.engine.core.queue import OVERDUE_TURN, PATIENCE_STEPS
+from shardstep.engine.core.queue import OVERDUE_EVERY, PATIENCE_STEPS
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.spec.layer_groups import group_layers
 from support.simulator import FakeRank
@@ -144,7 +144,7 @@ def test_a_lower_priority_runs_sooner():
 def test_no_priority_starves():
     rank, urgent_ids = make_rank(requests=1), count(1)
     rank.step([admit(0, 2, priority=10**9), admit(next(urgent_ids), 2, new=1)])
-    reports = [rank.step([admit(next(urgent_ids), 2, new=1)]) for _ in range(PATIENCE_STEPS + OVERDUE_TURN)]
+    reports = [rank.step([admit(next(urgent_ids), 2, new=1)]) for _ in range(PATIENCE_STEPS + OVERDUE_EVERY)]
     assert 0 in [started.sequence_id for report in reports[PATIENCE_STEPS - 2 :] for started in report.started]
 
 
