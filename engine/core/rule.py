@@ -2,7 +2,7 @@
 
 from collections import namedtuple
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardstep.engine.core.sampling import PLAIN_DEFAULTS
 
@@ -16,7 +16,7 @@ class _ResolvedFields(NamedTuple):
     choice: int = 0
     """The sequence's index among the request's choices. Random draws are keyed by it."""
     num_alternatives: int = -1
-    """-1 asks for no logprobs, 0 for the token's own only."""
+    """-1 asks for no logprobs, 0 for the token's own only. The next field is the same for the prompt."""
     num_prompt_alternatives: int = -1
     stop_token_ids: Sequence[int] = ()
     """In ascending order."""
@@ -34,7 +34,7 @@ class _ResolvedFields(NamedTuple):
     """Only sequences with the same salt share cached prefixes."""
 
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A type checker cannot see the plain fields, so it takes any other name for one.
 
     class _AllFields(_ResolvedFields):
         def __getattr__(self, plain_field: str) -> Any: ...
@@ -42,8 +42,6 @@ if TYPE_CHECKING:
 else:  # A named tuple cannot inherit fields, so the two sets are joined here.
     _defaults = _ResolvedFields._field_defaults | PLAIN_DEFAULTS
     _AllFields = namedtuple("_AllFields", _defaults, defaults=_defaults.values())
-    _AllFields.__annotations__ = {name: type(value) for name, value in PLAIN_DEFAULTS.items()}
-    _AllFields.__annotations__ |= get_type_hints(_ResolvedFields, include_extras=True)
 
 
 class SamplingRule(_AllFields):
