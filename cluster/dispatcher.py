@@ -1,8 +1,8 @@
-"""The ledger's way to the outside: a lock, a clock, the replicas' sockets and the callers' results.
+"""The dispatcher runs the ledger: it adds the lock and the clock, sends the commands, and writes the results.
 
 Each call changes the ledger under the lock and sends the commands that follow, so that they leave in order. The events
-that follow are queued, and are turned into text after the lock has been let go. Detokenising therefore never holds up
-a submission, a status or a health check. One thread at a time delivers events, which keeps each request's in order.
+that follow are queued, and are turned into text after the lock has been let go. So a submission or a status never waits
+for detokenising, though a cancel does. One thread at a time delivers events, which keeps each request's in order.
 """
 
 import threading
@@ -21,7 +21,8 @@ from shardstep.cluster.requests.ledger import Ledger
 from shardstep.cluster.requests.open_request import Key, OpenRequest
 from shardstep.cluster.requests.quota import Quota, count_bytes
 from shardstep.cluster.requests.restarts import Blame
-from shardstep.cluster.text.writer import Decoding, ResultWriter
+from shardstep.cluster.text.tokenizer import Tokenizer
+from shardstep.cluster.text.writer import ResultWriter
 from shardstep.engine.core.messages import Admit, Command, Load, Report
 
 
@@ -31,13 +32,13 @@ class Dispatcher:
     def __init__(
         self,
         sends: Sequence[Callable[[Command], object]],
-        decoding: Decoding,
+        tokenizer: Tokenizer,
         quota: Quota,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`sends` has a function for each replica, which must not wait."""
         self.meter = Meter()
-        self._sends, self._decoding, self._quota, self._clock = sends, decoding, quota, clock
+        self._sends, self._tokenizer, self._quota, self._clock = sends, tokenizer, quota, clock
         self._ledger = Ledger(len(sends), quota)
         self._lock = threading.Condition()  # Notified when a timer is due sooner, and when a drain is complete.
         self._refusal: str | None = None
@@ -60,7 +61,7 @@ class Dispatcher:
             self._quota.check_place(owner, num_arriving)
 
     def open(self, request: Request, command: Admit, submitted: float) -> Handle:
-        writer = ResultWriter(request, command, self._decoding, self.meter, submitted)
+        writer = ResultWriter(request, command, self._tokenizer, self.meter, submitted)
         num_bytes = count_bytes(command, request.sampling.stop or ())
         opened = OpenRequest((request.owner, request.request_id), command, num_bytes, request.hold)
         with self._changing() as ledger:

@@ -19,7 +19,6 @@ from shardstep.cluster.replicas.fleet import Fleet
 from shardstep.cluster.replicas.phases import Phases
 from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.startup import make_admitter, prepare
-from shardstep.cluster.text.writer import Decoding
 from shardstep.worker.wire import Stop
 
 logger = logging.getLogger(__name__)
@@ -39,8 +38,7 @@ class Driver(Frontend):
             model, self.layout = prepare(options, cleanup, self.phases)
             self.model_name, self.tokenizer = model.files.name, model.tokenizer
             self.fleet = Fleet(self.layout, options.max_restarts)
-            decoding = Decoding(self.tokenizer.decode, self.tokenizer.special_names)
-            self.dispatcher = Dispatcher(self.fleet.sends, decoding, Quota(options.max_queue))
+            self.dispatcher = Dispatcher(self.fleet.sends, self.tokenizer, Quota(options.max_queue))
             cleanup.callback(self.fleet.join)  # Ray must outlive the threads that wait on it.
             cleanup.callback(self._end, "closed", None)
             self.fleet.launch(self.dispatcher, self._spawn)
@@ -52,7 +50,7 @@ class Driver(Frontend):
             self._spawn("timers", self.dispatcher.keep_time)
             self._cleanup = cleanup.pop_all()
         logger.debug("The pool started in %s.", self.phases)
-        atexit.register(self._close_at_exit)
+        atexit.register(self.close, drain=False)
 
     def start(self, request: Request) -> Handle:
         """Like `submit`, for a request whose values have been checked."""
@@ -100,7 +98,7 @@ class Driver(Frontend):
             self._end("closed", error)
             with self._closing:
                 self._cleanup.close()
-                atexit.unregister(self._close_at_exit)
+                atexit.unregister(self.close)
 
     def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
         """Start a thread whose failure fails the pool, so that no caller is left waiting."""
@@ -126,6 +124,3 @@ class Driver(Frontend):
                     logger.error("%s", refusal)
             self.fleet.stop(Stop.DRAIN if self.dispatcher.drain(0) else Stop.ABORT)
             self.dispatcher.end_all(refusal, error)
-
-    def _close_at_exit(self) -> None:
-        self.close(drain=False)

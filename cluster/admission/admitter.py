@@ -62,7 +62,7 @@ class Admitter:
     def tokenize(self, prompt: str | list[int] | Chat) -> list[int]:
         if isinstance(prompt, Chat) and len(prompt.messages) > self.max_context:
             raise self._too_long(f"{len(prompt.messages):,} messages")
-        size = prompt.num_characters if isinstance(prompt, Chat) else len(prompt)
+        size = sum(map(len, prompt.texts())) if isinstance(prompt, Chat) else len(prompt)
         if not isinstance(prompt, list) and size > self.max_context * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{size:,} characters")
         token_ids = self.tokenizer.encode(prompt)

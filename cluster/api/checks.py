@@ -36,10 +36,6 @@ class Chat:
             for value in message.values():
                 yield from [value] if isinstance(value, str) else (part["text"] for part in value)
 
-    @property
-    def num_characters(self) -> int:
-        return sum(map(len, self.texts()))
-
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
 
@@ -91,7 +87,7 @@ def check_prompt(prompt: object) -> str | list[int] | Chat:
     try:
         if isinstance(prompt, Chat):
             return _check_chat(_check_list(prompt.messages), prompt.continue_last)
-        checked: str | list[Any] = (_check_text if isinstance(prompt, str) else _check_list)(prompt)
+        checked: str | list[Any] = _check_text(prompt) if isinstance(prompt, str) else _check_list(prompt)
         if isinstance(checked, str):
             check_prompt_size(len(checked.encode()))
         elif isinstance(checked[0], Mapping):
@@ -130,7 +126,7 @@ def _check_chat(messages: list[Any], continue_last: bool = False) -> Chat:
     return chat
 
 
-def _without_echoes(message: object) -> object:
+def _check_keys(message: object) -> object:
     """Clients send an earlier reply back as they got it, with its nulls, its empty lists and what they parsed."""
     if not isinstance(message, dict):
         return message
@@ -192,7 +188,7 @@ _ID_AS_TEXT = BeforeValidator(
 )
 _Bias = Annotated[float, Field(le=1e30), must_be("a number up to 1e+30", "A value in {}")]
 _StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), must_be("text", "A stop string")]
-_Arguments = Annotated[dict[Any, Any], must_be("a mapping", "A processor's arguments"), AfterValidator(_as_json)]
+_Arguments = Annotated[dict[Any, Any], must_be("a mapping", "A value in {}"), AfterValidator(_as_json)]
 
 
 def _declared(name: str) -> Any:
@@ -239,5 +235,5 @@ _check_text = validator(Annotated[str, Field(min_length=1), _PROMPT])
 _check_list = validator(Annotated[list[Any], Field(min_length=1), _PROMPT])
 _check_token_ids = validator(record(prompt=_TokenIds))
 _check_messages = validator(
-    list[Annotated[_Message, BeforeValidator(_without_echoes), must_be("an object with role and content", "A message")]]
+    list[Annotated[_Message, BeforeValidator(_check_keys), must_be("an object with role and content", "A message")]]
 )

@@ -20,7 +20,7 @@ class InvalidRequest(ShardstepError):
     def __init__(self, message: str = "", param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
-        """The field at fault, if there is one: `prompt`, or the name of a sampling field."""
+        """The field at fault, if there is one, such as `prompt`, `timeout` or a sampling field."""
 
 
 class ContextExceeded(InvalidRequest):

@@ -19,7 +19,7 @@ COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MAX_REPLY_TOKENS = 1 << 23
 """The most tokens that one reply may echo or give logprobs for, with their alternatives, over all its choices."""
 _DEFAULT_COMPLETION_TOKENS = 16  # As at OpenAI. A chat runs on to the context limit.
-# OpenAI has its own way to ask for logprobs, and its replies have no place for timestamps.
+# OpenAI has its own ways to ask for logprobs and for greedy output, and its replies have no place for timestamps.
 _SAMPLING_FIELDS = [
     name for name in SAMPLING_FIELDS if name not in ("logprobs", "prompt_logprobs", "timestamps", "do_sample")
 ]

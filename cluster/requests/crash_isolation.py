@@ -34,34 +34,30 @@ class CrashIsolation:
         self._send = send
         self._requests = requests
         self._take_ids = take_ids
-        self._is_open = False
+        self.is_open = False
+        """Whether the group is given every request."""
         self._trial: _Trial | None = None
         self._probe_length = 2
-
-    @property
-    def is_open(self) -> bool:
-        """Whether the group is given every request."""
-        return self._is_open
 
     def is_trying(self, request: OpenRequest) -> bool:
         return self._trial is not None and self._trial.request is request
 
     def admit(self, request: OpenRequest) -> None:
-        if self._is_open:
+        if self.is_open:
             self._send(request.resume())
 
     def open(self) -> None:
         """Give the group every request."""
-        self._trial, self._is_open = None, True
+        self._trial, self.is_open = None, True
         for request in self._requests:
             self.admit(request)
 
     def close(self) -> None:
-        self._trial, self._is_open = None, False
+        self._trial, self.is_open = None, False
 
     def interrupt(self) -> tuple[Blame, OpenRequest | None]:
         """The group has gone. Returns the blame, and the request that has it, if one does."""
-        tried, was_open = self._trial.request if self._trial else None, self._is_open
+        tried, was_open = self._trial.request if self._trial else None, self.is_open
         self.close()
         # If none had started, the fault may yet lie in scheduling one.
         running = [request for request in self._requests if request.is_running] or list(self._requests)
@@ -103,7 +99,7 @@ class CrashIsolation:
         return output
 
     def advance(self) -> None:
-        """After each report."""
+        """Call it after each report. Once a trial ends, it starts the next one, or gives the group every request."""
         if not self._trial or self._trial.awaited:
             return
         if self._trial.is_cut_short:

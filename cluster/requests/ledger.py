@@ -8,8 +8,6 @@ A sequence id is never used twice. So a request can end here at once, and its id
 still a few tokens ahead: what they then send names a sequence that is no longer listed, and is dropped.
 """
 
-from typing import NamedTuple
-
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError
 from shardstep.cluster.api.results import Error, FinishReason
 from shardstep.cluster.requests.events import Began, CutShort, Event, PromptScored, TokenSampled
@@ -22,17 +20,12 @@ from shardstep.cluster.requests.timers import Timers
 from shardstep.engine.core.messages import GRAMMAR_FAULT, Cancel, Command, Load, Output, Report
 
 
-class Effects(NamedTuple):
-    commands: list[tuple[int, Command]]
-    """Each with the index of its replica, in the order in which they must be sent."""
-    events: list[Event]
-
-
 class Ledger:
     def __init__(self, num_replicas: int, quota: Quota) -> None:
         """A replica gets no commands until `resume`."""
         self._quota = quota
-        self._router = Router(num_replicas)
+        self._commands: list[tuple[int, Command]] = []
+        self._router = Router(num_replicas, lambda replica, command: self._commands.append((replica, command)))
         self._queues, self._of_sequence = self._router.queues, self._router.of_sequence
         self._requests: dict[Key, OpenRequest] = {}
         self._held: dict[Key, list[tuple[ReplicaQueue, range]]] = {}
@@ -59,10 +52,10 @@ class Ledger:
         """When `expire` should next be called. May be infinite."""
         return min(self._deadlines.next_due, self._hold_ends.next_due)
 
-    def take_effects(self) -> Effects:
-        events, self._events = self._events, []
-        commands = [(index, command) for index, queue in enumerate(self._queues) for command in queue.take_commands()]
-        return Effects(commands, events)
+    def take_effects(self) -> tuple[list[tuple[int, Command]], list[Event]]:
+        """The commands to send, each with the index of its replica, and the events. Both are in order."""
+        effects, self._commands, self._events = (self._commands, self._events), [], []
+        return effects
 
     def open(self, request: OpenRequest, deadline: float | None) -> None:
         owner, request_id = request.key
@@ -75,7 +68,7 @@ class Ledger:
         self._router.place(request)
 
     def record(self, replica: int, report: Report, now: float) -> bool:
-        """Returns whether any request has gained a token. One that it gains alone, on trial, proves too little."""
+        """Returns whether any request has gained a token. Tokens of a trial do not count."""
         queue, has_progressed = self._queues[replica], False
         queue.note_load(report.load)
         for sequence_id, num_cached in report.started:
@@ -127,7 +120,7 @@ class Ledger:
     def stop_choice(self, request: OpenRequest, choice: int, now: float) -> None:
         """The choice's text has reached a stop string, of which the ranks know nothing."""
         if choice in request.open_choices and self._requests.get(request.key) is request:
-            queue, sequence_id = self._router.queue_of(request), request.sequence_ids[choice]
+            queue, sequence_id = self._router.queue_of[request.key], request.sequence_ids[choice]
             queue.send(Cancel(sequence_id, as_finished=True))
             queue.isolation.note_stop_string(sequence_id)
             del request.open_choices[choice]

@@ -14,10 +14,10 @@ _STUCK_REPORTS = 8  # A request that was merely on its way has begun by then.
 
 
 class ReplicaQueue:
-    def __init__(self, take_ids: Callable[[int], int]) -> None:
-        self._commands: list[Command] = []
+    def __init__(self, send: Callable[[Command], object], take_ids: Callable[[int], int]) -> None:
+        self.send = send
         self.requests: dict[Key, OpenRequest] = {}
-        self.isolation = CrashIsolation(self.send, self.requests.values(), take_ids)
+        self.isolation = CrashIsolation(send, self.requests.values(), take_ids)
         self.num_sequences = 0
         self.load = Load()
         self.is_stranded = True
@@ -54,14 +54,6 @@ class ReplicaQueue:
         del self.requests[request.key]
         self._waiting.pop(request.key, None)
         self.num_sequences -= len(request.sequence_ids)
-
-    def send(self, command: Command) -> None:
-        """It leaves with the next `take_commands`."""
-        self._commands.append(command)
-
-    def take_commands(self) -> list[Command]:
-        commands, self._commands = self._commands, []
-        return commands
 
     def cancel(self, sequence_ids: Iterable[int]) -> None:
         for sequence_id in sequence_ids:

@@ -1,38 +1,37 @@
 """Which replica a request goes to, and when it moves to another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 
 from shardstep.cluster.requests.open_request import Key, OpenRequest
 from shardstep.cluster.requests.replica_queue import BLOCK_TOKENS, ReplicaQueue
+from shardstep.engine.core.messages import Command
 
 # A wholly cached prompt outweighs this many sequences, plus this share of the lightest replica's.
 _CACHED_SEQUENCES, _CACHED_SHARE = 4, 0.25
 
 
 class Router:
-    """Each open request is in one queue. It waits in a queue that is not open only while it has nowhere else to go."""
+    """Each request is in one replica's queue. A queue is open while its group takes every request."""
 
-    def __init__(self, num_replicas: int) -> None:
-        self.queues = [ReplicaQueue(self._take_ids) for _ in range(num_replicas)]
+    def __init__(self, num_replicas: int, send: Callable[[int, Command], object]) -> None:
+        self.queues = [ReplicaQueue(partial(send, replica), self._take_ids) for replica in range(num_replicas)]
         self.of_sequence: dict[int, OpenRequest] = {}
         """The choices that have not ended."""
-        self._queue_of: dict[Key, ReplicaQueue] = {}
+        self.queue_of: dict[Key, ReplicaQueue] = {}
         self._next_id = 0
 
     def place(self, request: OpenRequest, queue: ReplicaQueue | None = None) -> None:
-        """Under new sequence ids, so that whatever another replica still says of it is dropped."""
+        """The request gets new sequence ids, so that whatever another replica still says of it is dropped."""
         blocks = _hash_blocks(request.command.token_ids, request.command.owner) if len(self.queues) > 1 else []
-        queue = self._queue_of[request.key] = queue or self._choose(blocks)
+        queue = self.queue_of[request.key] = queue or self._choose(blocks)
         request.command = request.command._replace(sequence_id=self._take_ids(request.command.num_choices))
         self.of_sequence.update(dict.fromkeys(request.open_ids, request))
         queue.add(request, blocks)
 
-    def queue_of(self, request: OpenRequest) -> ReplicaQueue:
-        return self._queue_of[request.key]
-
     def remove(self, request: OpenRequest) -> ReplicaQueue:
-        queue = self._queue_of.pop(request.key)
+        queue = self.queue_of.pop(request.key)
         queue.remove(request)
         for sequence_id in request.sequence_ids:
             self.of_sequence.pop(sequence_id, None)

@@ -1,7 +1,7 @@
 """Writing one request's result: its text, its logprobs, its usage and its timings."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from shardstep.cluster.api.buffer import Alternatives, ResultBuffer
 from shardstep.cluster.api.checks import Chat, Request
@@ -9,15 +9,8 @@ from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.api.results import Error, FinishReason, Summary, Timings, Usage
 from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder, Stops
+from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.core.messages import Admit, Sample
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """What it takes to turn a model's tokens into text."""
-
-    decode: Callable[[list[int]], str]
-    special_names: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -36,18 +29,18 @@ class ResultWriter:
     It keeps neither the prompt as it was given nor the `Sampling`, which can take many times the command's memory.
     """
 
-    def __init__(self, request: Request, command: Admit, decoding: Decoding, meter: Meter, submitted: float) -> None:
+    def __init__(self, request: Request, command: Admit, tokenizer: Tokenizer, meter: Meter, submitted: float) -> None:
         sampling = request.sampling
         self.buffer = ResultBuffer(request.request_id, sampling, command.num_choices)
-        self._command, self._decode, self._meter, self._submitted = command, decoding.decode, meter, submitted
+        self._command, self._decode, self._meter, self._submitted = command, tokenizer.decode, meter, submitted
         # A chat's reply is a text of its own, so a tokeniser that marks the start of a word gives it no leading space.
         self._text_before = () if isinstance(request.prompt, Chat) else command.token_ids
-        self._stops = Stops(sampling.stop or (), decoding.special_names)
+        self._stops = Stops(sampling.stop or (), tokenizer.special_names)
         self._min_tokens, self._has_timestamps = sampling.min_tokens or 0, sampling.timestamps
         self._prompt_logprobs: list[float | None] = [None]  # Nothing predicts the first token.
         self._prompt_alternatives = None if sampling.prompt_logprobs is None else Alternatives()
         self._texts: dict[int, _ChoiceText] = {}  # Of the choices that have had a token.
-        self._num_open, self._num_cached = command.num_choices, 0
+        self._num_cached = 0
         self._queued: float | None = None
         self._first_token: float | None = None
 
@@ -91,8 +84,7 @@ class ResultWriter:
             if self._has_timestamps:
                 log.timestamps.append(elapsed)
             log.finish_reason = reason
-            self._num_open -= reason is not None
-            if reason and not self._num_open:
+            if reason and all(each.finish_reason for each in self.buffer.logs):
                 self.end(reason, now)
 
     def end(self, reason: FinishReason, now: float, error: Error | None = None) -> None:

@@ -6,13 +6,13 @@ Commands and reports are delayed, and those under way are lost with the group.
 import random
 from collections import Counter, deque
 from dataclasses import replace
+from types import SimpleNamespace
 
 from shardstep import Overloaded, Sampling
 from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.requests.restarts import Blame, Restarts
-from shardstep.cluster.text.writer import Decoding
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, Report
 from shardstep.engine.core.rule import SamplingRule
@@ -23,8 +23,8 @@ def decode(token_ids):
     return "".join("abcdefg"[token_id] for token_id in token_ids)
 
 
-DECODING = Decoding(decode)
-DECODING_STEPS = "every token but the first of a group"
+TOKENIZER = SimpleNamespace(decode=decode, special_names={})
+TOKENIZER_STEPS = "every token but the first of a group"
 
 
 class Crash(Exception):
@@ -32,7 +32,7 @@ class Crash(Exception):
 
 
 class FakeGroup:
-    """`poisons` maps the seed of a request to the position at which it crashes a step, or to `DECODING_STEPS`."""
+    """`poisons` maps the seed of a request to the position at which it crashes a step, or to `TOKENIZER_STEPS`."""
 
     def __init__(self, limits, shape, overlaps, poisons):
         self.rank, self.commands, self.reports = FakeRank(limits, shape, overlaps), deque(), deque()
@@ -45,7 +45,7 @@ class FakeGroup:
                 poison = poisons.get(segment.rule.seed)
                 if poison in range(segment.start, segment.start + len(segment.token_ids)):
                     raise Crash
-                if poison == DECODING_STEPS and (segment.sequence_id, segment.start) in self.decodable:
+                if poison == TOKENIZER_STEPS and (segment.sequence_id, segment.start) in self.decodable:
                     raise Crash
                 if segment.samples:
                     self.decodable.add((segment.sequence_id, segment.start + len(segment.token_ids)))
@@ -91,7 +91,7 @@ class _Scenario:
         self.kills_in_a_row = 0
         self.owners, self.max_queue = rng.choice([[""], ["a", "b"]]), rng.choice([2, 1000])
         self.dispatcher = Dispatcher(
-            [replica.send for replica in self.replicas], DECODING, Quota(self.max_queue), lambda: self.now
+            [replica.send for replica in self.replicas], TOKENIZER, Quota(self.max_queue), lambda: self.now
         )
         self.start(self.replicas[0], None)
 
@@ -126,7 +126,7 @@ class _Scenario:
         hold = rng.choice([None, None, 5.0])
         admit = Admit(0, prompt, len(prompt), len(prompt) + rng.randint(1, 10), rule, rng.choice([1, 3]), 0, bool(hold))
         if rng.random() < 0.1:
-            self.poisons[seed] = rng.choice([rng.randrange(len(prompt) - 1, admit.max_length), DECODING_STEPS])
+            self.poisons[seed] = rng.choice([rng.randrange(len(prompt) - 1, admit.max_length), TOKENIZER_STEPS])
         sampling = Sampling(stop=stop, prompt_logprobs=0 if is_scored else None)
         request = check_request(prompt, sampling, None, 0, rng.choice([None] * 7 + [60]), hold)
         owner = rng.choice(self.owners)

@@ -83,24 +83,20 @@ class FairExecutor:
                 del self._waiting[owner]
 
     def _work(self) -> None:
-        while self._run_next():
-            pass
-
-    def _run_next(self) -> bool:
-        with self._lock:
-            owner = min(self._waiting, key=self._running.__getitem__, default=None)
-            if owner is None or self._running[owner] >= self._max_per_owner:
-                return False
-            jobs = self._waiting.pop(owner)
-            function = jobs.pop(future := next(iter(jobs)))
-            if jobs:
-                self._waiting[owner] = jobs
-            self._running[owner] += 1
-        try:
-            if future.set_running_or_notify_cancel():
-                future.set_result(function())
-        except BaseException as error:  # A panic in a library's Rust code is no Exception.
-            future.set_exception(error)
-        with self._lock:
-            self._running[owner] -= 1
-        return True
+        while True:
+            with self._lock:
+                owner = min(self._waiting, key=self._running.__getitem__, default=None)
+                if owner is None or self._running[owner] >= self._max_per_owner:
+                    return
+                jobs = self._waiting.pop(owner)
+                function = jobs.pop(future := next(iter(jobs)))
+                if jobs:
+                    self._waiting[owner] = jobs
+                self._running[owner] += 1
+            try:
+                if future.set_running_or_notify_cancel():
+                    future.set_result(function())
+            except BaseException as error:  # A panic in a library's Rust code is no Exception.
+                future.set_exception(error)
+            with self._lock:
+                self._running[owner] -= 1

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
+
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
 from shardstep.cluster.api.handle import Handle
 from shardstep.cluster.transport.proxies import grpc_proxy_options, is_loopback
@@ -14,7 +16,6 @@ from shardstep.cluster.transport.proxies import grpc_proxy_options, is_loopback
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
-    from opentelemetry.trace import Span
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,6 @@ class Tracing:
             yield lambda _: None
             return
         from opentelemetry.propagate import extract
-        from opentelemetry.trace import SpanKind
 
         span = self._provider.get_tracer("shardstep").start_span(route, extract(headers), SpanKind.SERVER)
         span.set_attribute("gen_ai.request.model", self._model)
@@ -48,9 +48,7 @@ class Tracing:
         if self._provider:
             self._provider.shutdown()
 
-    def _describe(self, span: "Span", handle: Handle, began: int) -> None:
-        from opentelemetry.trace import set_span_in_context
-
+    def _describe(self, span: Span, handle: Handle, began: int) -> None:
         summary = handle.buffer.summary
         assert self._provider and summary
         usage, timings, error = summary.usage, summary.timings, summary.error
@@ -143,9 +141,7 @@ def _make_provider(exporters: "list[SpanExporter]") -> "TracerProvider":
     return provider
 
 
-def _mark_failed(span: "Span", code: str) -> None:
+def _mark_failed(span: Span, code: str) -> None:
     """Records only the error's code, since its message may quote the request."""
-    from opentelemetry.trace import StatusCode
-
     span.set_attribute("error.type", code)
     span.set_status(StatusCode.ERROR)

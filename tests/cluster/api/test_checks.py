@@ -39,6 +39,7 @@ def checked(prompt="a", priority=0, timeout=None, **fields):
         ({"top_p": numpy.True_}, "top_p", "top_p must be a number from 0 to 1, not True"),
         ({"ignore_eos": 1}, "ignore_eos", "true or false, not 1"),
         ({"logit_bias": {1: "a"}}, "logit_bias", "must be a number"),
+        ({"processor_args": {"a": None}}, "processor_args", "in processor_args must be a mapping, not None"),
         ({"max_tokens": 1, "min_tokens": 2}, "min_tokens", "more than"),
         ({"json_schema": "{"}, "json_schema", "not JSON"),
         ({"priority": "high"}, "priority", "integer"),
@@ -89,8 +90,8 @@ def test_a_checked_request_shares_no_list_with_its_caller():
     assert request.prompt == request.sampling.stop_token_ids == [1, 2] and chat.messages[0]["content"] == "a"
 
 
-def test_the_characters_of_a_chat_include_its_parts_and_names():
-    assert check_prompt([{"role": "user", "content": PARTS, "name": "Al"}]).num_characters == 11
+def test_the_texts_of_a_chat_include_its_parts_and_names():
+    assert list(check_prompt([{"role": "user", "content": PARTS, "name": "Al"}]).texts()) == ["user", "12", "345", "Al"]
 
 
 def test_a_chat_crosses_grpc_unchanged():

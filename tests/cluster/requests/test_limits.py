@@ -14,7 +14,7 @@ from shardstep.cluster.requests.quota import Quota
 from shardstep.engine.core.messages import Admit, Load, Output, Report, Sample
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.worker.wire import pack_command
-from support.driver_simulator import DECODING
+from support.driver_simulator import TOKENIZER
 from support.models import VOCABULARY
 from support.pools import SLOW, greedy, is_empty, wait_until
 
@@ -24,7 +24,7 @@ FULL_BIAS = SamplingRule(bias_ids=array("i", range(49_152)), bias_values=array("
 class Bench:
     def __init__(self, max_queue=1000, max_bytes=32 << 20):
         self.commands = []
-        self.dispatcher = Dispatcher([self.commands.append], DECODING, Quota(max_queue, max_bytes))
+        self.dispatcher = Dispatcher([self.commands.append], TOKENIZER, Quota(max_queue, max_bytes))
         self.dispatcher.note_serving(0, 0, None)
 
     def submit(self, owner="", length=5, num_choices=1, rule=None, sampling=None):

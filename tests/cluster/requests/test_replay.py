@@ -14,7 +14,7 @@ from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit
 from shardstep.engine.core.rule import SamplingRule
-from support.driver_simulator import DECODING, DECODING_STEPS, Crash, FakeGroup, simulate_driver
+from support.driver_simulator import TOKENIZER, TOKENIZER_STEPS, Crash, FakeGroup, simulate_driver
 from support.simulator import FakeRank
 
 SEEDS = range(600)
@@ -83,7 +83,7 @@ class Bench:
 
     def __init__(self, max_queue=9):
         self.commands = []
-        self.dispatcher = Dispatcher([self.commands.append], DECODING, Quota(max_queue))
+        self.dispatcher = Dispatcher([self.commands.append], TOKENIZER, Quota(max_queue))
         self.renew()
         self.dispatcher.note_serving(0, 0, None)
         for _ in range(2):
@@ -127,12 +127,12 @@ def test_requests_that_a_failure_has_paused_do_not_fill_the_queue():
 @pytest.mark.parametrize("num_choices", [1, 3])
 def test_a_request_that_crashes_only_in_decoding_fails_alone_within_a_few_restarts(overlaps, num_choices):
     groups, handles = [], []
-    dispatcher = Dispatcher([lambda command: groups[-1].commands.append(command)], DECODING, Quota(9))
+    dispatcher = Dispatcher([lambda command: groups[-1].commands.append(command)], TOKENIZER, Quota(9))
     for seed in range(3):
         request = check_request([1], Sampling(), None, 0, None, None)
         handles.append(dispatcher.open(request, Admit(0, [1], 1, 101, SamplingRule(seed=seed), num_choices), 0))
     while not dispatcher._ledger.is_empty:
-        groups.append(FakeGroup(Limits(64, 16), CacheShape(4, (None,), 999), overlaps, {1: DECODING_STEPS}))
+        groups.append(FakeGroup(Limits(64, 16), CacheShape(4, (None,), 999), overlaps, {1: TOKENIZER_STEPS}))
         dispatcher.note_serving(0, 0, 3 if groups[1:] else None)
         has_crashed = False
         while not (has_crashed or dispatcher._ledger.is_empty):

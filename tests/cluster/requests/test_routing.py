@@ -7,7 +7,7 @@ from shardstep.cluster.requests.quota import Quota
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit
 from shardstep.engine.core.rule import SamplingRule
-from support.driver_simulator import DECODING, FakeGroup
+from support.driver_simulator import TOKENIZER, FakeGroup
 
 A, B = [1] * 64, [2] * 64
 
@@ -16,7 +16,7 @@ class Fleet:
     def __init__(self, ready=(0, 1), max_batch_requests=64):
         shape = CacheShape(4, (None,), 9999)
         self.groups = [FakeGroup(Limits(512, max_batch_requests), shape, False, {}) for _ in range(2)]
-        self.dispatcher = Dispatcher([group.commands.append for group in self.groups], DECODING, Quota(999))
+        self.dispatcher = Dispatcher([group.commands.append for group in self.groups], TOKENIZER, Quota(999))
         for index in ready:
             self.dispatcher.note_serving(index, 4096, None)
 

@@ -11,7 +11,7 @@ from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder, Stops
 from shardstep.cluster.text.tokenizer import Tokenizer
-from shardstep.cluster.text.writer import Decoding, ResultWriter
+from shardstep.cluster.text.writer import ResultWriter
 from shardstep.engine.core.messages import Admit, Sample
 from shardstep.engine.core.rule import SamplingRule
 from support.models import GPT2, byte_tokenizer
@@ -117,8 +117,8 @@ def test_stop_strings_are_found_however_the_text_is_cut():
 def answer(tokenizer, prompt, output, **fields):
     """The choice that a request gets if the ranks report those tokens."""
     request = check_request(prompt, Sampling(**fields), None, 0, None, None)
-    token_ids, decoding = tokenizer.encode(request.prompt), Decoding(tokenizer.decode, tokenizer.special_names)
-    writer = ResultWriter(request, Admit(0, token_ids, len(token_ids), 999, SamplingRule()), decoding, Meter(), 0)
+    token_ids = tokenizer.encode(request.prompt)
+    writer = ResultWriter(request, Admit(0, token_ids, len(token_ids), 999, SamplingRule()), tokenizer, Meter(), 0)
     for number, token_id in enumerate(output, 1):
         writer.add_token(0, Sample(token_id), "length" if number == len(output) else None, 0, lambda: None)
     return writer.buffer.read_result().choices[0]
