@@ -11,7 +11,7 @@ from shardstep.cluster.api.results import Choice, Error, Timings, Usage, Worker
 from shardstep.cluster.cli.bench import Figures
 from shardstep.cluster.cli.main import commands
 from shardstep.cluster.openai import calls
-from shardstep.cluster.plan import Plan, RankPlan
+from shardstep.cluster.plan import PoolPlan, RankPlan
 from shardstep.cluster.serve.http.routes import make_app
 from shardstep.proto.v1 import generation_pb2 as pb
 from support.clients import scrape
@@ -39,7 +39,7 @@ def describe(service):
 
 
 def _python():
-    shown = (Choice, Error, Timings, Usage, Worker, Figures, Plan, RankPlan)  # In results, or in a command's JSON.
+    shown = (Choice, Error, Timings, Usage, Worker, Figures, PoolPlan, RankPlan)  # In results, or in a command's JSON.
     for kind in (*(getattr(shardstep, name) for name in shardstep.__all__), *shown):
         if is_dataclass(kind):
             yield from (f"python {kind.__name__}.{field.name}" for field in fields(kind))
