@@ -2,18 +2,14 @@
 
 import hashlib
 import json
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import IO, Any
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, brief
 from shardstep.cluster.batch.formats.detect import read_records
 from shardstep.cluster.batch.formats.records import Source, Unreadable, normalise
-from shardstep.cluster.batch.locations import Location, explaining
+from shardstep.cluster.batch.locations import explaining
 from shardstep.cluster.batch.rows import Row, RowReader
 from shardstep.cluster.batch.shards import InputShard
 from shardstep.cluster.batch.spool import Spool
@@ -25,14 +21,14 @@ class InputSummary:
     """A digest of the shards' bytes, in order. It leaves out their names, which may change."""
     rows_digest: str
     """A digest of the rows as they were read, which a file's ending or its folder's name can change."""
-    has_openai: bool
-    has_own: bool
+    has_openai_rows: bool
+    has_own_rows: bool
 
 
 def read_input(shards: Sequence[InputShard], reader: RowReader, spool: Spool) -> InputSummary:
     bytes_digest, rows_digest, kinds = hashlib.sha256(), hashlib.sha256(), set()
     for shard in shards:
-        with explaining("read", shard.location), _open(shard.location) as file:
+        with explaining("read", shard.location), shard.location.reading() as file:
             content: Any = file
             bytes_digest.update(hashlib.file_digest(content, "sha256").digest())
             file.seek(0)
@@ -48,11 +44,11 @@ def read_input(shards: Sequence[InputShard], reader: RowReader, spool: Spool) ->
 
 
 def _read_rows(file: IO[bytes], shard: InputShard, reader: RowReader) -> Iterator[Row]:
-    source = Source(file, shard.location.name, reader.named_columns, reader.flags.encoding)
+    source = Source(file, shard.location.name, reader.named_columns, reader.flags.encoding, reader.flags.format)
     seen: set[str] = set()
     first, has_prompts = None, False
     try:
-        for record in read_records(source, reader.flags.format):
+        for record in read_records(source):
             if shard.columns and not record.error:
                 own = set(map(normalise, record.columns))
                 record.columns |= {name: cell for name, cell in shard.columns.items() if normalise(name) not in own}
@@ -72,17 +68,3 @@ def _read_rows(file: IO[bytes], shard: InputShard, reader: RowReader) -> Iterato
 def _without_defaults(value: Any) -> dict[str, Any]:
     """A dataclass as JSON. Defaults are left out, so that adding a field changes no stored digest."""
     return {each.name: item for each in fields(value) if (item := getattr(value, each.name)) != each.default}
-
-
-@contextmanager
-def _open(shard: Location) -> Iterator[IO[bytes]]:
-    """A remote file or a pipe is copied, so that it is read only once."""
-    if shard.is_local and os.path.isfile(shard.path):
-        with open(shard.path, "rb") as file:
-            yield file
-        return
-    with tempfile.TemporaryFile() as copy:
-        with open(shard.path, "rb") if shard.is_local else shard.fs.open(shard.path, "rb") as file:
-            shutil.copyfileobj(file, copy, 1 << 22)
-        copy.seek(0)
-        yield copy

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +11,11 @@ from shardstep.cluster.api.errors import InvalidOption, ShardstepError, Unavaila
 from shardstep.cluster.api.options import OPTIONS
 from shardstep.cluster.api.results import Result
 from shardstep.cluster.batch.inputs import read_input
+from shardstep.cluster.batch.job_model import JobModel
 from shardstep.cluster.batch.lines import LineWriter, finish_reasons, is_line_of
 from shardstep.cluster.batch.locations import Location, check_target, explaining
 from shardstep.cluster.batch.lock import locked
-from shardstep.cluster.batch.migration import Format1Reader, confirming_flags, with_implied_flags
+from shardstep.cluster.batch.migration import Format1Reader, confirming_flags, refuse_newer_files, with_implied_flags
 from shardstep.cluster.batch.order import order_for_prefix_hits
 from shardstep.cluster.batch.outputs import AppendedOutput, AtomicOutput, JobOutput, is_parquet
 from shardstep.cluster.batch.progress import Progress, Totals
@@ -25,7 +26,6 @@ from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.batch.spool import Spool
 from shardstep.cluster.batch.state import Journal, Manifest
 from shardstep.cluster.driver import Driver
-from shardstep.cluster.models.identity import JobModel
 
 logger = logging.getLogger(__name__)
 
@@ -45,20 +45,12 @@ def run_job(spec: JobSpec, open_pool: Callable[[], AbstractContextManager[Driver
         with explaining("resume", target):
             job = _Job(spec, shards, target, spool, Journal(folder, check_lock))
         driver = stack.enter_context(open_pool()) if job.totals.done < spool.num_rows else None
-        if driver:
-            job.record_model(driver)
-        with job.writing():
-            check_lock()
-            job.begin()
-            if driver:
-                job.run(driver)
-            check_lock()
-            job.finish()
+        job.complete(driver, check_lock)
         return job.totals
 
 
 class _Job:
-    _has_warned = False
+    """Making one reads the input and recovers the rows of earlier runs. Only `complete` writes."""
 
     def __init__(
         self, spec: JobSpec, shards: list[InputShard], target: Location, spool: Spool, journal: Journal
@@ -71,11 +63,11 @@ class _Job:
             spec = replace(spec, flags=with_implied_flags(spec.flags))
         self._spec, self._is_new = spec, stored is None
         defaults = replace(spec.sampling, seed=None)
-        self._old_reader = Format1Reader(defaults, spec.flags, shards) if stored and stored.rows is None else None
-        if stored and self._old_reader:
+        self._format_1 = Format1Reader(defaults, spec.flags, shards) if stored and stored.rows is None else None
+        if stored and self._format_1:
             stored.settings = confirming_flags(spec.flags, shards) | stored.settings
-        self._input = read_input(shards, self._old_reader or RowReader(defaults, spec.flags), spool)
-        if self._input.has_openai and is_parquet(target):
+        self._input = read_input(shards, self._format_1 or RowReader(defaults, spec.flags), spool)
+        if self._input.has_openai_rows and is_parquet(target):
             raise InvalidOption(f"OpenAI's batch lines are answered in JSON Lines, so {target.name} cannot be Parquet.")
         self.totals, self._model = Totals(spool.num_rows), JobModel(spec.options)
         self._manifest = Manifest(self._input.bytes_digest, self._input.rows_digest, _settings(spec))
@@ -84,49 +76,51 @@ class _Job:
         if stored:
             self._resume(stored)
 
-    def record_model(self, driver: Driver) -> None:
-        """The files may have changed since the job looked at them, so what counts is what the pool loaded."""
-        self._manifest.model = self._model.record(driver.layout.model.identity)
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
+    def complete(self, driver: Driver | None, check_lock: Callable[[], None]) -> None:
+        """`driver` is None if no row is left to compute."""
+        if driver:  # The files may have changed since the job looked at them, so what the pool loaded counts.
+            self._manifest.model = self._model.record(driver.layout.model.identity)
         without = ", without --overwrite," if self._spec.overwrite else ""
         advice = f" The finished rows are kept: run the same command again{without} to resume."
-        with explaining("write", self._target, advice), closing(self._output):
+        with explaining("write", self._target, advice), ExitStack() as cleanup:
             try:
-                yield
+                check_lock()
+                if self._is_new:
+                    self._discard_old_state()
+                self._output.open(cleanup)
+                if driver:
+                    self._manifest.write(self._folder)
+                    self._compute(driver)
+                check_lock()
+                self._output.finish(self._manifest, self.totals.failed)
+                self._journal.clear()
             except (KeyboardInterrupt, Unavailable):
                 logger.error("%s", f"Stopped after {self.totals.done:,} of {self.totals.rows:,} rows.{advice}")
                 raise
 
-    def begin(self) -> None:
-        if self._is_new:
-            if not self._spec.overwrite and self._target.size():
-                raise ShardstepError(f"{self._target.name} was written by something else while the model was loading.")
-            # The old manifest goes first, so that after a kill no old row can pass for one of the new job.
-            with suppress(FileNotFoundError):
-                self._folder.fs.rm_file(f"{self._folder.path}/job.json")
-            self._journal.remove()
-            if self._target.size() is not None and isinstance(self._output, AtomicOutput):
-                self._target.fs.rm_file(self._target.path)
-        self._output.open()
-        if self.totals.done < self.totals.rows:
-            self._manifest.write(self._folder)
+    def _discard_old_state(self) -> None:
+        if not self._spec.overwrite and self._target.size():
+            raise ShardstepError(f"{self._target.name} was written by something else while the model was loading.")
+        # The old manifest goes first, so that after a kill no old row can pass for one of the new job.
+        self._folder.extended("/job.json").remove()
+        self._journal.clear()
 
-    def run(self, driver: Driver) -> None:
-        totals, options = self.totals, self._spec.options
-        writer = LineWriter(driver, self._manifest.created, self._input.has_openai and not self._input.has_own)
-        rows = order_for_prefix_hits(map(self._seeded, self._spool.rows(self._output.num_written)))
-        max_open = 2 * options.replicas * options.max_batch_requests
-        with closing(Progress(totals)) as progress, closing(run_rows(driver, rows, max_open)) as finished_rows:
+    def _compute(self, driver: Driver) -> None:
+        options, is_all_openai = self._spec.options, self._input.has_openai_rows and not self._input.has_own_rows
+        writer, max_open = LineWriter(driver, self._manifest.created, is_all_openai), 2 * options.max_batch_requests
+        finished_rows = run_rows(driver, order_for_prefix_hits(self._remaining_rows()), max_open * options.replicas)
+        with closing(Progress(self.totals)) as progress, closing(finished_rows):
             for finished in finished_rows:
                 if finished:
                     self._store(writer, *finished)
-                self._journal.tick()
+                self._journal.upload_if_due()
                 progress.show()
 
-    def finish(self) -> None:
-        self._output.finish(self._manifest, self.totals.failed)
+    def _remaining_rows(self) -> Iterator[tuple[int, Row]]:
+        for place, row in self._spool.rows(self._output.num_written):
+            if row.sampling.seed is None:
+                row.sampling = replace(row.sampling, seed=self._manifest.seed_of(place))
+            yield place, row
 
     def _store(self, writer: LineWriter, place: int, row: Row, results: list[Result]) -> None:
         text = writer.write(row, results, self._manifest.seed_of(place))
@@ -134,15 +128,14 @@ class _Job:
         self._count(fields := json.loads(text))
         self.totals.computed += 1
         self.totals.tokens += sum(result.usage.completion_tokens for result in results)
-        if fields["error"] and not self._has_warned:
+        if fields["error"] and self.totals.failed == 1:
             cause = fields["error"]["message"].removeprefix(f"{row.where}: ")
             logger.warning("%s is the first to fail: %s", row.where, cause)
-            self._has_warned = True
 
     def _read_stored(self) -> Manifest | None:
         """The manifest of the job to resume, or None if no earlier run has stored a row."""
         has_output = bool(self._target.size())
-        stored = Manifest.read(self._folder) if has_output or not self._journal.is_empty else None
+        stored = Manifest.read(self._folder) if has_output or self._journal.files() else None
         if stored is None and has_output:
             raise ShardstepError(f"{self._target.name} exists, with no job to resume. Add --overwrite to replace it.")
         if stored and not has_output:
@@ -164,11 +157,11 @@ class _Job:
         if totals.reused < totals.rows:
             if stored.finished:
                 raise self._refuse_rows(f"it has {totals.reused:,} rows, and the input has {totals.rows:,}")
-            if self._old_reader and self._old_reader.difference:
-                raise self._refuse_rows(self._old_reader.difference)
-            self._model.refuse_newer_files(stored.model, stored.created)
+            if self._format_1 and self._format_1.difference:
+                raise self._refuse_rows(self._format_1.difference)
+            refuse_newer_files(stored.model, self._model.files, stored.created)
             logger.info("%s", f"Resuming with {totals.reused:,} of {totals.rows:,} rows finished.")
-            if self._old_reader:
+            if self._format_1:
                 logger.warning(
                     "An earlier release began this job. The remaining rows get this release's answers, which can "
                     'differ: see "Answers that change" in the changelog.'
@@ -179,13 +172,13 @@ class _Job:
         row = self._spool.row(place)
         if row is None or not is_line_of(row, fields):
             raise self._refuse_rows(f"its line {place + 1} is not the result of that row of the input")
-        if self._old_reader:
-            self._old_reader.compare(row, fields)
+        if self._format_1:
+            self._format_1.compare(row, fields)
         self._count(fields)
         self.totals.reused += 1
 
     def _refuse_rows(self, how: str) -> ShardstepError:
-        if not self._old_reader:
+        if not self._format_1:
             return self._output.changed(how)
         return ShardstepError(
             f"{self._target.name} was begun by an earlier release, which read the input differently: {how}. Finish "
@@ -195,12 +188,6 @@ class _Job:
     def _count(self, fields: dict[str, Any]) -> None:
         self.totals.failed += fields["error"] is not None
         self.totals.finish_reasons.update(finish_reasons(fields))
-
-    def _seeded(self, pair: tuple[int, Row]) -> tuple[int, Row]:
-        place, row = pair
-        if row.sampling.seed is None:
-            row.sampling = replace(row.sampling, seed=self._manifest.seed_of(place))
-        return pair
 
 
 def _settings(spec: JobSpec) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 import os
 import posixpath
+import shutil
 import sqlite3
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -52,17 +54,42 @@ class Location:
 
     def size(self) -> int | None:
         """None if there is no such file."""
-        try:
+        with suppress(FileNotFoundError):
             return int(self.fs.size(self.path))
-        except FileNotFoundError:
-            return None
+        return None
 
     def children(self, prefix: str) -> list["Location"]:
-        try:
+        with suppress(FileNotFoundError):
             names = sorted(posixpath.basename(path) for path in self.fs.ls(self.path, detail=False))
-        except FileNotFoundError:
-            return []
-        return [self.extended(f"/{name}") for name in names if name.startswith(prefix)]
+            return [self.extended(f"/{name}") for name in names if name.startswith(prefix)]
+        return []
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(self.path)  # fsspec's rm and mv would take brackets in a name for a glob.
+
+    @contextmanager
+    def reading(self) -> Iterator[IO[bytes]]:
+        """A local file that can be read many times. A remote file or a pipe is copied into one."""
+        with open(self.path, "rb") if self.is_local else self.fs.open(self.path, "rb") as file:
+            if self.is_local and os.path.isfile(self.path):
+                yield file
+                return
+            with tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(file, copy, 1 << 22)
+                copy.seek(0)
+                yield copy
+
+    @contextmanager
+    def replacing(self, draft: "Location") -> Iterator[IO[bytes]]:
+        """Write this file by way of a draft, so that it appears whole or not at all."""
+        with self.fs.open(draft.path, "wb") as file:
+            yield file
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+        (os.replace if self.is_local else self.fs.cp_file)(draft.path, self.path)
+        draft.remove()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
 
 from filelock import FileLock, Timeout
@@ -20,12 +20,10 @@ logger = logging.getLogger(__name__)
 _BEAT_SECONDS, _STALE_SECONDS = 2.0, 12.0
 
 
-@contextmanager
-def locked(folder: Location, target: Location) -> Iterator[Callable[[], None]]:
-    """Yields a check to make before each write, which raises if another job has taken over."""
+def locked(folder: Location, target: Location) -> AbstractContextManager[Callable[[], None]]:
+    """The context gives a check to make before each write, which raises if another job has taken over."""
     refusal = ShardstepError(f"Another job is writing {target.name}. Wait for it or stop it, or give another output.")
-    with (_file_lock if folder.is_local else _lease)(folder, refusal) as check:
-        yield check
+    return _file_lock(folder, refusal) if folder.is_local else _lease(folder, refusal)
 
 
 @contextmanager
@@ -89,7 +87,7 @@ def _lease(folder: Location, refusal: ShardstepError) -> Iterator[Callable[[], N
         with suppress(Exception):
             check()
             for lease in folder.children("lease-"):
-                folder.fs.rm_file(lease.path)
+                lease.remove()
 
 
 def _is_kept(lease: Location) -> bool:

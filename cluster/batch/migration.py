@@ -4,11 +4,15 @@ Format 1 has no digest of the rows as they were read, and some files are now rea
 if each stored result still belongs to the row at its place, and that row still means what it did.
 """
 
+import hashlib
 import json
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.batch.chats import NOT_A_LIST, is_chat
 from shardstep.cluster.batch.formats.delimited import EMPTY_SURPLUS
 from shardstep.cluster.batch.formats.detect import suffix_of
@@ -16,6 +20,8 @@ from shardstep.cluster.batch.formats.records import PROMPT_COLUMNS, Cell, Record
 from shardstep.cluster.batch.rows import NO_TOOLS, Row, RowReader
 from shardstep.cluster.batch.shards import InputShard
 from shardstep.cluster.batch.spec import InputFlags
+from shardstep.cluster.models.files import ModelFiles
+from shardstep.cluster.models.identity import Identity, identify, name_changes
 from shardstep.cluster.openai.encoding import to_json
 from shardstep.engine.core.sampling import SAMPLING_FIELDS, Sampling
 
@@ -23,6 +29,7 @@ from shardstep.engine.core.sampling import SAMPLING_FIELDS, Sampling
 _IMPLIED_FLAGS: dict[str, Any] = {"row_settings": True, "last_answer": "keep", "encoding": "utf-8"}
 # Parts of the errors of rows that a job of format 1 would have answered.
 _NEW_ERRORS = (EMPTY_SURPLUS, NO_TOOLS, NOT_A_LIST)
+_HASHED_END_BYTES = 1 << 20  # Format 1 hashed this much at each end of a model's file.
 
 
 def upgrade_manifest(stored: dict[str, Any]) -> dict[str, Any]:
@@ -40,6 +47,50 @@ def confirming_flags(flags: InputFlags, shards: Sequence[InputShard]) -> dict[st
     is_text = flags.format == "txt" and all(suffix_of(shard.location.name) == ".txt" for shard in shards)
     column = {"prompt_field": flags.prompt_field} if flags.prompt_field in PROMPT_COLUMNS else {}
     return column | ({"format": "txt"} if is_text else {})
+
+
+def compare_model(stored: str, files: ModelFiles, current: Identity) -> tuple[str | None, str]:
+    """The job's commit, and what has changed since. Format 1 stored the commit, or else one hash of the folder."""
+    if len(stored) != 40:
+        return None, "" if files.commit or stored == _hash_folder(files) else "its folder's files are not the same"
+    if files.commit in (stored, None):
+        return stored, ""
+    try:
+        return stored, name_changes(identify(ModelFiles(files.name, stored, files.with_code)).files, current.files)
+    except ShardstepError:
+        return stored, "that commit cannot be fetched to compare them"
+
+
+def refuse_newer_files(stored: object, files: ModelFiles, created: int) -> None:
+    """Format 1 hashed only the ends of a large file, so only the file's mtime can vouch for its middle."""
+    if not isinstance(stored, str) or files.commit:
+        return
+    loaded = {files.folder / name for name in (*files.descriptions, *files.layout.weights)}
+    whole = {path for path in _hashed_paths(files) if path.stat().st_size <= 2 * _HASHED_END_BYTES}
+    if newer := sorted(str(path) for path in loaded - whole if int(path.stat().st_mtime) > created):
+        raise ShardstepError(
+            f"{newer[0]} was written after this job began, and the earlier release that began the job did not record "
+            f"all of that file. If the model is only a new copy of the same files, run `touch -d @{created} "
+            f"{shlex.join(newer)}` and resume: no finished row is lost. If the model has changed, give another "
+            "output, or add --overwrite to start again."
+        )
+
+
+def _hashed_paths(files: ModelFiles) -> list[Path]:
+    """The files that format 1 hashed, whether they were loaded or not."""
+    patterns = ["*config.json", "*token*.json", "*.safetensors.index.json", "vocab.*", "merges.txt", "*.model"]
+    patterns += ["*.jinja", "*.safetensors", *(["*.py"] if files.with_code else [])]
+    return sorted({path for pattern in patterns for path in files.folder.glob(pattern)})
+
+
+def _hash_folder(files: ModelFiles) -> str:
+    digest = hashlib.sha256()
+    for path in _hashed_paths(files):
+        with path.open("rb") as file:
+            digest.update(f"{path.name} {path.stat().st_size}".encode() + file.read(_HASHED_END_BYTES))
+            file.seek(max(path.stat().st_size - _HASHED_END_BYTES, 0))
+            digest.update(file.read())
+    return digest.hexdigest()
 
 
 class Format1Reader(RowReader):

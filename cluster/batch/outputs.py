@@ -4,8 +4,8 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import IO, Any
+from contextlib import ExitStack, suppress
+from typing import Any
 
 from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.batch.locations import Location
@@ -17,14 +17,15 @@ from shardstep.cluster.batch.state import Journal, Manifest
 class JobOutput(ABC):
     def __init__(self, target: Location, spool: Spool, journal: Journal) -> None:
         self.num_written = 0
-        self._target, self._folder, self._spool, self._journal = target, journal.folder, spool, journal
+        self._target, self._spool, self._journal = target, spool, journal
 
     @abstractmethod
     def recover(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
         """The fields of each row that an earlier run wrote, which `num_written` counts. Nothing is changed."""
 
     @abstractmethod
-    def open(self) -> None: ...
+    def open(self, cleanup: ExitStack) -> None:
+        """Discard whatever the file has beyond the recovered rows."""
 
     def add(self, place: int, text: bytes) -> None:
         """Keep a finished row until it can go into the file."""
@@ -32,10 +33,8 @@ class JobOutput(ABC):
         self._spool.add_result(place, text)
 
     @abstractmethod
-    def finish(self, manifest: Manifest, num_failed: int) -> None: ...
-
-    def close(self) -> None:
-        self._journal.flush()
+    def finish(self, manifest: Manifest, num_failed: int) -> None:
+        """When this returns, every row is safely in the file, and the journal is no longer needed."""
 
     def changed(self, how: str) -> ShardstepError:
         return ShardstepError(
@@ -46,67 +45,45 @@ class JobOutput(ABC):
 class AppendedOutput(JobOutput):
     """A local JSON Lines file, which grows in input order. Only rows that finish early go to the journal."""
 
-    _file: IO[bytes] | None = None
-    _whole_bytes = 0
+    _recovered_bytes = 0
 
     def recover(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
-        for text, fields, is_last in self._read_lines():
-            if fields is None and is_last and text.lstrip()[:1] in b"{\0":
-                break  # A kill tore the last line.
-            self.num_written += 1
-            self._whole_bytes += len(text)
-            yield fields or {}
+        with suppress(FileNotFoundError), open(self._target.path, "rb") as file:
+            for text in file:
+                fields = {}
+                with suppress(ValueError, RecursionError):
+                    fields = json.loads(text) if text.startswith(b"{") and text.endswith(b"\n") else {}
+                if not fields and not file.peek(1) and text.lstrip()[:1] in b"{\0":
+                    break  # A kill tore the last line.
+                self.num_written += 1
+                self._recovered_bytes += len(text)
+                yield fields
 
-    def open(self) -> None:
-        self._file = open(self._target.path, "ab")  # noqa: SIM115
-        if self._file.tell() != self._whole_bytes:
-            self._file.truncate(self._whole_bytes)
-        self._write(self._spool.result(self.num_written))
+    def open(self, cleanup: ExitStack) -> None:
+        self._file = cleanup.enter_context(open(self._target.path, "ab"))  # noqa: SIM115
+        if self._file.tell() != self._recovered_bytes:
+            self._file.truncate(self._recovered_bytes)
+        self._append(self._spool.result(self.num_written))
 
     def add(self, place: int, text: bytes) -> None:
         if place == self.num_written:
-            self._write(text)
+            self._append(text)
         else:
             super().add(place, text)
 
     def finish(self, manifest: Manifest, num_failed: int) -> None:
-        self._journal.flush()
-        self._drop(self._journal.spent(self.num_written))
+        os.fsync(self._file.fileno())
 
-    def close(self) -> None:
-        try:
-            super().close()
-        finally:
-            if self._file:
-                self._file.close()
-
-    def _write(self, text: bytes | None) -> None:
-        """Append the next row, and the finished rows that waited behind it."""
-        assert self._file
+    def _append(self, text: bytes | None) -> None:
+        """Write the next row, and the finished rows that waited behind it."""
         while text is not None:
             self._file.write(text)
             self.num_written += 1
             text = self._spool.result(self.num_written)
         self._file.flush()
-        if self._target.size() is None or not os.path.samestat(
-            os.fstat(self._file.fileno()), os.stat(self._target.path)
-        ):
+        path = self._target.path
+        if not os.path.exists(path) or not os.path.samestat(os.fstat(self._file.fileno()), os.stat(path)):
             raise ShardstepError(f"{self._target.name} was deleted or replaced while the job was writing it.")
-        if spent := self._journal.spent(self.num_written):
-            self._drop(spent)
-
-    def _drop(self, segments: list[str]) -> None:
-        assert self._file
-        os.fsync(self._file.fileno())
-        self._journal.remove(segments)
-
-    def _read_lines(self) -> Iterator[tuple[bytes, dict[str, Any] | None, bool]]:
-        with suppress(FileNotFoundError), open(self._target.path, "rb") as file:
-            for text in file:
-                fields = None
-                with suppress(ValueError, RecursionError):
-                    fields = json.loads(text) if text.endswith(b"\n") else None
-                yield text, fields if isinstance(fields, dict) else None, not file.peek(1)
 
 
 class AtomicOutput(JobOutput):
@@ -117,39 +94,27 @@ class AtomicOutput(JobOutput):
             return
         if (size := self._target.size()) != manifest.finished["bytes"]:
             raise self.changed(f"it had {manifest.finished['bytes']:,} bytes, and has {size or 0:,}")
-        with self._target.fs.open(self._target.path, "rb") as file:
+        with self._target.reading() as file:
             for fields in read_outcomes(file) if is_parquet(self._target) else map(json.loads, file):
                 self.num_written += 1
                 yield fields
 
-    def open(self) -> None:
-        """There is nothing to open."""
+    def open(self, cleanup: ExitStack) -> None:
+        cleanup.callback(self._journal.upload)
+        if not self.num_written and self._target.size() is not None:
+            self._target.remove()
 
     def finish(self, manifest: Manifest, num_failed: int) -> None:
-        self._journal.flush()
-        if manifest.finished is None:
-            draft = self._folder.extended("/output.partial")
-            with draft.fs.open(draft.path, "wb") as file:
-                self._write(file)
-                if draft.is_local:
-                    file.flush()
-                    os.fsync(file.fileno())
-            size = draft.size() or 0
-            if draft.is_local:
-                os.replace(draft.path, self._target.path)
-            else:  # fsspec's mv and rm would take brackets in a name for a glob.
-                draft.fs.cp_file(draft.path, self._target.path)
-                draft.fs.rm_file(draft.path)
-            manifest.finished = {"failed": num_failed, "bytes": size}
-            manifest.write(self._folder)
-        self._journal.remove()
-
-    def _write(self, file: IO[bytes]) -> None:
-        if is_parquet(self._target):
-            write_parquet(self._spool.results, file)
-        else:
-            for text in self._spool.results():
-                file.write(text)
+        if manifest.finished is not None:
+            return
+        self._journal.upload()
+        with self._target.replacing(self._journal.folder.extended("/output.partial")) as file:
+            if is_parquet(self._target):
+                write_parquet(self._spool.results, file)
+            else:
+                file.writelines(self._spool.results())
+        manifest.finished = {"failed": num_failed, "bytes": self._target.size() or 0}
+        manifest.write(self._journal.folder)
 
 
 def is_parquet(target: Location) -> bool:

@@ -30,11 +30,8 @@ class Totals:
 
     def summarise(self, target: str) -> str:
         counts = f"{self.reused:,} reused, {self.computed:,} computed, {self.failed:,} failed"
-        work = (
-            f": {self.tokens:,} tokens in {self.seconds:.1f} s, {self.tokens / self.seconds:,.0f} a second"
-            if self.seconds
-            else ""
-        )
+        rate = self.tokens / self.seconds if self.seconds else 0
+        work = f": {self.tokens:,} tokens in {self.seconds:.1f} s, {rate:,.0f} a second" if self.seconds else ""
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(self.finish_reasons.items()))
         ending = f" Finish reasons: {reasons}." if reasons else ""
         return f"Wrote {self.rows:,} row{'s' * (self.rows != 1)} to {target} ({counts}){work}.{ending}"

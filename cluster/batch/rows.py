@@ -1,7 +1,6 @@
 """What a record's columns mean. A bad record becomes a row with an error, and an ambiguous one refuses the job."""
 
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 
 from shardstep.cluster.api.checks import Chat
@@ -95,7 +94,7 @@ class RowReader:
 
     def _take_prompt(self, columns: dict[str, Any], named: dict[str, Any]) -> Any:
         present = list(columns)
-        kinds = set(map(_normalised, present))
+        kinds = set(map(normalise, present))
         names = list(named) or [name for name in PROMPT_COLUMNS if name in kinds]
         names = names or [name for name in SHAREGPT_COLUMNS if name in kinds]
         taken = {name: _read_prompt(name, named.get(name, _take(columns, name))) for name in names}
@@ -144,7 +143,7 @@ class RowReader:
         columns = row.extra
         if self.flags.row_settings is False:
             return self._defaults
-        names = [name for name in map(_normalised, columns) if name in SAMPLING_FIELDS]
+        names = [name for name in map(normalise, columns) if name in SAMPLING_FIELDS]
         own = {name: value for name in names if (value := read_value(name, _take(columns, name))) is not None}
         is_hot = isinstance(heat := own.get("temperature"), int | float) and heat > _MAX_PLAUSIBLE_TEMPERATURE
         if self.flags.row_settings is None and (is_hot or (own and self.named_columns)):
@@ -156,14 +155,14 @@ class RowReader:
         if isinstance(bias := own.get("logit_bias"), dict):  # Data sets give each row the keys of all, with nulls.
             own["logit_bias"] = {token: value for token, value in bias.items() if value is not None}
         for name, value in columns.items():
-            if value not in (None, "") and _normalised(name) not in self.named_columns:
+            if value not in (None, "") and normalise(name) not in self.named_columns:
                 self._extras.check(name, value)
         return replace(self._defaults, **own)
 
 
 def _take(columns: dict[str, Any], name: str) -> Any:
     """Remove a column, in whatever letter case. None if it is missing."""
-    keys = [key for key in columns if _normalised(key) == name]
+    keys = [key for key in columns if normalise(key) == name]
     if len(keys) > 1:
         raise InvalidRequest(f"The row has both {brief(keys[0])} and {brief(keys[1])}; it needs only one.")
     return columns.pop(keys[0]) if keys else None
@@ -185,6 +184,3 @@ def _read_prompt(name: str, value: Any) -> Any:
     if isinstance(value, Cell) or (isinstance(value, str) and name in ("messages", *SHAREGPT_COLUMNS)):
         return parse_chat(value) or str(value)
     return value
-
-
-_normalised = lru_cache(maxsize=1024)(lambda name: normalise(name[:256]))

@@ -1,21 +1,20 @@
 """What is stored for resuming, in the folder OUTPUT.resume. docs/batch.md has the format."""
 
 import json
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from hashlib import blake2b
-from typing import IO, Any
+from typing import Any
 
 from shardstep.cluster.api.errors import ShardstepError, brief
 from shardstep.cluster.batch.locations import Location
 from shardstep.cluster.batch.migration import upgrade_manifest
 
 FORMAT = 2
-_SEGMENT_BYTES = 8 << 20
+_MAX_UPLOAD_BYTES = 8 << 20
 _MIN_UPLOAD_SECONDS, _MAX_UPLOAD_SECONDS = 1.0, 30.0
 
 
@@ -50,15 +49,8 @@ class Manifest:
             raise ShardstepError(f"{folder.name}/job.json is damaged. Add --overwrite to start again.") from None
 
     def write(self, folder: Location) -> None:
-        text = json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
-        if not folder.is_local:
-            folder.fs.pipe_file(f"{folder.path}/job.json", text)
-            return
-        with open(f"{folder.path}/job.partial", "wb") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, f"{folder.path}/job.json")
+        with folder.extended("/job.json").replacing(folder.extended("/job.partial")) as file:
+            file.write(json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode())
 
     def differences(self, new: "Manifest") -> list[str]:
         def show(value: Any) -> str:
@@ -83,69 +75,48 @@ class Manifest:
 
 
 class Journal:
-    """Finished rows that are not yet in the output. On an object store, each upload is a new segment."""
+    """Finished rows that had to wait for the output. Each local run, or each upload to a store, writes a new file."""
 
     def __init__(self, folder: Location, check_lock: Callable[[], None]) -> None:
         self.folder, self._check_lock = folder, check_lock
-        self._last_places = {segment.path: -1 for segment in folder.children("rows-")}
-        self._file: IO[bytes] | None = None
-        self._unsent = bytearray()
+        self._local_path, self._unsent = self._new_path(), bytearray()
         self._began = self._last_upload = time.monotonic()
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._last_places
+    def files(self) -> list[Location]:
+        return self.folder.children("rows-")
 
     def replay(self) -> Iterator[tuple[int, bytes, dict[str, Any]]]:
         """Each row's place, line and fields. A torn line is passed over."""
-        for path in self._last_places:
-            for line in self.folder.fs.cat_file(path).split(b"\n")[:-1]:
-                number, _, text = line.partition(b" ")
-                with suppress(ValueError):
-                    place, fields = int(number), json.loads(text)
-                    self._last_places[path] = max(self._last_places[path], place)
-                    yield place, text + b"\n", fields
+        for location in self.files():
+            with location.reading() as file:
+                for place, _, text in (line.partition(b" ") for line in file if line.endswith(b"\n")):
+                    with suppress(ValueError):
+                        yield int(place), text, json.loads(text)
 
     def add(self, place: int, text: bytes) -> None:
         line = b"%d %b" % (place, text)
-        if not self.folder.is_local:
+        if self.folder.is_local:
+            with open(self._local_path, "ab") as file:
+                file.write(line)
+        else:
             self._unsent += line
-            return
-        if self._file is None or self._file.tell() > _SEGMENT_BYTES:
-            self.flush()
-            self._file = open(self._new_path(), "wb")  # noqa: SIM115
-        self._last_places[self._file.name] = max(self._last_places.get(self._file.name, 0), place)
-        self._file.write(line)
-        self._file.flush()
 
-    def tick(self) -> None:
-        """Upload the waiting rows if it is time. The interval grows with the job's age, to make few objects."""
+    def upload_if_due(self) -> None:
+        """The interval grows with the job's age, so that a long job makes few objects."""
         now = time.monotonic()
         interval = min(max((now - self._began) / 100, _MIN_UPLOAD_SECONDS), _MAX_UPLOAD_SECONDS)
-        if self._unsent and (now - self._last_upload > interval or len(self._unsent) > _SEGMENT_BYTES):
-            self.flush()
+        if now - self._last_upload > interval or len(self._unsent) > _MAX_UPLOAD_BYTES:
+            self.upload()
 
-    def flush(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            file.close()
+    def upload(self) -> None:
         if self._unsent:
             self._check_lock()
-            path = self._new_path()
-            self.folder.fs.pipe_file(path, bytes(self._unsent))
-            self._last_places[path], self._last_upload = 0, time.monotonic()
-            self._unsent.clear()
+            self.folder.fs.pipe_file(self._new_path(), bytes(self._unsent))
+            self._unsent, self._last_upload = bytearray(), time.monotonic()
 
-    def spent(self, num_written: int) -> list[str]:
-        """The local segments that are closed, and whose rows are all among the first `num_written`."""
-        current = self._file and self._file.name
-        return [path for path, last in self._last_places.items() if last < num_written and path != current]
-
-    def remove(self, paths: list[str] | None = None) -> None:
-        """Delete those segments, or by default all of them."""
-        for path in list(self._last_places) if paths is None else paths:
-            del self._last_places[path]
-            self.folder.fs.rm_file(path)
+    def clear(self) -> None:
+        for location in self.files():
+            location.remove()
 
     def _new_path(self) -> str:
         return f"{self.folder.path}/rows-{secrets.token_hex(8)}"

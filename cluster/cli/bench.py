@@ -6,7 +6,9 @@ import math
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from shardstep.cluster.api.errors import Overloaded, error_of
 from shardstep.cluster.api.frontend import Frontend
@@ -43,14 +45,6 @@ class Figures:
     latency: dict[str, float | None]
 
 
-@dataclass
-class _Times:
-    first_token: list[float] = field(default_factory=list)
-    between_tokens: list[float] = field(default_factory=list)
-    latency: list[float] = field(default_factory=list)
-    num_tokens: int = 0
-
-
 def run_bench(frontend: Frontend, workload: Workload, rates: Sequence[float]) -> list[Figures]:
     """Measure at each rate. Without rates, a burst finds the capacity, and fractions of that are measured."""
 
@@ -59,7 +53,7 @@ def run_bench(frontend: Frontend, workload: Workload, rates: Sequence[float]) ->
         logger.info("Sending %d requests %s.", workload.num_requests, arrival)
         return asyncio.run(_measure(frontend, workload, rate))
 
-    asyncio.run(_send(frontend, workload, time.monotonic(), _Times()))  # Warms up, and finds a bad size early.
+    asyncio.run(_send(frontend, workload, time.monotonic()))  # Warms up, and finds a bad size early.
     if rates:
         return [measure(rate) for rate in sorted(rates)]
     burst = measure(math.inf)
@@ -67,41 +61,33 @@ def run_bench(frontend: Frontend, workload: Workload, rates: Sequence[float]) ->
 
 
 async def _measure(frontend: Frontend, workload: Workload, rate: float) -> Figures:
-    arrivals, times, began = random.Random(workload.seed), _Times(), time.monotonic()
-    due, requests = began, []
-    for _ in range(workload.num_requests):
-        requests.append(_send(frontend, workload, due, times))
-        due += arrivals.expovariate(rate)
-    await asyncio.gather(*requests)
-    seconds, completed = time.monotonic() - began, len(times.latency)
+    arrivals, began = random.Random(workload.seed), time.monotonic()
+    due_times = accumulate((arrivals.expovariate(rate) for _ in range(workload.num_requests - 1)), initial=began)
+    answers = await asyncio.gather(*(_send(frontend, workload, due) for due in due_times))
+    seconds, served = time.monotonic() - began, [times for times in answers if times]
     return Figures(
-        rate if math.isfinite(rate) else None,
-        completed,
-        workload.num_requests - completed,
-        completed / seconds,
-        times.num_tokens / seconds,
-        *map(_percentiles, (times.first_token, times.between_tokens, times.latency)),
+        rate=rate if math.isfinite(rate) else None,
+        completed=len(served),
+        refused=workload.num_requests - len(served),
+        requests_per_second=len(served) / seconds,
+        tokens_per_second=sum(map(len, served)) / seconds,
+        first_token=_percentiles([times[0] for times in served]),
+        between_tokens=_percentiles([later - earlier for times in served for earlier, later in pairwise(times)]),
+        latency=_percentiles([times[-1] for times in served]),
     )
 
 
-async def _send(frontend: Frontend, workload: Workload, due: float, times: _Times) -> None:
+async def _send(frontend: Frontend, workload: Workload, due: float) -> list[float]:
+    """Returns the seconds from `due` to each token. A request that was refused has none."""
     await asyncio.sleep(due - time.monotonic())
-    prompt = random.choices(_TOKEN_IDS, k=workload.prompt_tokens)
+    prompt, times = random.choices(_TOKEN_IDS, k=workload.prompt_tokens), []
     sampling = Sampling(max_tokens=workload.max_tokens, temperature=0, ignore_eos=True, n=1)
-    try:
-        stream = await asyncio.to_thread(frontend.stream, prompt, sampling)
-    except Overloaded:
-        return
-    last = None
-    async for chunk in stream:
-        if chunk.error:
-            raise error_of(chunk.error.code, chunk.error.message)
-        now = time.monotonic()
-        for _ in chunk.token_ids:
-            (times.first_token if last is None else times.between_tokens).append(now - (last or due))
-            last = now
-        times.num_tokens += len(chunk.token_ids)
-    times.latency.append(time.monotonic() - due)
+    with suppress(Overloaded):
+        async for chunk in await asyncio.to_thread(frontend.stream, prompt, sampling):
+            if chunk.error:
+                raise error_of(chunk.error.code, chunk.error.message)
+            times += [time.monotonic() - due] * len(chunk.token_ids)
+    return times
 
 
 def _percentiles(values: list[float]) -> dict[str, float | None]:

@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import Field, fields, replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from types import NoneType
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import click
 
@@ -22,53 +22,70 @@ from shardstep.cluster.cli import logs
 from shardstep.engine.core.sampling import SAMPLING_FIELDS, Sampling
 
 logger = logging.getLogger(__name__)
-Command = TypeVar("Command", bound=Callable[..., Any])
+Flags = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 model_argument = click.argument("model_argument", metavar="[MODEL]", required=False)  # The same as --model.
 _SAMPLING_FLAGS = [name for name in SAMPLING_FIELDS if name != "do_sample"]  # --temperature 0 does its work.
 _FLAG_NOTES = {"json_schema": " Give it as JSON, or as the path of a file."}
+_CONFIG_HELP = "A TOML or YAML file of options. A flag beats a SHARDSTEP_* variable, which beats the file."
+_TLS_HELP = "Use TLS with --server, and trust the public authorities. An API key is read from SHARDSTEP_API_KEY."
 
 
-def pool_flags(command: Command) -> Command:
-    text = "A TOML or YAML file of options. A flag beats a SHARDSTEP_* variable, which beats the file."
-    return click.option("--config", type=FILE, help=text)(_add_flags(OPTIONS.values(), command))
+def _together(*flags: Flags) -> Flags:
+    """One decorator for several flags, which --help lists in this order."""
+    return lambda command: reduce(lambda inner, flag: flag(inner), reversed(flags), command)
 
 
-def sampling_flags(command: Command) -> Command:
-    return _add_flags(map(SAMPLING_FIELDS.__getitem__, _SAMPLING_FLAGS), command)
+def _declared_flag(field: Field[Any]) -> Flags:
+    kinds = get_args(field.type) if NoneType in get_args(field.type) else (field.type,)
+    by_origin = {get_origin(kind) or kind: get_args(kind) for kind in kinds}
+    text = field.metadata["description"] + _FLAG_NOTES.get(field.name, "")
+    if (unset := field.metadata["unset"]) is not None:
+        text += (
+            f" Default: the model's, else {unset}." if field.name in SAMPLING_NAMES.values() else f" Default: {unset}."
+        )
+    option = partial(click.option, _dashed(field.name), help=text)
+    if bool in by_origin:
+        return click.option(f"{_dashed(field.name)}/{_dashed(f'no_{field.name}')}", default=None, help=text)
+    if Literal in by_origin:
+        return option(type=click.Choice(by_origin[Literal]))
+    if Sequence in by_origin:
+        return option(type=by_origin[Sequence][0], multiple=True, help=f"{text} May be repeated.")
+    if Mapping in by_origin and str not in by_origin:
+        return option(type=json.loads, metavar="JSON")
+    return option(type=next((kind for kind in (int, float) if kind in by_origin), str))
 
 
-def input_flags(command: Command) -> Command:
-    return _add_flags(fields(InputFlags), command)
+def _dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-def client_flags(command: Command) -> Command:
-    for name, text in (
-        ("key", "The key of that certificate."),
-        ("cert", "This client's certificate, for mutual TLS."),
-        ("ca", "Use TLS, and trust the authority in this PEM file."),
-    ):
-        command = click.option(f"--tls-{name}", type=FILE, help=text)(command)
-    text = "Use TLS with --server, and trust the public authorities. An API key is read from SHARDSTEP_API_KEY."
-    return click.option("--tls", is_flag=True, help=text)(command)
+def _log_flag(name: str, choices: Sequence[str], choose: Callable[[str], None], default: str) -> Flags:
+    return click.option(
+        f"--log-{name}",
+        type=click.Choice(choices, case_sensitive=False),
+        envvar=f"SHARDSTEP_LOG_{name.upper()}",
+        is_eager=True,
+        expose_value=False,
+        callback=lambda _, __, value: value and choose(value),
+        help=f"Default: {default}.",
+    )
 
 
-def log_flags(command: Command) -> Command:
-    for name, choices, choose, text in (
-        ("level", ("debug", "info", "warning", "error"), logs.choose_level, "Default: info."),
-        ("format", ("text", "json"), logs.choose_format, "Default: text."),
-    ):
-        command = click.option(
-            f"--log-{name}",
-            type=click.Choice(choices, case_sensitive=False),
-            envvar=f"SHARDSTEP_LOG_{name.upper()}",
-            is_eager=True,
-            expose_value=False,
-            callback=lambda _, __, value, choose=choose: value and choose(value),
-            help=text,
-        )(command)
-    return command
+pool_flags = _together(click.option("--config", type=FILE, help=_CONFIG_HELP), *map(_declared_flag, OPTIONS.values()))
+sampling_flags = _together(*(_declared_flag(SAMPLING_FIELDS[name]) for name in _SAMPLING_FLAGS))
+input_flags = _together(*map(_declared_flag, fields(InputFlags)))
+client_flags = _together(
+    click.option("--tls", is_flag=True, help=_TLS_HELP),
+    click.option("--tls-ca", type=FILE, help="Use TLS, and trust the authority in this PEM file."),
+    click.option("--tls-cert", type=FILE, help="This client's certificate, for mutual TLS."),
+    click.option("--tls-key", type=FILE, help="The key of that certificate."),
+)
+log_flags = _together(
+    _log_flag("format", ("text", "json"), logs.choose_format, "text"),
+    _log_flag("level", ("debug", "info", "warning", "error"), logs.choose_level, "info"),
+)
 
 
 def read_client_options(flags: dict[str, Any]) -> dict[str, Any]:
@@ -122,33 +139,3 @@ def refuse_pool_flags(flags: dict[str, Any]) -> None:
     for name in (*OPTIONS, "config"):
         if flags[name] is not None:
             raise InvalidOption(f"{_dashed(name)} sets up a pool, so it cannot go with --server.")
-
-
-def _add_flags(declared: Iterable[Field[Any]], command: Command) -> Command:
-    for field in reversed(list(declared)):
-        command = _declared_flag(field)(command)
-    return command
-
-
-def _declared_flag(field: Field[Any]) -> Callable[[Command], Command]:
-    kinds = get_args(field.type) if NoneType in get_args(field.type) else (field.type,)
-    by_origin = {get_origin(kind) or kind: get_args(kind) for kind in kinds}
-    text = field.metadata["description"] + _FLAG_NOTES.get(field.name, "")
-    if (unset := field.metadata["unset"]) is not None:
-        text += (
-            f" Default: the model's, else {unset}." if field.name in SAMPLING_NAMES.values() else f" Default: {unset}."
-        )
-    option = partial(click.option, _dashed(field.name), help=text)
-    if bool in by_origin:
-        return click.option(f"{_dashed(field.name)}/{_dashed(f'no_{field.name}')}", default=None, help=text)
-    if Literal in by_origin:
-        return option(type=click.Choice(by_origin[Literal]))
-    if Sequence in by_origin:
-        return option(type=by_origin[Sequence][0], multiple=True, help=f"{text} May be repeated.")
-    if Mapping in by_origin and str not in by_origin:
-        return option(type=json.loads, metavar="JSON")
-    return option(type=next((kind for kind in (int, float) if kind in by_origin), str))
-
-
-def _dashed(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -264,12 +264,9 @@ def run(arguments: list[str]) -> int:
     except click.ClickException as error:
         error.show()
         return error.exit_code
-    except ShardstepError as error:
+    except (ShardstepError, OSError) as error:
         logger.error("error: %s", error)
         return WRONG_USAGE if isinstance(error, InvalidOption) else FAILED
-    except OSError as error:
-        logger.error("error: %s", error)
-        return FAILED
     except click.Abort:
         logger.error("Interrupted.")
         return 128 + signal.SIGINT

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
@@ -20,7 +21,8 @@ _MIN_REMEMBERED_BYTES = 1 << 20
 _NUM_THREADS = 8
 
 
-class FileDigest(NamedTuple):
+@dataclass(frozen=True)
+class FileDigest:
     digest: str
     """The name of the hash, a colon, and its value."""
     stamp: str | None

@@ -1,16 +1,20 @@
-"""A pool's replicas together, each with a supervisor on a thread of its own."""
+"""Keeping a pool's replicas serving. Each has a supervisor thread, which runs one group of ranks after another."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
-from shardstep.cluster.api.errors import as_unavailable
+from shardstep.cluster.api.errors import Unavailable, as_unavailable
 from shardstep.cluster.dispatcher import Dispatcher
+from shardstep.cluster.launch.interface import GroupFailed, Stopping
 from shardstep.cluster.replicas.layout import PoolLayout
 from shardstep.cluster.replicas.replica import Replica
-from shardstep.cluster.replicas.supervisor import FleetState, Supervisor
+from shardstep.cluster.requests.restarts import Blame, Restarts
+from shardstep.engine.core.messages import Report
 from shardstep.worker.wire import Stop
 
 logger = logging.getLogger(__name__)
@@ -21,54 +25,49 @@ _ABORT_SECONDS = 2.0  # How long the ranks get to finish their step before they 
 
 class Fleet:
     def __init__(self, layout: PoolLayout, max_restarts: int) -> None:
-        self._state = FleetState()
         self.replicas = [Replica(index, layout) for index in range(layout.num_replicas)]
         self.sends = [replica.send for replica in self.replicas]
-        self._supervisors = [
-            Supervisor(replica, max_restarts, self._state, partial(self._others_have_room, replica))
-            for replica in self.replicas
-        ]
+        self._max_restarts = max_restarts
         self._threads: list[threading.Thread] = []
+        self._changed = threading.Condition()
+        """Guards the next two flags, and each replica's `is_serving`."""
+        self.has_served = self._is_stopped = False
 
     @property
     def num_serving(self) -> int:
-        return sum(each.is_serving for each in self._supervisors)
-
-    @property
-    def has_served(self) -> bool:
-        return self._state.has_served
+        return sum(replica.is_serving for replica in self.replicas)
 
     @property
     def shown(self) -> list[Replica]:
         """The replicas that a status describes: those that serve or, if none does, all as they last were."""
-        return [each.replica for each in self._supervisors if each.is_serving] or self.replicas
+        return [replica for replica in self.replicas if replica.is_serving] or self.replicas
 
     @property
     def num_restarts(self) -> int:
-        return sum(each.num_restarts for each in self._supervisors)
+        return sum(replica.num_restarts for replica in self.replicas)
 
     def launch(self, dispatcher: Dispatcher, spawn: Callable[[str, Callable[[], None]], threading.Thread]) -> None:
         """`spawn` runs a function on a new thread with that name. The function raises if the pool cannot go on."""
-        self._threads = [spawn("supervisor", partial(self._supervise, each, dispatcher)) for each in self._supervisors]
+        self._dispatcher = dispatcher
+        self._threads = [spawn("supervisor", partial(self._supervise, replica)) for replica in self.replicas]
 
     def await_first_replica(self) -> None:
         """Returns when a replica serves, or after `stop`."""
-        state, supervisors = self._state, self._supervisors
-        with state.changed:
-            state.changed.wait_for(lambda: state.has_served or state.is_stopped)
-            state.changed.wait_for(
-                lambda: state.is_stopped or all(each.is_serving or not each.has_room for each in supervisors),
+        with self._changed:
+            self._changed.wait_for(lambda: self.has_served or self._is_stopped)
+            self._changed.wait_for(
+                lambda: self._is_stopped or all(each.is_serving or not each.has_room for each in self.replicas),
                 _STRAGGLER_SECONDS,
             )
 
     def stop(self, how: Stop) -> None:
-        with self._state.changed:
-            self._state.is_stopped = True
-            for each in self._supervisors:
-                each.replica.send(how)
-                if not each.is_serving:
-                    each.replica.stopping.set()
-            self._state.changed.notify_all()
+        with self._changed:
+            self._is_stopped = True
+            for replica in self.replicas:
+                replica.send(how)
+                if not replica.is_serving:
+                    replica.stopping.set()
+            self._changed.notify_all()
 
     def join(self) -> None:
         """Call it after `stop`. Returns when every process has gone."""
@@ -80,15 +79,70 @@ class Fleet:
         for thread in self._threads:
             thread.join()
 
-    def _supervise(self, supervisor: Supervisor, dispatcher: Dispatcher) -> None:
+    def _supervise(self, replica: Replica) -> None:
         """The pool fails with its last replica, or with any that fails before one has served."""
-        try:
-            supervisor.run(dispatcher)
-        except Exception as error:
-            if not self.has_served or all(each.has_given_up for each in self._supervisors):
-                raise
-            if not self._state.is_stopped:
-                logger.error("%s%s The other replicas go on.", supervisor.replica.log_prefix, as_unavailable(error))
+        restarts = Restarts(self._max_restarts)
+        with closing(replica):
+            try:
+                while not self._is_stopped:
+                    self._run_group(replica, restarts)
+            except Exception as error:
+                replica.has_given_up = True
+                self._reroute(replica)
+                if isinstance(error, Stopping):
+                    return
+                if not self.has_served or all(each.has_given_up for each in self.replicas):
+                    raise
+                if not self._is_stopped:
+                    logger.error("%s%s The other replicas go on.", replica.log_prefix, as_unavailable(error))
 
-    def _others_have_room(self, replica: Replica) -> bool:
-        return any(each.has_room for each in self._supervisors if each.replica is not replica)
+    def _run_group(self, replica: Replica, restarts: Restarts) -> None:
+        def record(report: Report) -> None:
+            if self._dispatcher.note_report(replica.index, report):
+                restarts.note_progress()
+
+        serving_since = math.inf
+        try:
+            self._start(replica)
+            serving_since = time.monotonic()
+            replica.serve(record)
+            cause = "The connection to rank 0 was lost"
+        except GroupFailed as failure:
+            if not self.has_served:
+                raise
+            cause = str(failure).rstrip(".")
+        if not self._is_stopped:
+            self._recover(replica, restarts, cause, time.monotonic() - serving_since)
+
+    def _start(self, replica: Replica) -> None:
+        others = [each for each in self.replicas if each is not replica]
+        replica.start(lambda: any(each.has_room for each in others), partial(self._reroute, replica))
+        with self._changed:
+            if self._is_stopped:
+                raise Stopping
+            probe_length = replica.probe_length if replica.num_restarts else None
+            self._dispatcher.note_serving(replica.index, replica.cache_tokens, probe_length)
+            replica.is_serving = self.has_served = True
+            self._changed.notify_all()
+        if replica.num_restarts:
+            logger.info("%sThe new group is serving, after %s.", replica.log_prefix, replica.phases)
+
+    def _reroute(self, replica: Replica) -> None:
+        """Tells the dispatcher that no group will come soon, so that the replica's requests can go to another."""
+        with self._changed:
+            replica.is_serving = False
+        self._dispatcher.note_stranded(replica.index)
+
+    def _recover(self, replica: Replica, restarts: Restarts, cause: str, uptime: float) -> None:
+        with self._changed:
+            replica.is_serving = False
+        blame = self._dispatcher.note_failure(replica.index, f"{cause}.")
+        wait = restarts.wait_after(blame, uptime)
+        if wait is None:
+            raise Unavailable(f"{cause}. No restart is left (max_restarts).")
+        traced = " One request was the cause, and has failed." if blame is Blame.REQUEST else ""
+        when = f" in {wait:g} s" if wait else ""
+        logger.warning("%s%s.%s Replacing the group%s.", replica.log_prefix, cause, traced, when)
+        replica.take_down()
+        if not replica.stopping.wait(wait):
+            replica.num_restarts += 1

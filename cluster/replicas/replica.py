@@ -28,6 +28,8 @@ class Replica:
     def __init__(self, index: int, layout: PoolLayout) -> None:
         self.index = index
         self.log_prefix = f"Replica {index}: " if layout.num_replicas > 1 else ""
+        self.is_serving = self.has_given_up = False
+        self.num_restarts = 0
         self.workers: list[Worker] = []
         self.phases = Phases()
         self.last_steps: list[int] = []
@@ -41,6 +43,10 @@ class Replica:
         self._channel: Channel | None = None
 
     @property
+    def has_room(self) -> bool:
+        return not (self.has_given_up or self.launcher.is_waiting)
+
+    @property
     def num_pages(self) -> int:
         return self._config.shape.num_pages if self._config.shape else 0
 
@@ -48,9 +54,8 @@ class Replica:
     def cache_tokens(self) -> int:
         """How many tokens the prefix cache can hold."""
         shape = self._config.shape
-        return (
-            shape.num_pages // len(shape.windows) * shape.page_size if shape and self._config.limits.prefix_cache else 0
-        )
+        assert shape
+        return shape.num_pages // len(shape.windows) * shape.page_size if self._config.limits.prefix_cache else 0
 
     @property
     def probe_length(self) -> int:

@@ -44,7 +44,7 @@ def suffix_of(name: str) -> str:
     return posixpath.splitext(re.sub(r"\.(gz|zstd?|bz2|xz)$", "", name.lower()))[1]
 
 
-def read_records(source: Source, format_name: str | None = None) -> Iterator[Record]:
+def read_records(source: Source) -> Iterator[Record]:
     """Compression and Parquet are known by their first bytes, and so is JSON in a file whose ending says nothing."""
     start = source.file.read(256)
     source.file.seek(0)
@@ -52,16 +52,14 @@ def read_records(source: Source, format_name: str | None = None) -> Iterator[Rec
         with tempfile.TemporaryFile() as copy:  # The readers go back to the start.
             shutil.copyfileobj(decompress(source.file), copy)
             copy.seek(0)
-            yield from read_records(source._replace(file=copy), format_name)
+            yield from read_records(source._replace(file=copy))
         return
-    suffix = f".{format_name}" if format_name else ".parquet" if start[:5] == b"PAR1\x15" else suffix_of(source.name)
+    suffix = ".parquet" if start.startswith(b"PAR1\x15") else suffix_of(source.name)
+    suffix = f".{source.format}" if source.format else suffix
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise Unreadable("is an old or password-protected Office file. Save it as .xlsx without a password, or as CSV")
     if start.startswith(b"PK\3\4") and suffix != ".xlsx":
         raise Unreadable("is a zip archive. Unpack it or, if it is an Excel workbook, give --format xlsx")
     if suffix not in READERS and start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] not in b"{[":
         raise Unreadable(f"has no ending that tells its format ({', '.join(READERS)}). --format names it")
-    if suffix == ".txt":
-        yield from read_plain(source, is_format_given=bool(format_name))
-    else:
-        yield from READERS.get(suffix, read_json)(source)
+    yield from READERS.get(suffix, read_json)(source)

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from shardstep.cluster.api.errors import brief
@@ -74,8 +75,7 @@ def name_cells(header: SplitLine, rows: Iterable[tuple[int, Sequence[Any] | str]
             logger.info("Line %d of %s repeats the header, and is left out.", number, source.name)
         elif any(str(cell).strip() for cell in cells):
             columns = {}
-            for index in range(max(len(names), len(cells))):
-                name, cell = names[index] if index < len(names) else "", cells[index] if index < len(cells) else ""
+            for position, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1):
                 if name or cell != "":
-                    columns[name or f"column_{index + 1}"] = Cell(cell) if type(cell) is str else cell
+                    columns[name or f"column_{position}"] = Cell(cell) if type(cell) is str else cell
             yield Record(number, columns)

@@ -31,36 +31,38 @@ def read_json(source: Source) -> Iterator[Record]:
         texts: Iterator[Line] = enumerate(_split_array(text), 1)
     else:
         texts = ((number, line) for number, line in numbered_lines(text) if line is None or line.strip())
-    rows = ((number, _parse(number, row_text)) for number, row_text in texts)
-    head = list(islice(rows, 2))
-    if len(head) == 1 and start.startswith("{") and _is_whole_table(table := head[0][1], source):
+    # If the first row is a string, then each string is a prompt.
+    string_column = source.prompt_names[0] if re.match(r'\[?\s*"', start) else None
+    records = (_parse(number, row_text, string_column) for number, row_text in texts)
+    head, is_all_bad = list(islice(records, 2)), True
+    if len(head) == 1 and start.startswith("{") and _is_whole_table(table := head[0].columns, source):
         raise Unreadable(
             f"has a whole table in one object, with the keys {brief([*table], 100)}. {_USE_RECORDS}. If it is one row, "
             "--prompt-field names its prompt"
         )
-    takes_strings, num_bad, num_good, fault = None, 0, 0, ""
-    for number, row in chain(head, rows):
-        takes_strings = isinstance(row, str) if takes_strings is None else takes_strings
-        record = _record(number, {source.prompt_names[0]: row} if takes_strings and isinstance(row, str) else row)
-        num_bad, num_good = num_bad + bool(record.error), num_good + (not record.error)
-        fault = fault or record.error or ""
+    for record in chain(head, records):
+        is_all_bad &= bool(record.error)
         yield record
-    if num_bad > 1 and not num_good:
-        raise Unreadable(f"has {num_bad:,} rows, and none can be read. The first: {fault.rstrip('.')}")
+    if is_all_bad and len(head) > 1:
+        raise Unreadable(f"has rows, but none can be read. The first: {str(head[0].error).rstrip('.')}")
 
 
-def _parse(number: int, text: str | None) -> Any:
-    """The row's value, or a record with its error."""
+def _parse(number: int, text: str | None, string_column: str | None) -> Record:
     if text is None or (error := find_bad_byte(text)):
         return Record(number, error=TOO_LONG if text is None else error)
     try:
-        return _DECODER.decode(text.strip())
+        row = _DECODER.decode(text.strip())
     except json.JSONDecodeError as fault:
         return Record(number, error=f"The row is not valid JSON: {fault.msg}, at character {fault.pos + 1}.")
     except RecursionError:
         return Record(number, error=_TOO_DEEP)
     except ValueError:
         return Record(number, error="The row has a number that is too long.")
+    if string_column and isinstance(row, str):
+        return Record(number, {string_column: row})
+    if not isinstance(row, dict):
+        return Record(number, error=f"The row must be a JSON object, not {brief(row)}.")
+    return Record(number, error=_TOO_DEEP) if is_too_deep(row) else Record(number, row)
 
 
 def _split_array(text: IO[str]) -> Iterator[str | None]:
@@ -93,17 +95,9 @@ def _split_array(text: IO[str]) -> Iterator[str | None]:
     raise Unreadable(f"ends inside its JSON array: it is cut short, or row {count + 1} has a stray quote or bracket")
 
 
-def _record(number: int, row: Any) -> Record:
-    if isinstance(row, Record):
-        return row
-    if not isinstance(row, dict):
-        return Record(number, error=f"The row must be a JSON object, not {brief(row)}.")
-    return Record(number, error=_TOO_DEEP) if is_too_deep(row) else Record(number, row)
-
-
-def _is_whole_table(row: Any, source: Source) -> bool:
+def _is_whole_table(row: dict[str, Any], source: Source) -> bool:
     """Whether each value is a column, as a list or as a map from row labels. A chat or token ids are one prompt."""
-    if not isinstance(row, dict) or set(map(type, row.values())) not in ({list}, {dict}):
+    if set(map(type, row.values())) not in ({list}, {dict}):
         return False
     prompts = [value for name, value in row.items() if normalise(name) in source.prompt_names]
     return not any(isinstance(item, dict | int) for value in prompts for item in value)

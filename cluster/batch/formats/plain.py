@@ -11,10 +11,10 @@ from shardstep.cluster.batch.formats.text import check_encoding, find_bad_byte, 
 _COLUMN_NAMES = re.compile(r'"?[\w .-]*"?(?:([,;|])"?[^\W\d][\w .-]*"?)+')
 
 
-def read_plain(source: Source, is_format_given: bool = True) -> Iterator[Record]:
+def read_plain(source: Source) -> Iterator[Record]:
     text = open_text(source)
     start = list(islice((line.strip() for _, line in numbered_lines(text) if line and line.strip()), 30))
-    if start and not is_format_given and (other := _other_format(start, source)):
+    if start and not source.format and (other := _other_format(start, source)):
         raise Unreadable(
             f"ends in .txt but looks like {other.upper()}. Give --format {other}, or --format txt if each line is a "
             "prompt as it stands"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 16 << 20
@@ -32,6 +33,7 @@ class Source(NamedTuple):
     named_columns: Collection[str] = ()
     """The columns that --prompt-field or --template names, normalised."""
     encoding: str | None = None
+    format: str | None = None
 
     @property
     def prompt_names(self) -> list[str]:
@@ -43,5 +45,6 @@ class Source(NamedTuple):
         return f"has no column {wanted}; it begins with {found}. --prompt-field or --template names the columns to use"
 
 
+@lru_cache(maxsize=1024)
 def normalise(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())

@@ -172,8 +172,8 @@ def test_other_weights_are_refused(run, caplog):
 def test_weights_that_may_have_changed_in_the_middle_stop_only_an_unfinished_job(run, caplog, monkeypatch):
     """These weights are small, so the test shortens the ends that format 1 hashed, to give them a middle."""
     stored = json.loads(Path("stopped.jsonl.resume/job.json").read_text())
-    monkeypatch.setattr("shardstep.cluster.models.identity._hash_as_format_1", lambda _: stored["settings"]["model"])
-    monkeypatch.setattr("shardstep.cluster.models.identity._FORMAT_1_END_BYTES", 4096)
+    monkeypatch.setattr("shardstep.cluster.batch.migration._hash_folder", lambda _: stored["settings"]["model"])
+    monkeypatch.setattr("shardstep.cluster.batch.migration._HASHED_END_BYTES", 4096)
     os.utime("model/model.safetensors", (stored["created"] + 3600,) * 2)
     before = snapshot()
     assert run(*QUESTIONS, "stopped.jsonl") == 1 and "model.safetensors was written after" in caplog.text

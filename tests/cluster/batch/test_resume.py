@@ -224,8 +224,8 @@ def test_a_lease_from_another_host_holds_only_while_it_is_kept(run, s3, tmp_path
 
 @pytest.mark.parametrize("is_replaced", [False, True])
 def test_an_output_that_goes_while_it_is_written_fails_the_job(run, tmp_path, monkeypatch, caplog, is_replaced):
-    def open_and_lose(output, open_file=outputs.AppendedOutput.open):
-        open_file(output)
+    def open_and_lose(output, cleanup, open_file=outputs.AppendedOutput.open):
+        open_file(output, cleanup)
         os.remove("out.jsonl")
         if is_replaced:
             Path("out.jsonl").touch()

@@ -13,9 +13,11 @@ from huggingface_hub import constants
 
 from shardstep import ShardstepError
 from shardstep.cluster.api.options import Options
+from shardstep.cluster.batch.job_model import JobModel
+from shardstep.cluster.batch.migration import refuse_newer_files
 from shardstep.cluster.models import digests
 from shardstep.cluster.models.files import ModelFiles
-from shardstep.cluster.models.identity import JobModel, identify
+from shardstep.cluster.models.identity import identify
 from support import models
 from support.hub import NAME
 from support.models import edit_json, rewrite_middle
@@ -163,14 +165,14 @@ def test_a_folders_hash_in_format_1_is_still_understood(folder):
 
 def test_format_1_refuses_a_large_file_that_is_newer_than_its_job_and_its_advice_works(large):
     folder, created = large.rename(large.with_name("a model's copy")), 1_700_000_000
-    job = JobModel(Options(model=str(folder)))
-    job.refuse_newer_files(record(folder), created)  # Today's record has whole digests, so it needs no mtime.
+    files = ModelFiles(str(folder), None, False)
+    refuse_newer_files(record(folder), files, created)  # Today's record has whole digests, so it needs no mtime.
     with pytest.raises(ShardstepError, match=r"model\.safetensors was written after this job began") as refusal:
-        job.refuse_newer_files("0" * 64, created)
+        refuse_newer_files("0" * 64, files, created)
     command = re.search("`(touch .*)`", str(refusal.value))[1]
     assert "config.json" not in command
     subprocess.run(command, shell=True, check=True)
-    job.refuse_newer_files("0" * 64, created)
+    refuse_newer_files("0" * 64, files, created)
 
 
 @pytest.mark.parametrize("is_format_1", [False, True])
