@@ -22,15 +22,14 @@ class InputSummary:
     rows_digest: str
     """A digest of the rows as they were read, which a file's ending or its folder's name can change."""
     has_openai_rows: bool
-    has_own_rows: bool
+    is_all_openai: bool
 
 
 def read_input(shards: Sequence[InputShard], reader: RowReader, spool: Spool) -> InputSummary:
     bytes_digest, rows_digest, kinds = hashlib.sha256(), hashlib.sha256(), set()
     for shard in shards:
         with explaining("read", shard.location), shard.location.reading() as file:
-            content: Any = file
-            bytes_digest.update(hashlib.file_digest(content, "sha256").digest())
+            bytes_digest.update(hashlib.file_digest(file, "sha256").digest())
             file.seek(0)
             for row in _read_rows(file, shard, reader):
                 spool.add_row(row)
@@ -40,7 +39,7 @@ def read_input(shards: Sequence[InputShard], reader: RowReader, spool: Spool) ->
     if not spool.num_rows:
         others = f" Nor have the other {len(shards) - 1:,} files." if len(shards) > 1 else ""
         raise ShardstepError(f"{shards[0].location.name} has no rows.{others}")
-    return InputSummary(bytes_digest.hexdigest(), rows_digest.hexdigest(), True in kinds, False in kinds)
+    return InputSummary(bytes_digest.hexdigest(), rows_digest.hexdigest(), True in kinds, kinds - {None} == {True})
 
 
 def _read_rows(file: IO[bytes], shard: InputShard, reader: RowReader) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from shardstep.cluster.api.options import OPTIONS
 from shardstep.cluster.api.results import Result
 from shardstep.cluster.batch.inputs import read_input
 from shardstep.cluster.batch.job_model import JobModel
-from shardstep.cluster.batch.lines import LineWriter, finish_reasons, is_line_of
+from shardstep.cluster.batch.lines import LineWriter, is_line_of
 from shardstep.cluster.batch.locations import Location, check_target, explaining
 from shardstep.cluster.batch.lock import locked
 from shardstep.cluster.batch.migration import Format1Reader, confirming_flags, refuse_newer_files, with_implied_flags
@@ -106,10 +106,10 @@ class _Job:
         self._journal.clear()
 
     def _compute(self, driver: Driver) -> None:
-        options, is_all_openai = self._spec.options, self._input.has_openai_rows and not self._input.has_own_rows
-        writer, max_open = LineWriter(driver, self._manifest.created, is_all_openai), 2 * options.max_batch_requests
-        finished_rows = run_rows(driver, order_for_prefix_hits(self._remaining_rows()), max_open * options.replicas)
-        with closing(Progress(self.totals)) as progress, closing(finished_rows):
+        writer = LineWriter(driver, self._manifest.created, self._input.is_all_openai)
+        rows = order_for_prefix_hits(self._remaining_rows())
+        max_open = 2 * self._spec.options.replicas * self._spec.options.max_batch_requests
+        with closing(Progress(self.totals)) as progress, closing(run_rows(driver, rows, max_open)) as finished_rows:
             for finished in finished_rows:
                 if finished:
                     self._store(writer, *finished)
@@ -125,7 +125,7 @@ class _Job:
     def _store(self, writer: LineWriter, place: int, row: Row, results: list[Result]) -> None:
         text = writer.write(row, results, self._manifest.seed_of(place))
         self._output.add(place, text)
-        self._count(fields := json.loads(text))
+        self.totals.add(fields := json.loads(text))
         self.totals.computed += 1
         self.totals.tokens += sum(result.usage.completion_tokens for result in results)
         if fields["error"] and self.totals.failed == 1:
@@ -174,7 +174,7 @@ class _Job:
             raise self._refuse_rows(f"its line {place + 1} is not the result of that row of the input")
         if self._format_1:
             self._format_1.compare(row, fields)
-        self._count(fields)
+        self.totals.add(fields)
         self.totals.reused += 1
 
     def _refuse_rows(self, how: str) -> ShardstepError:
@@ -184,10 +184,6 @@ class _Job:
             f"{self._target.name} was begun by an earlier release, which read the input differently: {how}. Finish "
             "the job with that release, give another output, or add --overwrite to start again."
         )
-
-    def _count(self, fields: dict[str, Any]) -> None:
-        self.totals.failed += fields["error"] is not None
-        self.totals.finish_reasons.update(finish_reasons(fields))
 
 
 def _settings(spec: JobSpec) -> dict[str, Any]:

@@ -48,14 +48,6 @@ def is_line_of(row: Row, fields: dict[str, Any]) -> bool:
     return (ids[0] == ids[1] or None in ids) and ("custom_id" in fields or fields.get("line") == row.line)
 
 
-def finish_reasons(fields: dict[str, Any]) -> list[str]:
-    """The finish reasons of an output line's choices, in either format."""
-    if "custom_id" in fields and fields["error"]:
-        return list(fields["error"].get("finish_reasons", ()))
-    choices = fields["response"]["body"]["choices"] if "custom_id" in fields else fields["choices"]
-    return [choice["finish_reason"] for choice in choices if choice["finish_reason"]]
-
-
 def _failing_if_cut(result: Result, sampling: Sampling) -> Result:
     """Output that was cut before it fitted its schema or regex is an error, since nobody reads each row of a job."""
     cut = next((choice for choice in result.choices if _is_cut(choice, sampling)), None)

@@ -69,7 +69,7 @@ class Location:
             self.fs.rm_file(self.path)  # fsspec's rm and mv would take brackets in a name for a glob.
 
     @contextmanager
-    def reading(self) -> Iterator[IO[bytes]]:
+    def reading(self) -> Iterator[Any]:
         """A local file that can be read many times. A remote file or a pipe is copied into one."""
         with open(self.path, "rb") if self.is_local else self.fs.open(self.path, "rb") as file:
             if self.is_local and os.path.isfile(self.path):

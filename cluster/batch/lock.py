@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from itertools import count
 
 from filelock import FileLock, Timeout
 
@@ -53,20 +52,19 @@ def _lease(folder: Location, refusal: ShardstepError) -> Iterator[Callable[[], N
     def newest() -> int:
         return max((int(lease.path.rpartition("-")[2]) for lease in folder.children("lease-")), default=0)
 
-    def write(beat: int, mode: str) -> None:
-        folder.fs.pipe_file(f"{folder.path}/lease-{own}", json.dumps([Process.own(), beat]).encode(), mode=mode)
+    def write(mode: str) -> None:
+        content = [Process.own(), time.monotonic_ns()]  # The time only makes each version differ from the last.
+        folder.fs.pipe_file(f"{folder.path}/lease-{own}", json.dumps(content).encode(), mode=mode)
 
     def check() -> None:
         if newest() != own:
             raise refusal
 
     def keep() -> None:
-        for beat in count(1):
-            if released.wait(_BEAT_SECONDS):
-                return
+        while not released.wait(_BEAT_SECONDS):
             with suppress(Exception):  # The job's own writes report a store that is down.
                 check()
-                write(beat, "overwrite")
+                write("overwrite")
 
     if "s3" not in folder.fs.protocol:  # S3 has no folders, and this would make a misspelt bucket.
         folder.fs.makedirs(folder.path, exist_ok=True)
@@ -74,7 +72,7 @@ def _lease(folder: Location, refusal: ShardstepError) -> Iterator[Callable[[], N
     if own > 1 and _is_kept(folder.extended(f"/lease-{own - 1}")):
         raise refusal
     try:
-        write(0, "create")
+        write("create")
     except FileExistsError:
         raise refusal from None
     keeper = threading.Thread(target=keep, name="shardstep-lease", daemon=True)

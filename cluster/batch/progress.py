@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from tqdm import tqdm
 
@@ -27,6 +28,15 @@ class Totals:
     @property
     def done(self) -> int:
         return self.reused + self.computed
+
+    def add(self, line: dict[str, Any]) -> None:
+        """Count the error and the finish reasons of an output line, in our format or in OpenAI's."""
+        self.failed += line["error"] is not None
+        if "custom_id" in line and line["error"]:
+            self.finish_reasons.update(line["error"].get("finish_reasons", ()))
+        else:
+            choices = line["response"]["body"]["choices"] if "custom_id" in line else line["choices"]
+            self.finish_reasons.update(choice["finish_reason"] for choice in choices if choice["finish_reason"])
 
     def summarise(self, target: str) -> str:
         counts = f"{self.reused:,} reused, {self.computed:,} computed, {self.failed:,} failed"

@@ -177,11 +177,11 @@ def plan(memory_gib: float | None, as_json: bool, **flags: Any) -> int:
     if memory_gib is not None and math.isnan(memory_gib):
         raise InvalidOption("--memory-gib must be a number.")
     options = read_options(flags)
-    from shardstep.cluster.cli.tables import console, show_plan
+    from shardstep.cluster.cli.tables import report, show_plan
     from shardstep.cluster.plan import make_plan
 
     made = make_plan(options, None if memory_gib is None else math.ceil(memory_gib * 2**30))
-    print(json.dumps(asdict(made))) if as_json else console().print(show_plan(made))
+    report(made, show_plan, as_json)
     return 0 if made.fits else FAILED
 
 
@@ -198,11 +198,12 @@ def status(server: str, as_json: bool, watch: bool, **flags: Any) -> None:
     shardstep status --watch
     shardstep status --server 127.0.0.1:50052 --json
     """
-    from shardstep.cluster.cli.status import print_status, watch_status
+    from shardstep.cluster.cli.status import watch_status
+    from shardstep.cluster.cli.tables import report, show_status
     from shardstep.cluster.client import Client
 
     with Client(server, **read_client_options(flags)) as client:
-        watch_status(client, as_json) if watch else print_status(client.status(), as_json)
+        watch_status(client, as_json) if watch else report(client.status(), show_status, as_json)
 
 
 @commands.command()
@@ -232,12 +233,12 @@ def bench(server: str | None, rates: list[float], as_json: bool, **flags: Any) -
     shardstep bench --server 127.0.0.1:50051 --rate 2,4,8 --requests 200
     """
     from shardstep.cluster.cli.bench import Workload, run_bench
-    from shardstep.cluster.cli.tables import console, show_bench
+    from shardstep.cluster.cli.tables import report, show_bench
 
     workload = Workload(flags["requests"], flags["prompt_tokens"], flags["max_tokens"], flags["seed"])
     with _open(server, flags) as frontend:
         runs = run_bench(frontend, workload, rates)
-    print(json.dumps([asdict(run) for run in runs])) if as_json else console().print(show_bench(runs))
+    report(runs, show_bench, as_json)
 
 
 def _open(server: str | None, flags: dict[str, Any]) -> "Frontend":

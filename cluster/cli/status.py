@@ -1,26 +1,19 @@
-"""Showing a server's status, once or live."""
+"""Watching a server's status."""
 
-import json
 import logging
 import time
 from contextlib import nullcontext
-from dataclasses import asdict
 
 from rich.live import Live
 from rich.text import Text
 
 from shardstep.cluster.api.errors import Unavailable
 from shardstep.cluster.api.frontend import Frontend
-from shardstep.cluster.api.results import Status
-from shardstep.cluster.cli.tables import console, show_status
+from shardstep.cluster.cli.tables import console, report, show_status
 
 logger = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 1.0
-
-
-def print_status(status: Status, as_json: bool) -> None:
-    print(json.dumps(asdict(status)), flush=True) if as_json else console().print(show_status(status))
 
 
 def watch_status(server: Frontend, as_json: bool) -> None:
@@ -32,7 +25,7 @@ def watch_status(server: Frontend, as_json: bool) -> None:
         while True:
             try:
                 status = server.status()
-                live.update(show_status(status), refresh=True) if live else print_status(status, as_json)
+                live.update(show_status(status), refresh=True) if live else report(status, show_status, as_json)
             except Unavailable as error:
                 live.update(Text(str(error)), refresh=True) if live else logger.warning("%s", error)
             time.sleep(_REFRESH_SECONDS)

@@ -1,11 +1,13 @@
 """What the commands show people, as tables."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console, Group
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from shardstep.cluster.api.results import Status
@@ -22,10 +24,14 @@ def console() -> Console:
     return plain
 
 
+def report(value: Any, show: Callable[[Any], Group], as_json: bool) -> None:
+    """Print a command's result, as JSON or as `show` lays it out."""
+    print(json.dumps(value, default=asdict), flush=True) if as_json else console().print(show(value))
+
+
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in headings:
-        made.add_column(heading, justify="right")
+    columns = (Column(heading, justify="right") for heading in headings)
+    made = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         made.add_row(*(Text(str(cell)) for cell in row))
     return made

@@ -49,13 +49,11 @@ def _range_indexes(schema: Any, num_rows: int, source: Source) -> dict[str, rang
     """pandas stores a named index of evenly spaced numbers in the metadata, and not as a column."""
     indexes = {}
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
-        if isinstance(index, dict) and index["name"] is not None and index["name"] not in schema.names:
+        if isinstance(index, dict) and (name := index["name"]) is not None and name not in schema.names:
             if len(numbers := range(index["start"], index["stop"], index["step"])) == num_rows:
-                indexes[str(index["name"])] = numbers
+                indexes[str(name)] = numbers
             else:
-                logger.warning(
-                    "%s has only a part of its data frame, without the index %s.", source.name, index["name"]
-                )
+                logger.warning("%s has only a part of its data frame, without the index %s.", source.name, name)
     return indexes
 
 
