@@ -63,10 +63,10 @@ class _Job:
             spec = replace(spec, flags=with_implied_flags(spec.flags))
         self._spec, self._is_new = spec, stored is None
         defaults = replace(spec.sampling, seed=None)
-        self._format_1 = Format1Reader(defaults, spec.flags, shards) if stored and stored.rows is None else None
-        if stored and self._format_1:
+        self._old_reader = Format1Reader(defaults, spec.flags, shards) if stored and stored.rows is None else None
+        if stored and self._old_reader:
             stored.settings = confirming_flags(spec.flags, shards) | stored.settings
-        self._input = read_input(shards, self._format_1 or RowReader(defaults, spec.flags), spool)
+        self._input = read_input(shards, self._old_reader or RowReader(defaults, spec.flags), spool)
         if self._input.has_openai_rows and is_parquet(target):
             raise InvalidOption(f"OpenAI's batch lines are answered in JSON Lines, so {target.name} cannot be Parquet.")
         self.totals, self._model = Totals(spool.num_rows), JobModel(spec.options)
@@ -157,11 +157,11 @@ class _Job:
         if totals.reused < totals.rows:
             if stored.finished:
                 raise self._refuse_rows(f"it has {totals.reused:,} rows, and the input has {totals.rows:,}")
-            if self._format_1 and self._format_1.difference:
-                raise self._refuse_rows(self._format_1.difference)
+            if self._old_reader and self._old_reader.difference:
+                raise self._refuse_rows(self._old_reader.difference)
             refuse_newer_files(stored.model, self._model.files, stored.created)
             logger.info("%s", f"Resuming with {totals.reused:,} of {totals.rows:,} rows finished.")
-            if self._format_1:
+            if self._old_reader:
                 logger.warning(
                     "An earlier release began this job. The remaining rows get this release's answers, which can "
                     'differ: see "Answers that change" in the changelog.'
@@ -172,13 +172,13 @@ class _Job:
         row = self._spool.row(place)
         if row is None or not is_line_of(row, fields):
             raise self._refuse_rows(f"its line {place + 1} is not the result of that row of the input")
-        if self._format_1:
-            self._format_1.compare(row, fields)
+        if self._old_reader:
+            self._old_reader.compare(row, fields)
         self.totals.add(fields)
         self.totals.reused += 1
 
     def _refuse_rows(self, how: str) -> ShardstepError:
-        if not self._format_1:
+        if not self._old_reader:
             return self._output.changed(how)
         return ShardstepError(
             f"{self._target.name} was begun by an earlier release, which read the input differently: {how}. Finish "

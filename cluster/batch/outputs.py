@@ -50,7 +50,7 @@ class AppendedOutput(JobOutput):
     def recover(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
         with suppress(FileNotFoundError), open(self._target.path, "rb") as file:
             for text in file:
-                fields = {}
+                fields: dict[str, Any] = {}
                 with suppress(ValueError, RecursionError):
                     fields = json.loads(text) if text.startswith(b"{") and text.endswith(b"\n") else {}
                 if not fields and not file.peek(1) and text.lstrip()[:1] in b"{\0":

@@ -61,7 +61,7 @@ def _dashed(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _log_flag(name: str, choices: Sequence[str], choose: Callable[[str], None], default: str) -> Flags:
+def _log_flag(name: str, choices: Sequence[str], choose: Callable[[str], object], default: str) -> Flags:
     return click.option(
         f"--log-{name}",
         type=click.Choice(choices, case_sensitive=False),

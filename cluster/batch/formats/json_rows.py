@@ -53,7 +53,8 @@ def _parse(number: int, text: str | None, string_column: str | None) -> Record:
     try:
         row = _DECODER.decode(text.strip())
     except json.JSONDecodeError as fault:
-        return Record(number, error=f"The row is not valid JSON: {fault.msg}, at character {fault.pos + 1}.")
+        where = f"at character {fault.pos + 1} of {brief(fault.doc)}"
+        return Record(number, error=f"The row is not valid JSON: {fault.msg}, {where}.")
     except RecursionError:
         return Record(number, error=_TOO_DEEP)
     except ValueError:

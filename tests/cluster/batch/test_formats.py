@@ -317,6 +317,7 @@ def test_a_bad_row_spoils_no_other(name, content, line, cause):
         ("in.json", json.dumps({"messages": {"0": [HI]}}), 'orient="records"'),
         ("in.json", '{"prompt": ["a", "b"]}', "a whole table in one object"),
         ("in.json", CSV, "none can be read"),
+        ("in.json", f"```json\n{json.dumps(ROWS)}\n```", "at character 1 of '```json'"),
         ("in.xlsx", workbook(SHEET, SHEET), "several sheets"),
         ("in.xlsx", workbook([["question"], ["a"]]), "--prompt-field"),
         ("in.zip", workbook(SHEET), "is a zip archive"),

@@ -38,14 +38,14 @@ def test_percentiles_are_by_nearest_rank():
 
 
 def test_status_can_be_watched_until_ctrl_c(server, pool, capsys, monkeypatch):
-    shown, print_status = [], status.print_status
+    shown, report = [], status.report
 
     def counting(*arguments):
-        shown.append(print_status(*arguments))
+        shown.append(report(*arguments))
         if len(shown) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(status, "print_status", counting)
+    monkeypatch.setattr(status, "report", counting)
     monkeypatch.setattr(status, "_REFRESH_SECONDS", 0)
     assert cli.run(["status", "--server", server, "--watch"]) == 130
     assert capsys.readouterr().out.count(f" {pool.status().workers[1].pid} ") == 2
