@@ -67,7 +67,7 @@ class Rendezvous:
     secret: bytes
     store_port: int
     segment: str
-    """The address of the shared memory through which CPU ranks on one host communicate."""
+    """The address of the shared memory through which the ranks of one host communicate."""
 
 
 @dataclass(frozen=True)

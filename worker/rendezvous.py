@@ -41,7 +41,10 @@ def join_group(
     listeners: Listeners | None,
     device: torch.device,
 ) -> Collectives:
-    """CPU ranks use shared memory if all of them can. GPU ranks use NCCL if each has its own GPU. Others use gloo."""
+    """CPU ranks use shared memory if all of them can. GPU ranks use NCCL if each has its own GPU. Others use gloo.
+
+    GPU ranks on one host also use shared memory for control messages, and symmetric memory for small all-reduces.
+    """
     if config.tp == 1:
         if listeners:
             listeners.for_ranks.close()
@@ -55,25 +58,34 @@ def join_group(
             store.set(f"{topic} {placement.rank}", own.encode())
             return [store.get(f"{topic} {rank}").decode() for rank in range(config.tp)]
 
-        if device == CPU:
-            shared = _share_memory(config, placement, rendezvous)
-            if set(all_gather("shares memory", str(shared is not None))) == {"True"} and shared:
-                return shared
-        distributed = Distributed(store, placement.rank, config.tp, placement.host, timeout, device)
-        if device != CPU and len(set(all_gather("gpu", _name_gpu(device)))) == config.tp:
+        shared = _share_memory(config, placement, rendezvous)
+        shared = shared if set(all_gather("shares memory", str(shared is not None))) == {"True"} else None
+        if shared and device == CPU:
+            return shared
+        dtype = getattr(torch, config.dtype)
+        distributed = Distributed(store, placement.rank, config.tp, placement.host, timeout, device, dtype)
+        if shared:
+            distributed.use_for_control(shared)
+        has_own_gpu = device != CPU and len(set(all_gather("gpu", _name_gpu(device)))) == config.tp
+        if has_own_gpu:
             distributed.use_nccl(_interface_of(placement.host))
+        distributed.check_all_reduce()
+        if has_own_gpu and len(placement.neighbours) == config.tp and not config.exact:
+            distributed.use_symmetric_memory()
         return distributed
 
 
 def _share_memory(config: GroupConfig, placement: RankPlacement, rendezvous: Rendezvous) -> Collectives | None:
-    from shardstep.engine.collectives.shared_memory import SharedMemory  # It needs cffi, which a GPU does not.
-
-    try:
-        library, _ = load_native_library()
-    except EngineError:
+    """None unless all the ranks are on this node, and this one has a C++ compiler for the barrier."""
+    if len(placement.neighbours) < config.tp:
         return None
-    segment = open_segment(rendezvous.segment) if len(placement.neighbours) == config.tp else None
-    if segment is None:
+    try:
+        from shardstep.engine.collectives.shared_memory import SharedMemory  # It needs cffi, which a GPU does not.
+
+        library, _ = load_native_library()
+    except (EngineError, ImportError):
+        return None
+    if (segment := open_segment(rendezvous.segment)) is None:
         return None
     return SharedMemory(segment, placement.rank, config.tp, library, config.collective_timeout)
 

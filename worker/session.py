@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from shardstep.engine.cache.paged import PagedCache, PageLayout, lay_out_page
+from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.errors import EngineError
@@ -40,13 +41,14 @@ class Session:
         self.shard = shard
         self._listeners = listeners
         overlaps = shard.device != CPU if config.overlap is None else config.overlap
-        self._runner_config = RunnerConfig(overlaps, config.collective_timeout)
         self._collectives = join_group(config, placement, rendezvous, listeners, shard.device)
         with self._abandoning_on_failure():
+            self._splits_rows = self._agree_on_style()
+            self._runner_config = RunnerConfig(overlaps, config.collective_timeout, uses_candidates=self._splits_rows)
             self._make_capture = self._choose_capture()
             for path in config.logits_processors if placement.rank == 0 else ():
                 import_processor(path)
-            shard.load_weights()
+            shard.load_weights(self._splits_rows)
             self._model = shard.make_model(self._collectives)
             shard.allocate_cache(*self._agree_on_cache())
             self.runner = self._make_runner(shard.cache)
@@ -59,9 +61,9 @@ class Session:
             weight_bytes=backend.kernels.weight_bytes,
             cache_bytes=cache.num_bytes,
             shape=cache.shape,
-            collectives=type(self._collectives).__name__,
+            collectives=self._collectives.name,
             kernels=backend.name,
-            is_exact=backend.is_exact,
+            is_exact=backend.is_exact and not self._splits_rows,
             device=str(self.shard.device),
             has_graphs=self._make_capture is not None,
             overlaps=self._runner_config.overlaps,
@@ -83,6 +85,13 @@ class Session:
         finally:
             if link:
                 link.close()
+
+    def _agree_on_style(self) -> bool:
+        """Whether to split by rows. That pays wherever a collective copies data, and it rules out exact results."""
+        if not isinstance(self._collectives, Distributed):
+            return False
+        is_exact = self.shard.backend.is_exact and self.shard.config.exact is not False
+        return not all(vote for (vote,) in self._collectives.all_reduce_words([is_exact]))
 
     def _choose_capture(self) -> Callable[[], Capture] | None:
         """Returns None if steps are to run without CUDA graphs."""

@@ -39,7 +39,8 @@ class Shard:
         num_threads = min(usable_cores(), placement.num_cores or usable_cores())
         self.backend = choose_backend(config, device, num_threads)
 
-    def load_weights(self) -> None:
+    def load_weights(self, splits_rows: bool) -> None:
+        """`splits_rows` chooses the style of sharding."""
         config, kernels = self.config, self.backend.kernels
         with unchanged(config.stamps):
             if isinstance(config.spec, FallbackSpec):
@@ -47,7 +48,7 @@ class Shard:
 
                 self.weights = load_fallback(config.spec, self.open_checkpoint(), config.dtype, kernels, config.compile)
             else:
-                sharding = Sharding(config.spec, config.tp)
+                sharding = Sharding(config.spec, config.tp, splits_rows)
                 self.weights = WeightLoader(self.open_checkpoint(), sharding, self.placement.rank, kernels).load()
 
     def open_checkpoint(self) -> Checkpoint:
@@ -62,4 +63,5 @@ class Shard:
         """A decoder's activations lie in memory that the collectives own, so each group needs its own decoder."""
         if not isinstance(self.weights, Weights):
             return self.weights  # A model on transformers' modules runs at tp=1 and uses no collectives.
-        return Decoder(self.weights, self.backend.kernels, collectives, self.config.limits.max_batch_tokens)
+        rows = self.config.limits.max_batch_tokens
+        return Decoder(self.weights, self.backend.kernels, collectives, rows, self.backend.is_exact)

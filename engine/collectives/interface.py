@@ -1,7 +1,7 @@
 """The collectives of a group. Every rank must make the same calls in the same order."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,9 +13,18 @@ from shardstep.engine.system.device import CPU
 MAX_WORDS = 8
 
 
+class Gather(NamedTuple):
+    own: Tensor
+    """Where this rank writes its columns."""
+    ops: list[Op]
+    """After these, every rank has all the columns."""
+
+
 class Collectives(Protocol):
     rank: int
     size: int
+    name: str
+    """What carries the activations, for the log."""
     can_be_captured: bool
     """Whether a CUDA graph can hold its gathers."""
 
@@ -26,8 +35,12 @@ class Collectives(Protocol):
         between that write and the last read of the buffer.
         """
 
-    def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
-        """Returns ops for an all-gather in place. Each rank must have written its range of the last axis."""
+    def gather_columns(self, buffer: Tensor, split: Split, own: Tensor | None = None) -> Gather:
+        """An all-gather into `buffer`, of which each rank computes its range of the last axis.
+
+        Without `own`, the collectives choose where this rank's columns go, so that they need no copy before they are
+        sent. That place is good only until the next gather. Ranks that share memory must give `own` within `buffer`.
+        """
 
     def gather_rows(self, buffer: Tensor, keys: Tensor, own_range: range) -> list[Op]:
         """Returns ops for an all-gather in place. Each rank must have written the rows whose key is in its range."""
@@ -50,6 +63,7 @@ class Solo:
 
     rank = 0
     size = 1
+    name = "none"
     can_be_captured = True
 
     def __init__(self, device: torch.device = CPU) -> None:
@@ -58,8 +72,8 @@ class Solo:
     def allocate(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(rows, width, dtype=dtype, device=self._device)
 
-    def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
-        return []
+    def gather_columns(self, buffer: Tensor, split: Split, own: Tensor | None = None) -> Gather:
+        return Gather(buffer, [])
 
     def gather_rows(self, buffer: Tensor, keys: Tensor, own_range: range) -> list[Op]:
         return []

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardstep.engine.collectives.interface import MAX_WORDS
+from shardstep.engine.collectives.interface import MAX_WORDS, Gather
 from shardstep.engine.kernels.interface import Op
 from shardstep.engine.kernels.native.library import Library, NativeOp
 from shardstep.engine.spec.sharding import Split
@@ -20,6 +20,7 @@ _MAILBOX_BYTES = 1 << 20
 
 
 class SharedMemory:
+    name = "shared memory"
     can_be_captured = False
 
     def __init__(self, descriptor: int, rank: int, size: int, library: Library, timeout: float) -> None:
@@ -40,8 +41,8 @@ class SharedMemory:
         self._num_mapped += num_bytes + -num_bytes % mmap.ALLOCATIONGRANULARITY
         return torch.frombuffer(memory, dtype=dtype).view(rows, width)
 
-    def gather_columns(self, buffer: Tensor, split: Split) -> list[Op]:
-        return [self._barrier]
+    def gather_columns(self, buffer: Tensor, split: Split, own: Tensor | None = None) -> Gather:
+        return Gather(buffer[..., split[self.rank].start : split[self.rank].stop], [self._barrier])
 
     def gather_rows(self, buffer: Tensor, keys: Tensor, own_range: range) -> list[Op]:
         return [self._barrier]

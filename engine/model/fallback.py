@@ -60,6 +60,7 @@ class FallbackDecoder:
 
     def __init__(self, model: Any, spec: FallbackSpec, kernels: Kernels[Any]) -> None:
         self.layers: list[AttentionLayer] = []
+        self.vocabulary = [range(spec.vocab_size)]
         self._model = model
         self._kernels = kernels
         self._max_positions = spec.max_positions

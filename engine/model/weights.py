@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardstep.engine.kernels.interface import Kernels, Matrix, Norm
 from shardstep.engine.model.checkpoint import Checkpoint
-from shardstep.engine.spec.sharding import Sharding, scaled, shifted
+from shardstep.engine.spec.sharding import Sharding, Split, scaled, shifted
 
 
 @dataclass(frozen=True)
@@ -93,14 +93,14 @@ class WeightLoader(Generic[Matrix]):
         prefix, size = names.layer.format(layer), spec.head_size
         widths = [count * size for count in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
         qkv = _parts(prefix, names.qkv, widths, [scaled(run, size) for run in (heads.queries, heads.kv, heads.kv)])
-        out = _Part(prefix + names.attention_out, spec.hidden_size, self._sharding.hidden[self._rank])
+        has_out_bias = spec.has_attention_out_bias
         norms = [self._norm(prefix + name, size) for name in names.query_key_norms or ()]
         return AttentionWeights(
             norm=self._norm(prefix + names.attention_norm),
             qkv=self._matrix(qkv, spec.hidden_size, spec.has_qkv_bias),
             query_key_norms=(norms[0], norms[1]) if norms else None,
             sinks=self._vector(prefix + names.sinks, spec.num_heads, heads.queries) if names.sinks else None,
-            out=self._matrix([out], widths[0], spec.has_attention_out_bias),
+            out=self._projection(prefix + names.attention_out, self._sharding.attention(layer), has_out_bias),
             after_norm=self._norm(prefix + names.after_attention_norm) if names.after_attention_norm else None,
         )
 
@@ -126,9 +126,10 @@ class WeightLoader(Generic[Matrix]):
         spec, halves = self._spec, 2 if self._spec.is_gated else 1
         prefix, size = spec.names.layer.format(layer), spec.layers[layer].mlp_size
         up = _parts(prefix, in_names, [size] * halves, [self._sharding.mlp(layer)[self._rank]] * halves)
-        out = _Part(prefix + out_name, spec.hidden_size, self._sharding.hidden[self._rank])
-        has_bias = spec.has_mlp_bias
-        return self._matrix(up, spec.hidden_size, has_bias, spec.is_gated), self._matrix([out], size, has_bias)
+        return (
+            self._matrix(up, spec.hidden_size, spec.has_mlp_bias, spec.is_gated),
+            self._projection(prefix + out_name, self._sharding.mlp(layer), spec.has_mlp_bias),
+        )
 
     def _expert(self, layer: int, expert: int, count: int) -> tuple[Matrix, Matrix]:
         spec, names = self._spec, self._spec.names
@@ -137,21 +138,37 @@ class WeightLoader(Generic[Matrix]):
                 layer, [name.format(expert) for name in names.expert_in], names.expert_out.format(expert)
             )
 
-        def read(name: str, depth: int, width: int, columns: range, halves: int) -> Matrix:
+        def read(name: str, depth: int, width: int, columns: range, halves: int) -> tuple[Tensor, Tensor]:
             name, columns = names.layer.format(layer) + name, scaled(columns, halves)
             weight = self._checkpoint.read(name, (count, depth, width * halves), columns, axis=2)[expert].T
             bias = self._checkpoint.read(f"{name}_bias", (count, width * halves), columns, axis=1)[expert].float()
             weight, bias = (torch.cat([both[half::halves] for half in range(halves)]) for both in (weight, bias))
-            return self._kernels.pack(weight, bias, is_gated=halves == 2)
+            return weight, bias
 
-        size = spec.layers[layer].mlp_size
-        return (
-            read(names.expert_in[0], spec.hidden_size, size, self._sharding.mlp(layer)[self._rank], halves=2),
-            read(names.expert_out, size, spec.hidden_size, self._sharding.hidden[self._rank], halves=1),
-        )
+        size, split = spec.layers[layer].mlp_size, self._sharding.mlp(layer)
+        up = read(names.expert_in[0], spec.hidden_size, size, split[self._rank], halves=2)
+        columns, inputs, adds_bias = self._share_of_projection(split)
+        weight, bias = read(names.expert_out, size, spec.hidden_size, columns, halves=1)
+        down = self._kernels.pack(weight[:, inputs.start : inputs.stop], bias if adds_bias else None)
+        return self._kernels.pack(*up, is_gated=True), down
 
-    def _matrix(self, parts: list[_Part], depth: int, has_bias: bool, is_gated: bool = False) -> Matrix:
-        weight = torch.cat([self._columns(part, depth).to(self._kernels.device) for part in parts])
+    def _projection(self, name: str, split: Split, has_bias: bool) -> Matrix:
+        """A matrix that writes to the residual stream. `split` is how the ranks divide the computing of its input."""
+        columns, inputs, adds_bias = self._share_of_projection(split)
+        part = _Part(name, self._spec.hidden_size, columns)
+        return self._matrix([part], split[-1].stop, has_bias and adds_bias, inputs=inputs)
+
+    def _share_of_projection(self, split: Split) -> tuple[range, range, bool]:
+        """This rank's output columns and inputs, and whether it adds the bias, which must enter a sum only once."""
+        if self._sharding.splits_rows:
+            return range(self._spec.hidden_size), split[self._rank], self._rank == 0
+        return self._sharding.hidden[self._rank], range(split[-1].stop), True
+
+    def _matrix(
+        self, parts: list[_Part], depth: int, has_bias: bool, is_gated: bool = False, inputs: range | None = None
+    ) -> Matrix:
+        own = slice(None) if inputs is None else slice(inputs.start, inputs.stop)
+        weight = torch.cat([self._columns(part, depth)[:, own].to(self._kernels.device) for part in parts])
         bias = None
         if has_bias:
             bias = torch.cat([self._vector(f"{part.name}.bias", part.width, part.columns) for part in parts])

@@ -1,6 +1,7 @@
 """From logits to tokens that every rank agrees on: each row is sampled by one rank, and the results are gathered."""
 
 import struct
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy
@@ -16,7 +17,9 @@ from shardstep.engine.kernels.graphs import BucketedProgram
 from shardstep.engine.kernels.interface import Draw, Kernels, SamplerBuffers
 from shardstep.engine.kernels.program import Program
 from shardstep.engine.sampling.adjust import LogitsAdjuster, needs_adjusting
+from shardstep.engine.sampling.candidates import CandidateSampler
 from shardstep.engine.sampling.grammars import Grammars
+from shardstep.engine.spec.sharding import Split
 from shardstep.engine.system.device import upload
 
 # A row of picks is int32 pairs of a token id and the bits of its logprob: the token, then the alternatives.
@@ -60,20 +63,39 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 
 class Sampler:
+    """The LM head writes this rank's part of the vocabulary to `own_logits`, and then runs `after_head`.
+
+    With `uses_candidates`, whole logits are gathered only for a batch in which some row needs them.
+    """
+
     def __init__(
         self,
-        logits: Tensor,
+        vocabulary: Split,
         inputs: SamplerInputs,
         kernels: Kernels[Any],
         collectives: Collectives,
         grammars: Grammars | None,
+        uses_candidates: bool,
     ) -> None:
         self._adjuster = LogitsAdjuster(grammars)
         self._rank, self._size, self._inputs = collectives.rank, collectives.size, inputs
-        self.picks = picks = collectives.allocate(len(logits), PICK_SIZE, torch.int32)
+        num_rows = len(inputs.indices)
+        logits = collectives.allocate(num_rows, vocabulary[-1].stop)
+        self.picks = picks = collectives.allocate(num_rows, PICK_SIZE, torch.int32)
         self._buffers = SamplerBuffers(logits, torch.empty_like(logits), inputs.draws, inputs.sampling_ranks, picks)
-        gather = collectives.gather_rows(picks, inputs.sampling_ranks, range(collectives.rank, collectives.rank + 1))
-        self.program = BucketedProgram(Program([kernels.sample(self._buffers, collectives.rank), *gather]), len(logits))
+        gather_picks = collectives.gather_rows(picks, inputs.sampling_ranks, range(self._rank, self._rank + 1))
+        self._sample_whole = BucketedProgram(
+            Program([kernels.sample(self._buffers, self._rank), *gather_picks]), num_rows
+        )
+        self.programs = [self._sample_whole]
+        own = logits.new_empty(num_rows, len(vocabulary[self._rank])) if uses_candidates else None
+        self.own_logits, self.after_head = collectives.gather_columns(logits, vocabulary, own)
+        self._candidates = None
+        if own is not None:
+            self._candidates = CandidateSampler(replace(self._buffers, logits=own), vocabulary, kernels, collectives)
+            self._sample_candidates = BucketedProgram(self._candidates, num_rows)
+            self._gather_logits, self.after_head = BucketedProgram(Program(self.after_head), num_rows), []
+            self.programs += [self._sample_candidates, self._gather_logits]
 
     def begin_step(self, segments: list[Segment]) -> None:
         if self._rank == 0:
@@ -91,6 +113,11 @@ class Sampler:
     def sample(self, wanted_rows: list[LogitsRow], batch: LogitsBatch) -> dict[int, str | None]:
         """Fill the first rows of `picks`. The batch must have been staged. Returns the errors of `LogitsAdjuster`."""
         buffers, count, errors = self._buffers, len(wanted_rows), {}
+        if self._candidates:
+            if all(map(self._candidates.can_sample, batch.draws)):
+                self._sample_candidates(count)
+                return {}
+            self._gather_logits(count)
         if rows := [
             row for row, draw in enumerate(batch.draws) if draw.is_adjusted and batch.sampling_ranks[row] == self._rank
         ]:
@@ -98,7 +125,7 @@ class Sampler:
             buffers.adjusted.index_copy_(0, chosen, buffers.logits.index_select(0, chosen))
             last_ids = self._inputs.token_ids[self._inputs.indices[:count]]
             errors = self._adjuster.adjust(buffers.adjusted, {row: wanted_rows[row].segment for row in rows}, last_ids)
-        self.program(count)
+        self._sample_whole(count)
         return errors
 
 

@@ -1,7 +1,11 @@
 """Which part of the model each rank holds.
 
-Every matrix is split by output columns, and activations are gathered between matrices. No sum ever crosses ranks, so
-the result has the same bits at every `tp`, and the shares need not be equal.
+A layer has two pairs of matrices: QKV and the attention's output, and the MLP's up and down. The first of a pair is
+always split by output columns. For the second there are two styles, and in both the shares need not be equal.
+
+By columns, its input is gathered first, and its output after it. No sum ever crosses ranks, so the result has the same
+bits at every `tp`. By rows, each rank multiplies the inputs that it has computed itself, and one all-reduce adds the
+results up. That halves the collectives, and the bits then depend on `tp`.
 """
 
 from dataclasses import dataclass
@@ -28,6 +32,7 @@ class HeadRanges:
 class Sharding:
     spec: ModelSpec
     tp: int
+    splits_rows: bool = False
 
     def __post_init__(self) -> None:
         if not 1 <= self.tp <= self.spec.num_heads:
@@ -54,6 +59,10 @@ class Sharding:
 
     def mlp(self, layer: int) -> Split:
         return self._columns(self.spec.layers[layer].mlp_size)
+
+    def attention(self, layer: int) -> Split:
+        """Each rank's columns of the attention's output."""
+        return [scaled(share.queries, self.spec.head_size) for share in self.heads(layer)]
 
     def heads(self, layer: int) -> list[HeadRanges]:
         """Each rank's attention heads in that layer.
@@ -82,8 +91,12 @@ class Sharding:
             heads, copies = self.heads(index)[rank], layer.experts.count if layer.experts else 1
             columns += (len(heads.queries) + 2 * len(heads.kv)) * spec.head_size
             columns += copies * len(self.mlp(index)[rank]) * (2 if spec.is_gated else 1)
-            depth += spec.num_heads * spec.head_size + copies * layer.mlp_size
-        return (columns * spec.hidden_size + depth * len(self.hidden[rank])) * dtype_bytes(dtype)
+            if self.splits_rows:
+                depth += len(self.attention(index)[rank]) + copies * len(self.mlp(index)[rank])
+            else:
+                depth += spec.num_heads * spec.head_size + copies * layer.mlp_size
+        width = spec.hidden_size if self.splits_rows else len(self.hidden[rank])
+        return (columns * spec.hidden_size + depth * width) * dtype_bytes(dtype)
 
     def _columns(self, width: int) -> Split:
         unit = _COLUMN_UNIT if width >= 4 * _COLUMN_UNIT * self.tp else 1

@@ -20,6 +20,7 @@ from shardstep.engine.kernels.program import Program
 from shardstep.engine.sampling.grammars import Grammars
 from shardstep.engine.sampling.sampler import PICK_SIZE, LogitsRow, Sampler, read_samples
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
+from shardstep.engine.spec.sharding import Split
 from shardstep.engine.step.inputs import StepInputs
 from shardstep.engine.system.device import CPU, Copier, DeviceEvent, host_buffer
 
@@ -32,12 +33,14 @@ Launched = Callable[[], list[Sample]]
 
 class PagedModel(Protocol):
     layers: list[AttentionLayer]
+    vocabulary: Split
+    """The token ids whose logits each rank computes."""
 
     def body(self, batch: Batch, cache: PagedCache) -> Iterable[Op]:
         """The ops that every token goes through. They are called with the number of tokens."""
 
     def head(self, indices: Tensor, logits: Tensor) -> Iterable[Op]:
-        """The ops that compute the logits of the tokens at `indices`. They are called with the number of those."""
+        """The ops that compute this rank's logits of the tokens at `indices`. They are called with their number."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class RunnerConfig:
     overlaps: bool = False
     """Whether a step may be launched before the samples of the last have been read."""
     timeout: float = 600.0
+    uses_candidates: bool = False
+    """Whether the ranks may exchange their best few logits in place of all, which is not exact."""
 
 
 class ModelRunner:
@@ -64,22 +69,24 @@ class ModelRunner:
         max_logits_rows = min(max_tokens, _MAX_CPU_LOGITS_ROWS if self._device == CPU else _MAX_GPU_LOGITS_ROWS)
         self._max_logits_rows = max_logits_rows
         self._inputs = inputs = StepInputs(limits, cache.shape, spec.max_positions, max_logits_rows, self._device)
-        self.logits = collectives.allocate(max_logits_rows, spec.vocab_size)
         self._last_ids = torch.zeros(max_tokens, dtype=torch.int32, device=self._device)
         feed = [self._fill_in_sampled_ids] if config.overlaps else []
         self._mixed = BucketedProgram(Program([*feed, *model.body(inputs.batch(is_decode=False), cache)]), max_tokens)
         self._decode = BucketedProgram(
             Program([*feed, *model.body(inputs.batch(is_decode=True), cache)]), inputs.max_sequences
         )
-        self._head = BucketedProgram(Program(model.head(inputs.indices, self.logits)), max_logits_rows)
-        self._sampler = Sampler(self.logits, inputs.for_sampler, kernels, collectives, grammars)
+        self._sampler = sampler = Sampler(
+            model.vocabulary, inputs.for_sampler, kernels, collectives, grammars, config.uses_candidates
+        )
+        head = Program([*model.head(inputs.indices, sampler.own_logits), *sampler.after_head])
+        self._head = BucketedProgram(head, max_logits_rows)
         hosts = [host_buffer(self._device, max_tokens, PICK_SIZE) for _ in range(2)]
         self._picks = [(Copier(self._sampler.picks, host), host.numpy()) for host in hosts]
 
     def warm_up(self, capture: Capture | None) -> None:
         """Run steps of every size on padding alone. With `capture`, later steps are padded and replayed."""
         self._inputs.stage([], self._max_tokens, [])
-        for program in (self._mixed, self._decode, self._head, self._sampler.program):
+        for program in (self._mixed, self._decode, self._head, *self._sampler.programs):
             program.warm_up(capture)
         DeviceEvent(self._device).wait(self._config.timeout)
 

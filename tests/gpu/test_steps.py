@@ -1,18 +1,15 @@
 """Padded, replayed and overlapped steps give the tokens of plain ones."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.core.messages import Cancel
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.graphs import bucket_sizes
 from shardstep.engine.kernels.triton.kernels import TritonKernels
-from support.gpu import HAS_GPU, HostRead, as_one_kernel, record
+from support.gpu import HAS_GPU, HostRead, record
 from support.models import random_ids
 from support.ranks import running_group
 
@@ -138,30 +135,3 @@ def test_buckets_are_few_and_waste_little(limit):
 def test_graphs_are_refused_on_a_cpu(tiny):
     with pytest.raises(EngineError, match="the device is a CPU"), running_group(tiny("llama"), cuda_graphs=True):
         pass
-
-
-@pytest.mark.parametrize("split", [[range(3), range(3, 6)], [range(1), range(1, 6)]])
-def test_gathers_can_be_recorded_and_replayed(split):
-    store = torch.distributed.HashStore()
-
-    def run_rank(rank):
-        group = Distributed(store, rank, 2, "127.0.0.1", 60, torch.device("cpu"))
-        gloo, done = group._activation_backend, SimpleNamespace(wait=lambda: None)
-
-        def whole_call(name):
-            call = as_one_kernel(lambda *args: getattr(gloo, name)(*args).wait())
-            return lambda *args: call(*args) and done
-
-        group._activation_backend = SimpleNamespace(
-            **{name: whole_call(name) for name in ("_allgather_base", "allreduce")}
-        )
-        columns, rows, keys = torch.zeros(2, 6), torch.zeros(2, 6), torch.zeros(2, dtype=torch.int32)
-        ops = [*group.gather_columns(columns, split), *group.gather_rows(rows, keys, range(rank, rank + 1))]
-        replay = record(lambda: [op(2) for op in ops])
-        columns[:], rows[:], keys[0] = rank + 1, rank + 1, 1
-        replay()
-        return columns[1].tolist(), rows[:, 0].tolist()
-
-    with ThreadPoolExecutor(2) as threads:
-        expected = [1] * len(split[0]) + [2] * len(split[1]), [2, 1]
-        assert list(threads.map(run_rank, range(2))) == [expected] * 2

@@ -115,8 +115,8 @@ def running_group(model, on_one_node=True, prepare=lambda rank: None, on_gpu=Fal
         ranks = list(threads.map(load, placements))
         driver = Driver(listeners.rendezvous)
         driver.ranks, driver.ready = ranks, [rank.describe() for rank in ranks]
-        _record_logits(ranks[0].runner, driver.outcomes)
         for rank in ranks:
+            _record_logits(rank, driver.outcomes)
             prepare(rank)
         driver.runs = [threads.submit(rank.run) for rank in ranks]
         try:
@@ -164,14 +164,18 @@ def _tell_all(processes, values):
     return [pickle.load(process.stdout) for process in processes]
 
 
-def _record_logits(runner, outcomes):
-    sample = runner._sampler.sample
+def _record_logits(session, outcomes):
+    """Each rank fills in its part of the vocabulary, before the collective that ends the step."""
+    sampler, split = session.runner._sampler, session._model.vocabulary
+    sample, own = sampler.sample, split[session.shard.placement.rank]
 
     def recording(logits_rows, logits_batch):
         for row, (segment, _, given_id) in enumerate(logits_rows):
             if given_id is None:
                 position = segment.start + len(segment.token_ids) - 1
-                outcomes[segment.sequence_id].logits[position] = runner.logits[row].clone()
+                logits = outcomes[segment.sequence_id].logits.setdefault(position, torch.empty(split[-1].stop))
+                whole = sampler._buffers.logits[row, own.start : own.stop]
+                logits[own.start : own.stop] = sampler.own_logits[row] if sampler._candidates else whole
         return sample(logits_rows, logits_batch)
 
-    runner._sampler.sample = recording
+    sampler.sample = recording

@@ -32,7 +32,7 @@ def test_ranks_with_different_hash_seeds_clocks_and_memory_make_the_same_plans(t
         driver.finish([driver.outcomes[sequence_id] for sequence_id in range(0, 200, 10)])
     ready, endings = driver.ready, driver.endings
     assert len({rank.shape for rank in ready}) == 1
-    assert ready[0].collectives == "SharedMemory"
+    assert ready[0].collectives == "shared memory"
     assert endings[0] == endings[1] == endings[2]
     _, plans, heavy_imports = endings[0]
     assert len(plans) > 100 and driver.load.preemptions > 0

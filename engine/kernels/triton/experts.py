@@ -137,7 +137,7 @@ def _mix_routes(
     ROUTES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.load(out + row * out_stride + columns, columns < width, 0.0)
+    total = tl.load(out + row * out_stride + columns, columns < width, 0.0).to(tl.float32)
     for place in range(ROUTES):
         pair = row * ROUTES + place
         total += tl.load(weights + pair) * tl.load(x + pair * width + columns, columns < width, 0.0)

@@ -38,9 +38,9 @@ def _normalise(
     BLOCK: tl.constexpr, IS_CENTRED: tl.constexpr, ACCUMULATES: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    whole = tl.load(x + row * x_stride + columns, columns < width, 0.0)
+    whole = tl.load(x + row * x_stride + columns, columns < width, 0.0).to(tl.float32)
     is_out = columns < out_width
-    own = tl.load(x + row * x_stride + first_column + columns, is_out, 0.0)
+    own = tl.load(x + row * x_stride + first_column + columns, is_out, 0.0).to(tl.float32)
     factors = tl.load(weight + first_column + columns, is_out, 0.0)
     if IS_CENTRED:
         mean = tl.sum(whole) / width

@@ -56,7 +56,7 @@ def test_plain_kernels_serve_every_family(tiny, family, attention):
 def test_ranks_on_different_nodes_give_the_bits_of_one_rank(tiny, family):
     with running_group(tiny(family), tp=3, on_one_node=False, **SMALL_STEPS) as group:
         apart = group.generate(PROMPTS, 6, temperature=1.0)
-    assert {rank.collectives for rank in group.ready} == {"Distributed"}
+    assert {rank.collectives for rank in group.ready} == {"gloo"}
     with running_group(tiny(family), **SMALL_STEPS) as group:
         alone = group.generate(PROMPTS, 6, temperature=1.0)
     assert [(a.tokens, a.logprobs) for a in apart] == [(a.tokens, a.logprobs) for a in alone]
@@ -122,6 +122,6 @@ def test_weight_and_cache_bytes_of_a_rank_fall_with_tp(tmp_path):
     for tp in (1, 2, 3):
         with running_group(folder, tp=tp) as group:
             largest.append(
-                [max(rank.weight_bytes for rank in group.ready), max(rank.shard.cache_bytes for rank in group.ready)]
+                [max(rank.weight_bytes for rank in group.ready), max(rank.cache_bytes for rank in group.ready)]
             )
     assert largest == [[largest[0][0] // tp, largest[0][1] // tp] for tp in (1, 2, 3)]
