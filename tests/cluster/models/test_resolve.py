@@ -106,14 +106,18 @@ def command_for(folder, prompt="abc", **fields):
 
 def test_without_stated_defaults_a_request_samples_plainly_up_to_the_context(tiny):
     command = command_for(tiny("llama"))
-    assert (command.rule[:4], command.max_length, list(command.rule.stop_token_ids)) == ((1.0, 0, 1.0, 0.0), 256, [EOS])
+    rule = command.rule
+    assert (rule.temperature, rule.top_k, rule.top_p, rule.min_p) == (1.0, 0, 1.0, 0.0)
+    assert (command.max_length, list(rule.stop_token_ids)) == (256, [EOS])
 
 
 def test_unset_fields_take_what_the_generation_config_states(changed):
     stated = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1, "max_new_tokens": 7}
     folder = changed(file="generation_config.json", do_sample=True, eos_token_id=[EOS, 5], **stated)
     command = command_for(folder, top_k=0, stop_token_ids=[9])
-    assert (command.rule[:3], command.rule.repetition_penalty, command.max_length) == ((0.6, 0, 0.9), 1.1, 3 + 7)
+    rule = command.rule
+    assert (rule.temperature, rule.top_k, rule.top_p, rule.repetition_penalty) == (0.6, 0, 0.9, 1.1)
+    assert command.max_length == 3 + 7
     assert list(command.rule.stop_token_ids) == [5, 9, EOS]
     assert list(command_for(folder, ignore_eos=True, stop_token_ids=[9]).rule.stop_token_ids) == [9]
     assert command_for(folder, do_sample=False).rule.temperature == 0
@@ -126,7 +130,8 @@ def test_a_callers_temperature_counts_even_if_the_model_does_not_sample(changed)
 
 
 def test_a_model_may_switch_its_filters_off_in_other_engines_ways(changed):
-    assert command_for(changed(file="generation_config.json", top_k=-1, top_p=0.0)).rule[1:3] == (0, 1.0)
+    rule = command_for(changed(file="generation_config.json", top_k=-1, top_p=0.0)).rule
+    assert (rule.top_k, rule.top_p) == (0, 1.0)
 
 
 def test_numbers_from_arrays_and_data_frames_are_taken_for_what_they_are(tiny):
@@ -144,7 +149,7 @@ def test_a_model_without_a_tokeniser_takes_only_ids(changed, tmp_path):
     folder = changed()
     for path in tmp_path.glob("tokenizer*"):
         path.unlink()
-    assert command_for(folder, [1, 2]).token_ids == [1, 2]
+    assert list(command_for(folder, [1, 2]).token_ids) == [1, 2]
     with pytest.raises(ShardstepError, match="no tokeniser"):
         command_for(folder)
 
