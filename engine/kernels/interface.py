@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.spec.model import IDENTITY, Activation, Rotary
 
 Op = Callable[[int], None]
@@ -132,8 +133,11 @@ class Kernels(Protocol[Matrix]):
     page_size: int
     """The smallest page size at which these kernels are fast. Smaller pages let requests share more of a prefix."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False) -> Matrix:
-        """Copy a [width, depth] matrix. If it is gated, the first half of its rows gates the second."""
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, is_gated: bool = False) -> Matrix:
+        """Copy a [width, depth] matrix. If it is gated, the first half of its rows gates the second.
+
+        The matrix may be on any device, and any view. One that is quantised stays so, and keeps its values.
+        """
 
     def page_bytes(self, head_size: int, page_size: int) -> int:
         """The size of one KV head's page."""

@@ -1,6 +1,7 @@
 """A quantised matrix as every backend takes it. File formats are repacked into these few, with no value changed."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -36,7 +37,20 @@ class Quantized:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def expand(self, columns: slice = slice(None)) -> Tensor:
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.depth
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (self.codes, self.scales, self.zeros, self.factors) if each is not None)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        """Applies `change` to each of its tensors, whose first axis is always the output column."""
+        zeros, factors = (None if each is None else change(each) for each in (self.zeros, self.factors))
+        return replace(self, codes=change(self.codes), scales=change(self.scales), zeros=zeros, factors=factors)
+
+    def expand(self, columns: slice | Tensor = slice(None)) -> Tensor:
         """The values of those output columns, in float32."""
         codes = self.codes[columns]
         if self.code in NIBBLE_VALUES:

@@ -55,7 +55,7 @@ class Checkpoint:
             raise EngineError(f"The tensor {name} has shape {stored.get_shape()}; the config calls for {list(shape)}.")
         progress.tick()
         whole: Tensor = stored[:]
-        return whole if run is None else whole.narrow(axis, run.start, len(run))
+        return whole if run is None else whole[(*[slice(None)] * axis, slice(run.start, run.stop, run.step))]
 
     def read_all(self) -> dict[str, Tensor]:
         return {name: stored[...] for name, stored in self._slices.items()}

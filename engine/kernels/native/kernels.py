@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Op, Routes, SamplerBuffers
 from shardstep.engine.kernels.native.library import Library, NativeOp, StructArray
+from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import reserve
@@ -30,8 +32,10 @@ class NativeKernels:
         self._per_word = 2 if self._is_bf16 else 1
         self._arena = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False) -> PackedMatrix:
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, is_gated: bool = False) -> PackedMatrix:
         """Rearrange a [width, depth] matrix into the strips that abi.h describes."""
+        if isinstance(weight, Quantized):
+            raise EngineError("The native kernels do not take quantised weights. Use attention=sdpa.")
         strip, per_word = self._library.strip_width(), self._per_word
         width, depth = len(weight) // (2 if is_gated else 1), weight.shape[1]
         if is_gated:

@@ -30,6 +30,7 @@ def compiled_linear() -> Callable[[Tensor, PlainMatrix, Tensor, Norm | None, Act
 def _linear(
     x: Tensor, matrix: PlainMatrix, out: Tensor, norm: Norm | None, activation: Activation, accumulate: bool
 ) -> None:
+    assert isinstance(matrix.weight, Tensor)
     x = normalise(x, norm) if norm else x
     y = finish((x.to(matrix.weight.dtype) @ matrix.weight.T).float(), matrix, activation)
     out.copy_(out + y if accumulate else y)

@@ -10,6 +10,7 @@ from shardstep.engine.kernels.plain.attention import attend, attend_eager, atten
 from shardstep.engine.kernels.plain.compiled import compiled_linear
 from shardstep.engine.kernels.plain.layers import PlainMatrix, apply_linear, normalise
 from shardstep.engine.kernels.plain.sampling import sample_row
+from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
 from shardstep.engine.system.device import CPU
 
@@ -23,8 +24,11 @@ class PlainKernels:
         self._attend = attend_sdpa if use_sdpa else attend_eager
         self._compiles = compiles
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False) -> PlainMatrix:
-        weight = weight.to(self.device, self._dtype, copy=True, memory_format=torch.contiguous_format)
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, is_gated: bool = False) -> PlainMatrix:
+        if isinstance(weight, Quantized):
+            weight = weight.map(lambda each: each.to(self.device, copy=True, memory_format=torch.contiguous_format))
+        else:
+            weight = weight.to(self.device, self._dtype, copy=True, memory_format=torch.contiguous_format)
         self.weight_bytes += weight.nbytes
         return PlainMatrix(weight, None if bias is None else bias.to(self.device), is_gated)
 
@@ -40,7 +44,7 @@ class PlainKernels:
         activation: Activation = IDENTITY,
         accumulate: bool = False,
     ) -> Op:
-        if self._compiles:
+        if self._compiles and isinstance(matrix.weight, Tensor):
             compiled = compiled_linear()
             # The slices are detached, because the compiler would otherwise recompile for views of each buffer.
             return lambda rows: compiled(x[:rows].detach(), matrix, out[:rows].detach(), norm, activation, accumulate)
@@ -93,7 +97,7 @@ class PlainKernels:
         def run(rows: int) -> None:
             indices = ids[:rows] - first_id
             (held,) = torch.where((indices >= 0) & (indices < len(table.weight)))
-            out[held] = table.weight[indices[held]].float() * scale + (out[held] if accumulate else 0)
+            out[held] = table.widen(indices[held]) * scale + (out[held] if accumulate else 0)
 
         return run
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardstep.engine.kernels.interface import Norm
+from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.spec.model import Activation, ActivationKind
 
 _ACTIVATIONS: dict[ActivationKind, Callable[[Tensor, Activation], Tensor]] = {
@@ -19,13 +20,17 @@ _ACTIVATIONS: dict[ActivationKind, Callable[[Tensor, Activation], Tensor]] = {
     "soft_cap": lambda x, a: (x / a.limit).tanh() * a.limit,
     "clamped_silu": lambda x, a: functional.silu(x.clamp(max=a.limit) * a.slope) / a.slope,
 }
-_WIDENED_COLUMNS = 1024  # How much of a 16-bit matrix is turned into fp32 at a time.
+_WIDENED_COLUMNS = 1024  # How much of a 16-bit or quantised matrix is turned into fp32 at a time.
 
 
 class PlainMatrix(NamedTuple):
-    weight: Tensor
+    weight: Tensor | Quantized
     bias: Tensor | None
     is_gated: bool
+
+    def widen(self, columns: slice | Tensor) -> Tensor:
+        """The weights of those output columns, in fp32."""
+        return self.weight.expand(columns) if isinstance(self.weight, Quantized) else self.weight[columns].float()
 
 
 def normalise(x: Tensor, norm: Norm) -> Tensor:
@@ -36,7 +41,8 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
 
 def apply_linear(x: Tensor, matrix: PlainMatrix, norm: Norm | None, activation: Activation) -> Tensor:
     x = normalise(x, norm) if norm else x
-    y = torch.cat([x @ part.float().T for part in matrix.weight.split(_WIDENED_COLUMNS)], dim=1)
+    starts = range(0, max(len(matrix.weight), 1), _WIDENED_COLUMNS)
+    y = torch.cat([x @ matrix.widen(slice(start, start + _WIDENED_COLUMNS)).T for start in starts], dim=1)
     return finish(y, matrix, activation)
 
 

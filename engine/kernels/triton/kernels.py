@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Op, Routes, SamplerBuffers
 from shardstep.engine.kernels.plain.kernels import PlainKernels
 from shardstep.engine.kernels.plain.layers import PlainMatrix
+from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.kernels.triton import attention, experts, matmul, rows, sampling
 from shardstep.engine.kernels.triton.cache_write import write_cache
 from shardstep.engine.kernels.triton.tiles import Gpu
@@ -24,6 +26,11 @@ class TritonKernels(PlainKernels):
         self.operand_dtype = self._dtype
         self.gpu = Gpu.of(device)
         self._is_exact = is_exact
+
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, is_gated: bool = False) -> PlainMatrix:
+        if isinstance(weight, Quantized):
+            raise EngineError("The Triton kernels do not take quantised weights.")
+        return super().pack(weight, bias, is_gated)
 
     def linear(
         self,
