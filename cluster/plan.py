@@ -56,9 +56,9 @@ def make_plan(options: Options, memory_bytes: int | None) -> PoolPlan:
     on_gpus = options.device == "cuda" or (options.device == "auto" and torch.cuda.is_available())
     dtype, memory = model.choose_dtype(options.dtype, on_gpus), memory_bytes or _find_memory(on_gpus)
     if isinstance(spec, ModelSpec):
-        footprint = Footprint.of(spec, options.tp, dtype)
+        footprint = Footprint.of(spec, options.tp, dtype, options.cache_dtype)
     else:
-        footprint = Footprint.of_fallback(spec, model.config.get_text_config(), dtype)
+        footprint = Footprint.of_fallback(spec, model.config.get_text_config(), dtype, options.cache_dtype)
     ranks, page_size, windows = range(options.tp), options.page_size or _PAGE_SIZE, footprint.layer_groups.windows
     obstacle, counts = None, []
     try:

@@ -91,6 +91,7 @@ def group_config(model: "ResolvedModel", options: Options, on_gpus: bool) -> Gro
         ),
         cache=cache_budget(options, on_gpus),
         page_size=options.page_size,
+        cache_dtype=options.cache_dtype,
         logits_processors=options.logits_processors,
         exact=options.exact,
         cuda_graphs=options.cuda_graphs,

@@ -64,7 +64,7 @@ def _load(name: str, config: GroupConfig, device: torch.device, num_threads: int
     if name == "triton":
         return _triton(config, device)
     _refuse_exact(config)
-    return Backend(name, PlainKernels(config.dtype, name == "sdpa", device, config.compile))
+    return Backend(name, PlainKernels(config.dtype, name == "sdpa", device, config.compile, config.cache_dtype))
 
 
 def _native(config: GroupConfig, device: torch.device, num_threads: int) -> Backend:
@@ -72,6 +72,7 @@ def _native(config: GroupConfig, device: torch.device, num_threads: int) -> Back
         raise EngineError("its kernels are for CPUs")
     if config.dtype == "float16":
         raise EngineError("it has no float16 (use bfloat16 or float32)")
+    _refuse_int8_cache(config)
     is_own_decoder = isinstance(config.spec, ModelSpec)
     if config.compile and is_own_decoder:
         raise EngineError("compile=True needs kernels that are written in torch")
@@ -85,6 +86,7 @@ def _native(config: GroupConfig, device: torch.device, num_threads: int) -> Back
 
 
 def _triton(config: GroupConfig, device: torch.device) -> Backend:
+    _refuse_int8_cache(config)
     _check_triton(device)
     from shardstep.engine.kernels.triton.kernels import TritonKernels
 
@@ -97,6 +99,7 @@ def _triton(config: GroupConfig, device: torch.device) -> Backend:
 
 def _flash(version: FlashVersion, config: GroupConfig, device: torch.device) -> Backend:
     _refuse_exact(config)
+    _refuse_int8_cache(config)
     if isinstance(spec := config.spec, ModelSpec):
         needs = AttentionNeeds(config.dtype, spec.head_size, spec.names.sinks is not None, config.page_size)
         if obstacle := version.obstacle(needs):
@@ -137,6 +140,11 @@ def _check_triton(device: torch.device) -> None:
             triton.runtime.driver.active.get_current_target()
         except Exception as error:
             raise EngineError(f"Triton cannot build its driver, for which it needs a C compiler ({error})") from error
+
+
+def _refuse_int8_cache(config: GroupConfig) -> None:
+    if config.cache_dtype == "int8":
+        raise EngineError("it has no cache_dtype=int8")
 
 
 def _refuse_exact(config: GroupConfig) -> None:

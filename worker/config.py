@@ -7,6 +7,7 @@ from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.sampling.grammars import Vocabulary
 from shardstep.engine.spec.memory import CacheBudget
 from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec
+from shardstep.engine.spec.pages import CacheDType
 
 Attention = Literal["auto", "native", "triton", "flash_attention_2", "flash_attention_3", "sdpa", "eager"]
 
@@ -24,6 +25,7 @@ class GroupConfig:
     cache: CacheBudget
     page_size: int | None
     """If None, the kernels choose."""
+    cache_dtype: CacheDType = "auto"
     logits_processors: tuple[str, ...] = ()
     exact: bool | None = None
     cuda_graphs: bool | None = None

@@ -41,6 +41,9 @@ class Options:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "auto", "The type of the weights and the cache. auto is the checkpoint's, but float32 for float16 on a CPU."
     )
+    cache_dtype: Literal["auto", "int8"] = _option(
+        "auto", "The type of the cached keys and values. auto is dtype; int8 holds nearly twice the tokens of 16 bits."
+    )
     ray_address: str | None = _option(
         None, "The Ray cluster to join.", "that of RAY_ADDRESS or of ray.init, else an embedded one"
     )

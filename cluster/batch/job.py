@@ -30,7 +30,16 @@ from shardstep.cluster.driver import Driver
 logger = logging.getLogger(__name__)
 
 # These options may not change when a job resumes. The others, such as tp, change no result under `exact`.
-_DECISIVE_OPTIONS = ("dtype", "device", "attention", "exact", "compile", "max_context", "logits_processors")
+_DECISIVE_OPTIONS = (
+    "dtype",
+    "device",
+    "attention",
+    "exact",
+    "compile",
+    "max_context",
+    "logits_processors",
+    "cache_dtype",
+)
 
 
 def run_job(spec: JobSpec, open_pool: Callable[[], AbstractContextManager[Driver]]) -> Totals:

@@ -7,6 +7,7 @@ from typing import Any
 from shardstep.engine.spec.layer_groups import LayerGroups, group_layers
 from shardstep.engine.spec.memory import RANK_OVERHEAD_BYTES, CacheBudget, count_pages, count_swap_pages
 from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec, dtype_bytes
+from shardstep.engine.spec.pages import CacheDType, head_bytes
 from shardstep.engine.spec.sharding import Sharding
 
 _GPU_STEP_BYTES = 2 << 30  # A pool measures this: CUDA's context, a step's buffers, the graphs and a reserve.
@@ -22,21 +23,26 @@ class Footprint:
     weight_bytes: list[int]
 
     @classmethod
-    def of(cls, spec: ModelSpec, tp: int, dtype: DType) -> "Footprint":
+    def of(cls, spec: ModelSpec, tp: int, dtype: DType, cache_dtype: CacheDType) -> "Footprint":
         sharding = Sharding(spec, tp)
         layers = [sharding.heads(layer) for layer in range(len(spec.layers))]
         heads = [[(len(layer[rank].queries), len(layer[rank].kv)) for layer in layers] for rank in range(tp)]
         weight_bytes = [sharding.weight_bytes(rank, dtype) for rank in range(tp)]
-        return cls(sharding.layer_groups, 2 * spec.head_size * dtype_bytes(dtype), heads, weight_bytes)
+        return cls(sharding.layer_groups, head_bytes(spec.head_size, dtype, cache_dtype), heads, weight_bytes)
 
     @classmethod
-    def of_fallback(cls, spec: FallbackSpec, config: Any, dtype: DType) -> "Footprint":
+    def of_fallback(cls, spec: FallbackSpec, config: Any, dtype: DType, cache_dtype: CacheDType) -> "Footprint":
         """Estimates from the usual names in transformers' config, as if no layer had a window."""
         queries, num_layers, size = config.num_attention_heads, config.num_hidden_layers, dtype_bytes(dtype)
         kv = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None) or queries
         head_size = getattr(config, "head_dim", None) or config.hidden_size // queries
         heads = [[(queries, kv)] * num_layers]
-        return cls(group_layers((None,) * num_layers), 2 * head_size * size, heads, [spec.num_parameters * size])
+        return cls(
+            group_layers((None,) * num_layers),
+            head_bytes(head_size, dtype, cache_dtype),
+            heads,
+            [spec.num_parameters * size],
+        )
 
     def page_bytes(self, rank: int, page_size: int) -> int:
         return sum(self.layer_groups.largest_by_slot([kv for _, kv in self.heads[rank]])) * self.head_bytes * page_size

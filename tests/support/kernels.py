@@ -33,13 +33,13 @@ def marked(backend, *rest):
     return pytest.param(backend, *rest, marks=[pytest.mark.gpu] if backend in GPU_PATH else [])
 
 
-def make_kernels(backend, dtype, num_threads=2):
+def make_kernels(backend, dtype, num_threads=2, cache_dtype="auto"):
     if backend in FLASH:
         return FlashKernels(FLASH[backend], flash_package(FLASH[backend]), dtype, DEVICE)
     if backend in GPU_PATH:
         return TritonKernels(dtype, DEVICE, is_exact=backend == "triton_exact")
     if backend not in NATIVE:
-        return PlainKernels(dtype, use_sdpa=backend == "sdpa")
+        return PlainKernels(dtype, use_sdpa=backend == "sdpa", cache_dtype=cache_dtype)
     from shardstep.engine.kernels.native.kernels import NativeKernels  # The GPU tests must run without cffi.
     from shardstep.engine.kernels.native.library import load_library
 

@@ -1,4 +1,4 @@
-"""Paged attention, one sequence at a time. A page is [KV head][keys | values][token][dimension]."""
+"""Paged attention, one sequence at a time. A page is [KV head][keys | values][token][dimension], unless in int8."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView
+from shardstep.engine.kernels.plain import int8_cache
 from shardstep.engine.kernels.plain.layers import normalise
 from shardstep.engine.system import progress
 
@@ -23,11 +24,16 @@ def attend(qkv: Tensor, layer: AttentionLayer, cache: CacheView, dtype: torch.dt
         q, k = normalise(q, layer.query_key_norms[0]), normalise(k, layer.query_key_norms[1])
     if layer.rotation is not None:
         q, k = _rotate(q, layer.rotation[:rows]), _rotate(k, layer.rotation[:rows])
-    shape = (layer.num_kv_heads, 2, page_size, layer.head_size)
-    keys, values = cache.pages.view(dtype)[:, : math.prod(shape)].unflatten(1, shape).unbind(2)
     positions, table_starts = cache.positions[:rows], cache.table_starts[:rows]
     pages, slots = cache.page_tables[table_starts + positions // page_size], positions % page_size
-    keys[pages, :, slots], values[pages, :, slots] = k.to(dtype), v.to(dtype)
+    if dtype == torch.int8:
+        q, k = int8_cache.spread(q), int8_cache.spread(k)
+        stored, scales = int8_cache.view_pages(layer, cache)
+        stored[pages, :, :, slots], scales[pages, :, :, slots] = int8_cache.encode(torch.stack([k, v], dim=2))
+    else:
+        shape = (layer.num_kv_heads, 2, page_size, layer.head_size)
+        stored, scales = cache.pages.view(dtype)[:, : math.prod(shape)].unflatten(1, shape), None
+        stored[pages, :, :, slots] = torch.stack([k, v], dim=2).to(dtype)
     out = torch.empty_like(q)
     for table_start in table_starts.unique().tolist():
         (own,) = torch.where(table_starts == table_start)
@@ -35,7 +41,8 @@ def attend(qkv: Tensor, layer: AttentionLayer, cache: CacheView, dtype: torch.dt
         window = layer.window or end
         seen = torch.arange(max(int(positions[own[0]]) - window + 1, 0), end, device=qkv.device)
         pages, slots = cache.page_tables[table_start + seen // page_size], seen % page_size
-        k, v = (part[pages, :, slots].transpose(0, 1).float() for part in (keys, values))
+        both = stored[pages, :, :, slots].float()
+        k, v = (both if scales is None else both * scales[pages, :, :, slots, None]).transpose(0, 1).unbind(2)
         distances = positions[own, None] - seen
         visible = (distances >= 0) & (distances < window)
         # A masked NaN would still spread to earlier tokens, whose pages other requests may share.

@@ -6,21 +6,31 @@ import torch
 from torch import Tensor
 
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Draw, Norm, Op, Routes, SamplerBuffers
+from shardstep.engine.kernels.plain import int8_cache
 from shardstep.engine.kernels.plain.attention import attend, attend_eager, attend_sdpa
 from shardstep.engine.kernels.plain.compiled import compiled_linear
 from shardstep.engine.kernels.plain.layers import PlainMatrix, apply_linear, normalise
 from shardstep.engine.kernels.plain.sampling import sample_row
 from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
+from shardstep.engine.spec.pages import CacheDType
 from shardstep.engine.system.device import CPU
 
 
 class PlainKernels:
-    def __init__(self, dtype: DType, use_sdpa: bool = True, device: torch.device = CPU, compiles: bool = False) -> None:
+    def __init__(
+        self,
+        dtype: DType,
+        use_sdpa: bool = True,
+        device: torch.device = CPU,
+        compiles: bool = False,
+        cache_dtype: CacheDType = "auto",
+    ) -> None:
         self.device, self.operand_dtype = device, torch.float32
         self.weight_bytes = 0
         self.page_size = 16
         self._dtype: torch.dtype = getattr(torch, dtype)
+        self._cache_dtype = torch.int8 if cache_dtype == "int8" else self._dtype
         self._attend = attend_sdpa if use_sdpa else attend_eager
         self._compiles = compiles
 
@@ -33,6 +43,8 @@ class PlainKernels:
         return PlainMatrix(weight, None if bias is None else bias.to(self.device), is_gated)
 
     def page_bytes(self, head_size: int, page_size: int) -> int:
+        if self._cache_dtype == torch.int8:
+            return int8_cache.page_bytes(head_size, page_size)
         return 2 * page_size * head_size * self._dtype.itemsize
 
     def linear(
@@ -118,7 +130,7 @@ class PlainKernels:
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
         def run(rows: int) -> None:
-            out[:rows] = attend(qkv[:rows], layer, cache, self._dtype, self._attend)
+            out[:rows] = attend(qkv[:rows], layer, cache, self._cache_dtype, self._attend)
 
         return run
 

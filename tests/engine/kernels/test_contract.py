@@ -25,6 +25,7 @@ def cases(*backends):
 
 every_backend = cases(*BACKENDS)
 every_attention = cases(*BACKENDS, *FLASH)
+every_int8_cache = pytest.mark.parametrize("backend", [marked(name) for name in ("sdpa", "eager")])
 exact_backends = cases(*NATIVE, *["triton_exact"] * HAS_GPU)  # The interpreter leaves the order of sums to numpy.
 
 FORMULAS = {
@@ -259,6 +260,48 @@ def test_attention_gives_the_same_bits_for_any_chunks_pages_heads_and_threads(ba
             kernels, replace(layer, num_heads=1), [sequences[0][:, 80:]], page_size, chunk, True
         )
         assert torch.equal(last_head[0], whole[:, 80:])
+
+
+@every_int8_cache
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 7), (9, 3, 64), (4, 4, 80), (7, 1, 10), (4, 2, 256)])
+def test_an_int8_cache_takes_any_heads_pages_and_features(backend, heads, kv_heads, size):
+    kernels = make_kernels(backend, "float32", cache_dtype="int8")
+    base, norms = AttentionLayer(heads, kv_heads, size, size**-0.5), (random_norm(size, False),) * 2
+    assert kernels.page_bytes(size, 16) == 16 * (2 * (size + size % 2) + 8)
+    for layer, page_size, chunk, rotates in [
+        (base, 16, 64, False),
+        (replace(base, window=1), 2, 29, False),
+        (replace(base, window=12, sinks=torch.randn(heads)), 3, 11, True),
+        (replace(base, window=21, soft_cap=1.5, query_key_norms=norms), 32, 17, True),
+    ]:
+        sequences = random_sequences(layer, [50, 1, 17])
+        for qkv, out in zip(
+            sequences, paged_attention(kernels, layer, sequences, page_size, chunk, rotates), strict=True
+        ):
+            assert_close(out, plain_attention(layer, qkv, rotates), is_rounded=True)
+
+
+@every_int8_cache
+@pytest.mark.parametrize("window", [None, 140])
+def test_an_int8_cache_withstands_an_outlier_dimension_in_a_long_context(backend, window):
+    layer = AttentionLayer(2, 1, 64, 0.125, window)
+    (qkv,) = random_sequences(layer, [273])
+    qkv[:, 128 + 5] += 60  # Without the keys' transform, the error is over 0.02.
+    (out,) = paged_attention(make_kernels(backend, "float32", cache_dtype="int8"), layer, [qkv], 16, 1, first_chunk=270)
+    assert (out - plain_attention(layer, qkv, False)).square().mean().sqrt() < 0.008
+
+
+@every_int8_cache
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("column", [32, 63])
+def test_an_int8_cache_keeps_zeros_and_confines_what_is_not_finite(backend, fault, column):
+    layer = AttentionLayer(2, 1, 16, 0.25, window=5)
+    sequences = random_sequences(layer, [20, 20])
+    sequences[0][10, column], sequences[1][:12] = fault, 0
+    spoilt, other = paged_attention(make_kernels(backend, "float32", cache_dtype="int8"), layer, sequences, 4, 20)
+    assert spoilt[:10].isfinite().all() and spoilt[15:].isfinite().all()
+    assert not spoilt[10:15].isfinite().all(1).any()
+    assert_close(other, plain_attention(layer, sequences[1], False), is_rounded=True)
 
 
 @every_attention
