@@ -10,11 +10,12 @@ import grpc
 import msgspec
 
 from shardstep.cluster.api.buffer import ResultBuffer
-from shardstep.cluster.api.checks import MAX_REQUEST_BYTES, Request
+from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable
 from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle, waitable
 from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, Usage
+from shardstep.cluster.api.sizes import MAX_REQUEST_BYTES
 from shardstep.cluster.transport import convert
 from shardstep.cluster.transport.api_key import KEY_VARIABLE, check_key
 from shardstep.cluster.transport.proxies import grpc_proxy_options
@@ -155,6 +156,8 @@ def _record(message: pb.Chunk, buffer: ResultBuffer) -> None:
     with buffer.writing() as logs:
         log = logs[message.index]
         log.texts.append(message.text)
+        log.reasonings.append(message.reasoning)
+        log.call_pieces += map(convert.call_from_proto, message.tool_calls)
         log.token_ids += message.token_ids
         log.logprobs += message.logprobs
         for alternatives in message.top_logprobs:

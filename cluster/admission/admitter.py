@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
-from shardstep.cluster.api.checks import Chat, Request
+from shardstep.cluster.api.chat import Chat
+from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import ContextExceeded, InvalidRequest, describe
 from shardstep.cluster.models.defaults import Defaults
 from shardstep.cluster.text.tokenizer import Tokenizer
@@ -113,7 +114,7 @@ class Admitter:
             processors=self._processors(sampling.processor_args or {}),
             grammar=grammar,
             grammar_seconds=grammar_seconds,
-            cache_salt=owner,
+            cache_salt=f"{owner}\0{sampling.cache_salt}" if sampling.cache_salt else owner,
         )
 
     def _processors(self, processor_args: Mapping[str, Any]) -> list[tuple[str, str]]:

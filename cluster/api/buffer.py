@@ -4,16 +4,27 @@ import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from shardstep.cluster.api.results import Choice, Chunk, FinishReason, Result, Summary
+from shardstep.cluster.api.results import Choice, Chunk, FinishReason, Result, Summary, ToolCall
 from shardstep.engine.core.sampling import Sampling
 
 Listener = Callable[[], object]
 """It is called on the writer's thread, so it must be quick and must not run a user's code."""
-Cursors = dict[int, tuple[int, int]]
-"""For each choice that a reader has not seen to its end, how many texts and tokens it has seen."""
+
+
+class _Cursor(NamedTuple):
+    """How many items of a choice's lists a reader has seen."""
+
+    texts: int = 0
+    reasonings: int = 0
+    call_pieces: int = 0
+    tokens: int = 0
+
+
+Cursors = dict[int, _Cursor]
+"""There is one for each choice that a reader has not seen to its end."""
 
 
 class Alternatives:
@@ -37,7 +48,12 @@ class Alternatives:
 
 @dataclass(slots=True)
 class ChoiceLog:
+    """A writer only appends to these lists."""
+
     texts: list[str] = field(default_factory=list)
+    reasonings: list[str] = field(default_factory=list)
+    call_pieces: list[ToolCall] = field(default_factory=list)
+    """A reader gets the pieces that have the same index as one."""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: Alternatives = field(default_factory=Alternatives)
@@ -98,7 +114,7 @@ class ResultBuffer:
                 listeners.remove(listener)
 
     def new_cursors(self) -> Cursors:
-        return dict.fromkeys(range(len(self.logs)), (0, 0))
+        return dict.fromkeys(range(len(self.logs)), _Cursor())
 
     def read_chunks(self, cursors: Cursors) -> list[Chunk]:
         """What the cursors have not seen. They move on, and the chunk that ends the last one also has the summary."""
@@ -106,29 +122,31 @@ class ResultBuffer:
         with self._lock:
             for index, cursor in list(cursors.items()):
                 log = self.logs[index]
-                cursors[index] = (len(log.texts), len(log.token_ids))
+                cursors[index] = _Cursor(len(log.texts), len(log.reasonings), len(log.call_pieces), len(log.token_ids))
                 if log.finish_reason:
                     del cursors[index]
                 elif cursors[index] == cursor:
                     continue
                 summary = {} if cursors else self._summary_fields()
-                chunks.append(Chunk(request_id=self.request_id, **self._choice_fields(index, *cursor), **summary))
+                chunks.append(Chunk(request_id=self.request_id, **self._choice_fields(index, cursor), **summary))
         return chunks
 
     def read_result(self) -> Result:
         """Only once the request has ended."""
-        choices = [Choice(**self._choice_fields(index, 0, 0)) for index in range(len(self.logs))]
+        choices = [Choice(**self._choice_fields(index, _Cursor())) for index in range(len(self.logs))]
         return Result(request_id=self.request_id, choices=choices, **self._summary_fields())
 
-    def _choice_fields(self, index: int, first_text: int, first_token: int) -> dict[str, Any]:
+    def _choice_fields(self, index: int, seen: _Cursor) -> dict[str, Any]:
         log = self.logs[index]
         return {
             "index": index,
-            "text": "".join(log.texts[first_text:]),
-            "token_ids": log.token_ids[first_token:],
-            "logprobs": log.logprobs[first_token:] if self._has_logprobs else None,
-            "top_logprobs": log.top_logprobs.since(first_token) if self._has_logprobs else None,
-            "timestamps": log.timestamps[first_token:] if self._has_timestamps else None,
+            "text": "".join(log.texts[seen.texts :]),
+            "reasoning": "".join(log.reasonings[seen.reasonings :]),
+            "tool_calls": _join_calls(log.call_pieces[seen.call_pieces :]),
+            "token_ids": log.token_ids[seen.tokens :],
+            "logprobs": log.logprobs[seen.tokens :] if self._has_logprobs else None,
+            "top_logprobs": log.top_logprobs.since(seen.tokens) if self._has_logprobs else None,
+            "timestamps": log.timestamps[seen.tokens :] if self._has_timestamps else None,
             "finish_reason": log.finish_reason,
         }
 
@@ -136,3 +154,10 @@ class ResultBuffer:
         if self._prompt_alternatives is None:
             return vars(self.summary)
         return vars(self.summary) | {"prompt_top_logprobs": [None, *self._prompt_alternatives.since(0)]}
+
+
+def _join_calls(pieces: list[ToolCall]) -> list[ToolCall]:
+    by_index: dict[int, list[ToolCall]] = {}
+    for piece in pieces:
+        by_index.setdefault(piece.index, []).append(piece)
+    return [replace(own[0], arguments="".join(piece.arguments for piece in own)) for own in by_index.values()]

@@ -2,39 +2,22 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NotRequired, get_args
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, get_args
 from uuid import uuid4
 
 from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
-from typing_extensions import TypedDict
 
+from shardstep.cluster.api.chat import Chat
+from shardstep.cluster.api.chat_checks import PROMPT_KINDS, check_chat, check_list
 from shardstep.cluster.api.errors import InvalidRequest, brief, describe
 from shardstep.cluster.api.generation_config import convert_generation_config
-from shardstep.cluster.api.validation import Flag, Text, in_range, must_be, plain, record, validator
+from shardstep.cluster.api.sizes import MAX_NESTING, check_prompt_size, is_too_deep
+from shardstep.cluster.api.validation import Flag, Name, in_range, must_be, record, validator
 from shardstep.engine.core.sampling import MAX_INT32, MAX_STOP_LENGTH, MAX_STOP_STRINGS, SAMPLING_FIELDS, Sampling
 
-MAX_PROMPT_BYTES = 8 << 20
-"""Text counts in UTF-8. A token id counts as four bytes, and a message or a content part as 64 beside its text."""
-MAX_REQUEST_BYTES = 16 << 20
-"""The size of a gRPC message or an HTTP body."""
-MAX_NESTING = 64
 _LEAST_TOP_P = 1e-9  # This is below the probability of the likeliest token in any vocabulary.
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]
-    """Each has a `role`, a `content` that is text or a list of `{"type": "text", "text": ...}`, and maybe a `name`."""
-    continue_last: bool = field(default=False, kw_only=True)
-    """Whether the output goes on with the last message, in place of starting a new turn."""
-
-    def texts(self) -> Iterator[str]:
-        """Every role, name, content and part."""
-        for message in self.messages:
-            for value in message.values():
-                yield from [value] if isinstance(value, str) else (part["text"] for part in value)
 
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
@@ -84,14 +67,14 @@ def check_sampling(sampling: object) -> Sampling:
 
 
 def check_prompt(prompt: object) -> str | list[int] | Chat:
+    if isinstance(prompt, Chat):
+        return check_chat(prompt)
     try:
-        if isinstance(prompt, Chat):
-            return _check_chat(_check_list(prompt.messages), prompt.continue_last)
-        checked: str | list[Any] = _check_text(prompt) if isinstance(prompt, str) else _check_list(prompt)
+        checked: str | list[Any] = _check_text(prompt) if isinstance(prompt, str) else check_list(prompt)
         if isinstance(checked, str):
             check_prompt_size(len(checked.encode()))
         elif isinstance(checked[0], Mapping):
-            return _check_chat(checked)
+            return check_chat(Chat(checked))
         else:
             check_prompt_size(num_ids=len(checked))
             checked = _check_token_ids({"prompt": checked})["prompt"]
@@ -99,43 +82,6 @@ def check_prompt(prompt: object) -> str | list[int] | Chat:
     except InvalidRequest as error:
         error.param = "prompt"
         raise
-
-
-def check_prompt_size(text_bytes: int = 0, num_ids: int = 0, num_messages: int = 0) -> None:
-    if (size := text_bytes + 4 * num_ids + 64 * num_messages) > MAX_PROMPT_BYTES:
-        raise InvalidRequest(f"The prompt has {size:,} bytes; the limit is {MAX_PROMPT_BYTES:,}.", "prompt")
-
-
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        children = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
-        level = [item for item in children if isinstance(item, dict | list)]
-    return bool(level)
-
-
-def _check_chat(messages: list[Any], continue_last: bool = False) -> Chat:
-    """The messages and parts are counted first, so that too many of them are refused before each is checked."""
-    contents = [plain(item.get("content")) for item in messages if isinstance(item, Mapping)]
-    num_items = len(messages) + sum(len(content) for content in contents if isinstance(content, list))
-    check_prompt_size(num_messages=num_items)
-    chat = Chat(_check_messages(messages), continue_last=continue_last)
-    # The 64 bytes of a message stand for its role.
-    text_bytes = sum(len(text.encode()) for text in chat.texts()) - sum(len(item["role"]) for item in chat.messages)
-    check_prompt_size(text_bytes, num_messages=num_items)
-    return chat
-
-
-def _check_keys(message: object) -> object:
-    """Clients send an earlier reply back as they got it, with its nulls, its empty lists and what they parsed."""
-    if not isinstance(message, dict):
-        return message
-    for key, value in message.items():
-        if key not in ("role", "content", "name", "parsed") and plain(value) not in (None, []):
-            raise InvalidRequest(f"{brief(key)} in a message is not supported: it may have role, content and name.")
-    if "name" in message and plain(message["name"]) in (None, ""):
-        return {key: value for key, value in message.items() if key != "name"}
-    return message
 
 
 def _as_json(arguments: dict[Any, Any]) -> Any:
@@ -159,25 +105,7 @@ def _schema_text(value: object, check_text: Any) -> str:
     return text
 
 
-_Name = Annotated[str, Field(min_length=1, max_length=256)]
 _Grammar = Annotated[str, Field(min_length=1, max_length=1 << 16), must_be("text")]
-
-
-class _ContentPart(TypedDict):
-    type: Annotated[Literal["text"], must_be("'text'", "A content part's type")]
-    text: Annotated[Text, must_be("text", "A content part's text"), Field(default=None, validate_default=True)]
-
-
-class _Message(TypedDict):
-    role: Annotated[_Name, must_be("text", "A message's role")]
-    content: Annotated[
-        Text | list[Annotated[_ContentPart, must_be("an object with a type and a text", "A content part")]],
-        must_be("text or a list of parts", "A message's content"),
-        AfterValidator(lambda content: content or ""),
-    ]
-    name: NotRequired[Annotated[_Name, must_be("text", "A message's name")]]
-
-
 _Id = Annotated[int, Field(ge=0, le=MAX_INT32)]
 _TokenId = Annotated[_Id, must_be(f"an integer from 0 to {MAX_INT32:,}", "A token id in {}")]
 # The first alternative only saves time: a long prompt of Python's own integers passes it in one tight loop.
@@ -216,24 +144,20 @@ _SPECIAL_FIELDS = {
     ],
     "json_schema": Annotated[_Grammar, WrapValidator(_schema_text)],
     "regex": _Grammar,
+    "cache_salt": Annotated[Name, must_be("text")],
     "processor_args": Annotated[
-        dict[Annotated[_Name, must_be("text", "A processor's name")], _Arguments],
+        dict[Annotated[Name, must_be("text", "A processor's name")], _Arguments],
         must_be("a mapping of processors' names to their arguments"),
     ],
 }
 _check_fields = validator(record(**{name: _SPECIAL_FIELDS.get(name) or _declared(name) for name in SAMPLING_FIELDS}))
 _check_options = validator(
     record(
-        request_id=Annotated[_Name, must_be("text")],
+        request_id=Annotated[Name, must_be("text")],
         priority=in_range(int, -MAX_INT32, MAX_INT32),
         timeout=in_range(float, 0, math.inf) | None,
         hold=in_range(float, 0, MAX_INT32) | None,
     )
 )
-_PROMPT = must_be("text, a list of token ids or a list of messages", "The prompt")
-_check_text = validator(Annotated[str, Field(min_length=1), _PROMPT])
-_check_list = validator(Annotated[list[Any], Field(min_length=1), _PROMPT])
+_check_text = validator(Annotated[str, Field(min_length=1), PROMPT_KINDS])
 _check_token_ids = validator(record(prompt=_TokenIds))
-_check_messages = validator(
-    list[Annotated[_Message, BeforeValidator(_check_keys), must_be("an object with role and content", "A message")]]
-)

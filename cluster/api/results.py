@@ -1,11 +1,11 @@
 """What a request gives back, and what a pool says of itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from shardstep.cluster.api.errors import ShardstepError
 
-FinishReason = Literal["stop", "length", "cancelled", "timeout", "error"]
+FinishReason = Literal["stop", "tool_calls", "length", "cancelled", "timeout", "error"]
 State = Literal["serving", "recovering", "draining", "closed", "failed"]
 
 
@@ -16,6 +16,8 @@ class Usage:
     """The prompt tokens that the prefix cache supplied."""
     completion_tokens: int = 0
     """The sum over all choices."""
+    reasoning_tokens: int = 0
+    """Those of the completion tokens that were reasoning."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,24 @@ class Error:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """In a chunk it holds what is new: a call's first piece has the id and the name, and each adds to the arguments."""
+
+    index: int
+    """The call's place among those of its choice."""
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+    """A JSON object, as text."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Choice:
     index: int
     text: str
-    """The text leaves out the stop string and the stop token."""
+    """The text leaves out the reasoning, the tool calls, the stop string and the stop token."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int]
     """The ids run up to and including the token that caused the stop."""
     logprobs: list[float] | None = None

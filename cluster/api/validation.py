@@ -78,5 +78,6 @@ def _fit_number(value: float) -> float:
 
 
 Flag = Annotated[bool, Field(strict=True), must_be("true or false")]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
 Text = Annotated[str, Field(min_length=0)]
 """pydantic encodes a string, and so finds a lone surrogate, only if its length is bounded."""

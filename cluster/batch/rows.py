@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardstep.cluster.api.checks import Chat
+from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest, brief
 from shardstep.cluster.batch.cells import read_value
 from shardstep.cluster.batch.chats import is_chat, parse_chat, to_openai

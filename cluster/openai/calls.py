@@ -38,7 +38,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "reasoning_effort": ("medium",),
     "verbosity": ("medium",),
-    "skip_special_tokens": (True,),
     "echo": (False,),
 }
 

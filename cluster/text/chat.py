@@ -13,7 +13,7 @@ The `sanitize_control_tokens` of recent transformers sees only whole tokens with
 import re
 from typing import Any
 
-from shardstep.cluster.api.checks import Chat
+from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.text.controls import ControlTokens
 from shardstep.cluster.text.template import ChatTemplate, Message
 
@@ -39,10 +39,13 @@ class ChatEncoder:
         self._tags = re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
 
     def encode(self, chat: Chat) -> list[int]:
-        messages = list(map(self._template.adapt, chat.messages))
+        if chat.tools or chat.template_args or any(each.keys() - {"role", "content", "name"} for each in chat.messages):
+            raise ValueError("tools, reasoning and template_args are not rendered.")
+        messages = list(map(self._template.adapt, map(dict, chat.messages)))
         masked = list(map(self._mask_message, messages))
-        text = self._template.render(messages, chat.continue_last)
-        masked_text = text if masked == messages else self._template.render(masked, chat.continue_last)
+        ending = chat.continue_last, chat.add_generation_prompt
+        text = self._template.render(messages, *ending)
+        masked_text = text if masked == messages else self._template.render(masked, *ending)
         pieces = self._controls.split(self._unescape(masked_text, text))
         if pieces[1::2] == self._controls.split(text)[1::2]:
             token_ids = list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

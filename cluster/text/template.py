@@ -19,8 +19,8 @@ class ChatTemplate:
         self._quoted_words = frozenset(re.findall(r"""["'](\w+)(?=["'])""", self.source))
         self._forms = lru_cache(maxsize=None)(self._try_forms)
 
-    def render(self, messages: list[Message], continue_last: bool = False) -> str:
-        ending = {"add_generation_prompt": not continue_last, "continue_final_message": continue_last}
+    def render(self, messages: list[Message], continue_last: bool = False, opens_turn: bool = True) -> str:
+        ending = {"add_generation_prompt": opens_turn and not continue_last, "continue_final_message": continue_last}
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **ending))
 
     def adapt(self, message: Message) -> Message:

@@ -4,7 +4,7 @@ import re
 from functools import cached_property
 from typing import Any
 
-from shardstep.cluster.api.checks import Chat
+from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.api.errors import InvalidRequest, describe
 from shardstep.cluster.text.chat import ChatEncoder
 
@@ -27,7 +27,8 @@ class Tokenizer:
             self._backend.no_truncation()
             self._backend.no_padding()
 
-    def encode(self, prompt: str | list[int] | Chat) -> list[int]:
+    def encode(self, prompt: str | list[int] | Chat, add_special_tokens: bool = True) -> list[int]:
+        """`add_special_tokens` is for text, since a chat has those that its template writes."""
         if isinstance(prompt, list):
             return prompt
         if self._tokenizer is None:
@@ -35,7 +36,9 @@ class Tokenizer:
         if isinstance(prompt, Chat) and not self._tokenizer.chat_template:
             raise InvalidRequest("This model has no chat template, so a prompt must be text or token ids.", "prompt")
         try:
-            return self._chats.encode(prompt) if isinstance(prompt, Chat) else self._encode_text(prompt)
+            if isinstance(prompt, Chat):
+                return self._chats.encode(prompt)
+            return self._encode_text(prompt, add_special_tokens)
         except Exception as error:  # A template may raise any exception, for example at an unknown role.
             raise InvalidRequest(
                 f"The model's tokeniser or chat template refused the prompt: {describe(error)}", "prompt"
@@ -45,14 +48,14 @@ class Tokenizer:
         """Where each token of a text prompt begins and ends in it. None if the tokeniser does not keep track."""
         return None if self._backend is None else list(self._backend.encode(text).offsets)
 
-    def decode(self, token_ids: list[int]) -> str:
-        """Special tokens, and ids that only the model has, give no text."""
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
+        """Ids that only the model has give no text."""
         if self._backend is not None:
-            return str(self._backend.decode(token_ids, skip_special_tokens=True))
+            return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
         known = [token_id for token_id in token_ids if token_id < self._size]
         if not known:
             return ""
-        return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(self._tokenizer.decode(known, skip_special_tokens, clean_up_tokenization_spaces=False))
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, which may be part of a character. A special token gives its name."""
@@ -86,11 +89,11 @@ class Tokenizer:
     def _chats(self) -> ChatEncoder:
         return ChatEncoder(self._tokenizer)
 
-    def _encode_text(self, text: str) -> list[int]:
+    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         # Text that has been through a template starts with a BOS of its own.
         bos = self._tokenizer.bos_token
-        token_ids = list(self._tokenizer.encode(text, verbose=False))
-        if bos and text.startswith(bos):
+        token_ids = list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        if add_special_tokens and bos and text.startswith(bos):
             plain = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
             if token_ids[: len(plain) + 1] == [self._tokenizer.bos_token_id, *plain]:
                 del token_ids[0]

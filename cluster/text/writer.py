@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from shardstep.cluster.api.buffer import Alternatives, ResultBuffer
-from shardstep.cluster.api.checks import Chat, Request
+from shardstep.cluster.api.chat import Chat
+from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.api.results import Error, FinishReason, Summary, Timings, Usage
 from shardstep.cluster.text.detokenizer import Detokenizer
@@ -32,10 +34,12 @@ class ResultWriter:
     def __init__(self, request: Request, command: Admit, tokenizer: Tokenizer, meter: Meter, submitted: float) -> None:
         sampling = request.sampling
         self.buffer = ResultBuffer(request.request_id, sampling, command.num_choices)
-        self._command, self._decode, self._meter, self._submitted = command, tokenizer.decode, meter, submitted
+        self._command, self._meter, self._submitted = command, meter, submitted
+        skips_special = sampling.skip_special_tokens is not False
+        self._decode = partial(tokenizer.decode, skip_special_tokens=skips_special)
         # A chat's reply is a text of its own, so a tokeniser that marks the start of a word gives it no leading space.
         self._text_before = () if isinstance(request.prompt, Chat) else command.token_ids
-        self._stops = Stops(sampling.stop or (), tokenizer.special_names)
+        self._stops = Stops(sampling.stop or (), tokenizer.special_names if skips_special else {})
         self._min_tokens, self._has_timestamps = sampling.min_tokens or 0, sampling.timestamps
         self._prompt_logprobs: list[float | None] = [None]  # Nothing predicts the first token.
         self._prompt_alternatives = None if sampling.prompt_logprobs is None else Alternatives()

@@ -2,12 +2,16 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from shardstep.cluster.api.checks import Chat, Prompt, Request, check_prompt_size, check_request
+from shardstep.cluster.api.chat import Chat
+from shardstep.cluster.api.checks import Prompt, Request, check_request
 from shardstep.cluster.api.errors import InvalidRequest
-from shardstep.cluster.api.results import Chunk, Error, Summary, Timings, Usage
+from shardstep.cluster.api.results import Chunk, Error, Summary, Timings, ToolCall, Usage
+from shardstep.cluster.api.sizes import MAX_TOOLS, check_prompt_size
 from shardstep.engine.core.sampling import Sampling
 from shardstep.proto.v1 import generation_pb2 as pb
 
@@ -18,8 +22,7 @@ CHOICES_HEADER = "shardstep-choices"
 def request_to_proto(request: Request) -> pb.GenerateRequest:
     prompt: dict[str, Any]
     if isinstance(request.prompt, Chat):
-        messages = list(map(_message_to_proto, request.prompt.messages))
-        prompt = {"chat": {"messages": messages, "continue_last": request.prompt.continue_last}}
+        prompt = {"chat": _chat_to_proto(request.prompt)}
     else:
         prompt = {"text": request.prompt} if isinstance(request.prompt, str) else {"tokens": {"ids": request.prompt}}
     arguments = {name: json.dumps(values) for name, values in (request.sampling.processor_args or {}).items()}
@@ -41,22 +44,19 @@ def request_from_proto(message: pb.GenerateRequest) -> Request:
 
 def prompt_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
     check_prompt_size(num_ids=len(message.tokens.ids), num_messages=len(message.chat.messages))
-    check_prompt_size(num_messages=sum(1 + len(item.parts) for item in message.chat.messages))
+    check_prompt_size(num_messages=sum(1 + len(item.parts) + len(item.tool_calls) for item in message.chat.messages))
     match message.WhichOneof("prompt"):
         case "text":
             return message.text
         case "tokens":
             return list(message.tokens.ids)
         case "chat":
-            return Chat(list(map(_message_from_proto, message.chat.messages)), continue_last=message.chat.continue_last)
+            return _chat_from_proto(message.chat)
     raise InvalidRequest("The request has no prompt: set one of text, tokens and chat.", "prompt")
 
 
 def _sampling_from_proto(message: pb.Sampling) -> Sampling:
-    try:
-        arguments = {name: json.loads(text) for name, text in message.processor_args.items()}
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"A value of processor_args is not JSON: {error}.", "processor_args") from None
+    arguments = {name: _read_json(text, "processor_args") for name, text in message.processor_args.items()}
     return replace(Sampling(**_present(message)), processor_args=arguments)
 
 
@@ -67,6 +67,7 @@ def chunk_to_proto(chunk: Chunk) -> pb.Chunk:
         values[name] = [{"logprobs": alternatives} for alternatives in values[name]]
     for name in values.keys() & {"usage", "timings", "error"}:
         values[name] = vars(values[name])
+    values["tool_calls"] = list(map(vars, chunk.tool_calls))
     if chunk.prompt_logprobs:
         values["prompt_logprobs"] = [math.nan if value is None else value for value in chunk.prompt_logprobs]
     return pb.Chunk(**values)
@@ -89,17 +90,55 @@ def alternatives_from_proto(message: pb.Alternatives) -> dict[int, float]:
     return dict(sorted(message.logprobs.items(), key=lambda pair: (-pair[1], pair[0])))
 
 
-def _message_to_proto(message: dict[str, Any]) -> dict[str, Any]:
+def call_from_proto(message: pb.ToolCall) -> ToolCall:
+    return ToolCall(index=message.index, id=message.id, name=message.name, arguments=message.arguments)
+
+
+def _chat_to_proto(chat: Chat) -> dict[str, Any]:
+    write = partial(json.dumps, ensure_ascii=False)
+    return vars(chat) | {
+        "messages": list(map(_message_to_proto, chat.messages)),
+        "tools": list(map(write, chat.tools or ())),
+        "tool_choice": chat.tool_choice if isinstance(chat.tool_choice, str) else write(chat.tool_choice),
+        "template_args": write(chat.template_args) if chat.template_args else "",
+    }
+
+
+def _chat_from_proto(message: pb.Chat) -> Chat:
+    if len(message.tools) > MAX_TOOLS:
+        raise InvalidRequest(f"tools may have at most {MAX_TOOLS:,} items; it has {len(message.tools):,}.", "tools")
+    fields = _present(message) | {
+        "messages": list(map(_message_from_proto, message.messages)),
+        "tools": [_read_json(text, "tools") for text in message.tools],
+    }
+    if message.template_args:
+        fields["template_args"] = _read_json(message.template_args, "template_args")
+    if message.tool_choice.lstrip().startswith("{"):
+        fields["tool_choice"] = _read_json(message.tool_choice, "tool_choice")
+    return Chat(**fields)
+
+
+def _message_to_proto(message: Mapping[str, Any]) -> dict[str, Any]:
+    calls = [{"id": call.get("id"), **call["function"]} for call in message.get("tool_calls", ())]
     if isinstance(message["content"], str):
-        return message
-    return message | {"content": "", "parts": [part["text"] for part in message["content"]]}
+        return {**message, "tool_calls": calls}
+    return {**message, "tool_calls": calls, "content": "", "parts": [part["text"] for part in message["content"]]}
 
 
 def _message_from_proto(message: pb.Message) -> dict[str, Any]:
     if message.content and message.parts:
         raise InvalidRequest("A message has both content and parts: give one of them.", "prompt")
-    parts = [{"type": "text", "text": text} for text in message.parts]
-    return {"role": message.role, "content": parts or message.content, "name": message.name}
+    fields = _present(message)
+    parts = [{"type": "text", "text": text} for text in fields.pop("parts", ())]
+    calls = list(map(call_from_proto, message.tool_calls))
+    return fields | {"role": message.role, "content": parts or message.content, "tool_calls": calls}
+
+
+def _read_json(text: str, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"A value of {name} is not JSON: {error}.", name) from None
 
 
 def _present(message: Any) -> dict[str, Any]:

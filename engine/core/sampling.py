@@ -38,6 +38,9 @@ class Sampling:
     min_tokens: int | None = _field(
         0, "Before this many tokens, no stop token is sampled and no stop string counts.", ge=0, le=MAX_INT32
     )
+    max_reasoning_tokens: int | None = _field(
+        None, "After this many tokens of reasoning, the model is made to answer.", ge=0, le=MAX_INT32
+    )
     temperature: float | None = _field(1, "Divides the logits. 0, and anything up to 1e-4, is greedy.", ge=0, le=1e6)
     do_sample: bool | None = _field(None, "False is greedy, as in transformers, unless a temperature is given.")
     top_k: int | None = _plain(0, "Sample among this many likeliest tokens. 0 or -1 keeps all.", ge=-1, le=MAX_INT32)
@@ -73,11 +76,13 @@ class Sampling:
         None, "Give each prompt token's logprob, with this many alternatives.", ge=0, le=MAX_ALTERNATIVES
     )
     timestamps: bool | None = _field(False, "Give each token's time, in seconds from submission.")
+    skip_special_tokens: bool | None = _field(True, "Leave the names of special tokens out of the text.")
     json_schema: Mapping[str, Any] | str | None = _field(None, "The output is compact JSON that fits this schema.")
     regex: str | None = _field(None, "The whole output matches this regular expression.")
     processor_args: Mapping[str, Mapping[str, Any]] | None = _field(
         None, "Which of the pool's logits processors to apply: from each one's name to its keyword arguments."
     )
+    cache_salt: str | None = _field(None, "Share cached prefixes only with requests that have the same salt and key.")
 
 
 SAMPLING_FIELDS = {each.name: each for each in fields(Sampling)}

@@ -7,7 +7,7 @@ import click
 
 import shardstep
 from shardstep.cluster.api.options import OPTIONS
-from shardstep.cluster.api.results import Choice, Error, Timings, Usage, Worker
+from shardstep.cluster.api.results import Choice, Error, Timings, ToolCall, Usage, Worker
 from shardstep.cluster.cli.bench import Figures
 from shardstep.cluster.cli.main import commands
 from shardstep.cluster.openai import calls
@@ -39,7 +39,8 @@ def describe(service):
 
 
 def _python():
-    shown = (Choice, Error, Timings, Usage, Worker, Figures, PoolPlan, RankPlan)  # In results, or in a command's JSON.
+    # These are in results, or in a command's JSON.
+    shown = (Choice, Error, Timings, ToolCall, Usage, Worker, Figures, PoolPlan, RankPlan)
     for kind in (*(getattr(shardstep, name) for name in shardstep.__all__), *shown):
         if is_dataclass(kind):
             yield from (f"python {kind.__name__}.{field.name}" for field in fields(kind))

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
-from shardstep.cluster.api.checks import MAX_NESTING, is_too_deep
 from shardstep.cluster.api.errors import brief
+from shardstep.cluster.api.sizes import MAX_NESTING, is_too_deep
 from shardstep.cluster.batch.formats.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Source, Unreadable, normalise
 from shardstep.cluster.batch.formats.text import Line, find_bad_byte, numbered_lines, open_text
 

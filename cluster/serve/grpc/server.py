@@ -7,8 +7,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from shardstep.cluster.api.checks import MAX_REQUEST_BYTES
 from shardstep.cluster.api.errors import ShardstepError
+from shardstep.cluster.api.sizes import MAX_REQUEST_BYTES
 from shardstep.cluster.serve.common.connection_limits import HEADER_SECONDS, IDLE_SECONDS
 from shardstep.cluster.serve.common.gateway import Gateway
 from shardstep.cluster.serve.common.listen_config import ListenConfig

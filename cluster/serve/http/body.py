@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from starlette.requests import Request
 
-from shardstep.cluster.api.checks import MAX_REQUEST_BYTES
+from shardstep.cluster.api.sizes import MAX_REQUEST_BYTES
 from shardstep.cluster.serve.common.connection_limits import UPLOAD_SECONDS
 from shardstep.cluster.serve.http.errors import TooLarge, TooSlow
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shardstep.cluster.api.chat import Chat
     from shardstep.cluster.api.errors import InvalidRequest, Overloaded, ShardstepError, Unavailable
     from shardstep.cluster.api.handle import Handle
     from shardstep.cluster.api.results import Chunk, Result, Status
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from shardstep.engine.core.sampling import Sampling
 
 __all__ = [
+    "Chat",
     "Chunk",
     "Client",
     "Handle",
@@ -27,6 +29,7 @@ __all__ = [
 
 # Imported on first use, so that a client or a rank never loads what only the driver needs.
 _MODULES = {
+    "cluster.api.chat": ("Chat",),
     "cluster.api.errors": ("InvalidRequest", "Overloaded", "ShardstepError", "Unavailable"),
     "cluster.api.handle": ("Handle",),
     "cluster.api.results": ("Chunk", "Result", "Status"),

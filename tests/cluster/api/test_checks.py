@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from shardstep import InvalidRequest, Sampling
-from shardstep.cluster.api.checks import Chat, check_prompt, check_request, check_sampling
+from shardstep.cluster.api.chat import Chat
+from shardstep.cluster.api.checks import check_prompt, check_request, check_sampling
 from shardstep.cluster.transport.convert import request_from_proto, request_to_proto
 
 PARTS = [{"type": "text", "text": "12"}, {"type": "text", "text": "345"}]

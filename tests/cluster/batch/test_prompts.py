@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardstep import Sampling
-from shardstep.cluster.api.checks import Chat
+from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.api.errors import InvalidOption
 from shardstep.cluster.batch.formats.records import Record
 from shardstep.cluster.batch.rows import RowReader

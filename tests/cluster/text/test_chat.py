@@ -9,7 +9,8 @@ import tokenizers
 import transformers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
-from shardstep.cluster.api.checks import Chat, check_prompt
+from shardstep.cluster.api.chat import Chat
+from shardstep.cluster.api.checks import check_prompt
 from shardstep.cluster.text.tokenizer import Tokenizer
 from support.models import byte_tokenizer
 

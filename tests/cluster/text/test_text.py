@@ -6,7 +6,8 @@ import transformers
 from tokenizers import decoders, normalizers, processors
 
 from shardstep import InvalidRequest, Sampling
-from shardstep.cluster.api.checks import Chat, check_request
+from shardstep.cluster.api.chat import Chat
+from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder, Stops
