@@ -37,6 +37,7 @@ class Driver(Frontend):
         with ExitStack() as cleanup:
             model, self.layout = prepare(options, cleanup, self.phases)
             self.model_name, self.tokenizer = model.files.name, model.tokenizer
+            self.served_names = options.served_names or (model.files.short_name,)
             self.fleet = Fleet(self.layout, options.max_restarts)
             self.dispatcher = Dispatcher(self.fleet.sends, self.tokenizer, Quota(options.max_queue))
             cleanup.callback(self.fleet.join)  # Ray must outlive the threads that wait on it.

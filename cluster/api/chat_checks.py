@@ -146,7 +146,7 @@ def _tidy_message(message: object) -> object:
         if alias in tidy and tidy.setdefault("reasoning_content", tidy[alias]) != tidy.pop(alias):
             raise InvalidRequest(f"A message has both {alias} and reasoning_content, and they differ.")
     for key in tidy:
-        if key not in (*_MESSAGE_KEYS, "parsed"):
+        if key not in (*_MESSAGE_KEYS, "parsed", "cache_control"):
             raise InvalidRequest(f"{brief(key)} in a message is not supported: it may have {', '.join(_MESSAGE_KEYS)}.")
         if key in _ROLE_WITH_KEY and tidy.get("role") != _ROLE_WITH_KEY[key]:
             raise InvalidRequest(f"Only a message with the role {_ROLE_WITH_KEY[key]} may have {key}.")

@@ -1,6 +1,8 @@
 """The one declaration of a pool's options: its keywords, flags, SHARDSTEP_* variables, config keys and docs table."""
 
+import json
 import os
+import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -15,6 +17,7 @@ from shardstep.cluster.api.errors import InvalidOption, brief, describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SERVER_FLAGS = ("host", "port", "http_port", "drain_timeout", "api_keys_file", "tls_cert", "tls_key", "tls_client_ca")
+_CHOOSING_FILES = ("model_type", "auto_map", "transformers_weights")
 
 
 def _option(default: Any, description: str, unset: str | None = None, **limits: float) -> Any:
@@ -30,6 +33,13 @@ class Options:
 
     model: str | None = _option(None, "A name on the Hugging Face hub, or a folder.", DEFAULT_MODEL, min_length=1)
     revision: str | None = _option(None, "A branch, tag or commit of the model on the hub.")
+    served_names: tuple[str, ...] = _option(
+        (), "What HTTP calls the model. Replies give the first.", "the hub's name, or the folder's last part"
+    )
+    chat_template: str | None = _option(None, "A Jinja file that replaces the model's chat template.", min_length=1)
+    config_overrides: Mapping[str, Any] | None = _option(
+        None, 'JSON to merge into the config.json of the model, as in {"rope_scaling": ...}.'
+    )
     tp: int = _option(1, "How many ranks the model is split over, up to its number of query heads.", ge=1)
     replicas: int = _option(1, "How many groups of tp ranks serve, behind one address.", ge=1, le=4096)
     cpus_per_rank: int | None = _option(
@@ -102,10 +112,12 @@ def resolve_options(given: Mapping[str, Any], config_file: Path | None = None) -
                 raise InvalidOption(f"There is no option {name}{where}.{hint}")
             if value is not None:
                 values[name], origins[name] = value, where
-    if isinstance(values.get("model"), os.PathLike):
-        values["model"] = os.fspath(values["model"])
-    if isinstance(paths := values.get("logits_processors"), str):
-        values["logits_processors"] = [path.strip() for path in paths.split(",") if path.strip()]
+    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
+    for name in ("logits_processors", "served_names"):
+        if isinstance(text := values.get(name), str):
+            values[name] = [item.strip() for item in text.split(",") if item.strip()]
+    if "config_overrides" in values:
+        values["config_overrides"] = _read_overrides(values["config_overrides"], origins["config_overrides"])
     try:
         options = TypeAdapter(Options).validate_python(values)
     except ValidationError as error:
@@ -116,7 +128,19 @@ def resolve_options(given: Mapping[str, Any], config_file: Path | None = None) -
     return options
 
 
+def _read_overrides(given: object, where: str) -> Any:
+    try:
+        overrides = json.loads(given if isinstance(given, str) else json.dumps(given, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidOption(f"config_overrides{where} is not JSON: {describe(error)}.") from None
+    if isinstance(overrides, dict) and (fixed := [key for key in _CHOOSING_FILES if key in overrides]):
+        raise InvalidOption(f"config_overrides{where} cannot set {fixed[0]}, which decides what is loaded.")
+    return None if overrides == {} else overrides
+
+
 def _check_together(options: Options) -> None:
+    if "" in options.served_names:
+        raise InvalidOption("A name in served_names is empty.")
     if options.exact and (options.compile or options.attention not in ("auto", "native", "triton")):
         rival = "compile=True" if options.compile else f"attention={options.attention}"
         raise InvalidOption(f"exact=True cannot hold with {rival}, whose order of summing changes with the batch.")
@@ -153,15 +177,21 @@ def _read_file(path: Path | None) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in pairs}
 
 
+class _JsonLoader(yaml.SafeLoader):
+    """Reads 1e6 as a number, as JSON does. YAML 1.1 takes it for text."""
+
+
+_JsonLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789")
+
+
 def _read_yaml(text: str) -> list[tuple[str, Any]]:
-    """Values stay text, as a variable's do. YAML's own guesses would make 1.1 of the revision 1.10."""
-    root, loader = yaml.compose(text, yaml.SafeLoader), yaml.BaseLoader("")
+    """Values stay text, except in `config_overrides`. YAML's own guesses would make 1.1 of the revision 1.10."""
+    root, loader = yaml.compose(text, _JsonLoader), yaml.BaseLoader("")
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise ValueError("it must map option names to values.")
-    return [
-        (
-            str(loader.construct_object(name)),
-            None if value.tag.endswith(":null") else loader.construct_object(value, True),
-        )
-        for name, value in (root.value if root else ())
-    ]
+    pairs = []
+    for key, node in root.value if root else ():
+        name = str(loader.construct_object(key))
+        is_typed = node.tag.endswith(":null") or name.replace("-", "_") == "config_overrides"
+        pairs.append((name, (_JsonLoader("") if is_typed else loader).construct_object(node, True)))
+    return pairs

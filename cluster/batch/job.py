@@ -5,10 +5,12 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, Unavailable
-from shardstep.cluster.api.options import OPTIONS
+from shardstep.cluster.api.options import OPTIONS, read_text
 from shardstep.cluster.api.results import Result
 from shardstep.cluster.batch.inputs import read_input
 from shardstep.cluster.batch.job_model import JobModel
@@ -38,8 +40,10 @@ _DECISIVE_OPTIONS = (
     "compile",
     "max_context",
     "logits_processors",
+    "config_overrides",
     "cache_dtype",
 )
+_DECISIVE_FILES = ("chat_template",)  # These options name files, which may move but not change.
 
 
 def run_job(spec: JobSpec, open_pool: Callable[[], AbstractContextManager[Driver]]) -> Totals:
@@ -198,6 +202,10 @@ class _Job:
 def _settings(spec: JobSpec) -> dict[str, Any]:
     options = spec.options
     settings = {name: value for name in _DECISIVE_OPTIONS if (value := getattr(options, name)) != OPTIONS[name].default}
+    for name in _DECISIVE_FILES:
+        if path := getattr(options, name):
+            text = read_text(Path(path).expanduser(), name.replace("_", " "))
+            settings[name] = f"a file with the digest {sha256(text.encode()).hexdigest()[:16]}"
     settings |= vars(spec.sampling) | vars(spec.flags)
     # The settings go through JSON, so that they compare equal to the stored ones.
     return dict(json.loads(json.dumps({name: value for name, value in settings.items() if value is not None})))

@@ -46,6 +46,9 @@ def _declared_flag(field: Field[Any]) -> Flags:
             f" Default: the model's, else {unset}." if field.name in SAMPLING_NAMES.values() else f" Default: {unset}."
         )
     option = partial(click.option, _dashed(field.name), help=text)
+    if field.name == "served_names":
+        names = "--served-name", field.name
+        return click.option(*names, multiple=True, callback=_none_if_empty, help=f"{text} May be repeated.")
     if bool in by_origin:
         return click.option(f"{_dashed(field.name)}/{_dashed(f'no_{field.name}')}", default=None, help=text)
     if Literal in by_origin:
@@ -55,6 +58,10 @@ def _declared_flag(field: Field[Any]) -> Flags:
     if Mapping in by_origin and str not in by_origin:
         return option(type=json.loads, metavar="JSON")
     return option(type=next((kind for kind in (int, float) if kind in by_origin), str))
+
+
+def _none_if_empty(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> Sequence[str] | None:
+    return values or None
 
 
 def _dashed(name: str) -> str:

@@ -8,7 +8,7 @@ from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.cluster.models.families import FAMILIES
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.rotary import merge_rope_scaling, stable_positions
-from shardstep.engine.model.fallback import outline_modules
+from shardstep.engine.model.fallback import outline_modules, read_config
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -33,9 +33,7 @@ def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpe
         raise ShardstepError(f"{files.name} has the model type {model_type}, which transformers does not know.{hint}")
     has_family = model_type in FAMILIES
     try:
-        config = transformers.AutoConfig.from_pretrained(
-            files.folder, trust_remote_code=trust_remote_code and not has_family
-        )
+        config = read_config(str(files.folder), trust_remote_code and not has_family, files.config_overrides)
         is_mended = merge_rope_scaling(config, stored)
         _refuse_unsupported(config, files.name)
         # transformers may have chosen another type than the stored one.
@@ -80,7 +78,8 @@ def _describe_fallback(config: Any, files: ModelFiles, trust_remote_code: bool, 
     model = outline_modules(config, trust_remote_code)
     _refuse_own_attention(model, files.name)
     sizes = text.vocab_size, stable_positions(text), model.num_parameters()
-    return FallbackSpec(str(files.folder), trust_remote_code, *sizes, text.rope_parameters if has_mended_rope else None)
+    rope_parameters = text.rope_parameters if has_mended_rope else None
+    return FallbackSpec(str(files.folder), trust_remote_code, *sizes, rope_parameters, files.config_overrides or None)
 
 
 def _refuse_own_attention(model: Any, name: str) -> None:

@@ -1,6 +1,7 @@
 """A model's files, from a folder or from the hub."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,16 @@ from shardstep.cluster.models.layout import (
     refuse_two_checkpoints,
 )
 from shardstep.cluster.models.node_copy import HubModel
+from shardstep.engine.spec.overrides import merge_overrides
 
 
 class ModelFiles:
     """The small files come first, so that a model that cannot run is refused before its weights are fetched."""
 
-    def __init__(self, name: str, revision: str | None, with_code: bool) -> None:
-        self.name, self.with_code = name, with_code
+    def __init__(
+        self, name: str, revision: str | None, with_code: bool, config_overrides: Mapping[str, Any] | None = None
+    ) -> None:
+        self.name, self.with_code, self.config_overrides = name, with_code, dict(config_overrides or {})
         self.commit: str | None = None
         """The commit on the hub, or None for a folder."""
         if os.path.isdir(os.path.expanduser(name)):  # Unlike Path, these raise nothing for an odd name.
@@ -46,8 +50,13 @@ class ModelFiles:
         """Digests of the small files. They are taken before the files are parsed, so that any later change shows."""
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Returns an empty object if there is no such file."""
-        return read_json(self.folder / name)
+        """Returns an empty object if there is no such file. config.json comes with its overrides."""
+        return merge_overrides(read_json(self.folder / name), self.config_overrides if name == "config.json" else {})
+
+    @property
+    def short_name(self) -> str:
+        """The name on the hub, or the last part of the folder as it was given."""
+        return self.name if self.commit else os.path.basename(os.path.abspath(os.path.expanduser(self.name)))
 
     @property
     def weight_paths(self) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from shardstep.cluster.models.describe import describe_model
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.layout import VOCABULARIES, matches
 from shardstep.cluster.models.rotary import may_be_stretched_twice
+from shardstep.cluster.text.template import replace_chat_template
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.sampling.grammars import Vocabulary
 from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec
@@ -44,7 +45,7 @@ class ResolvedModel:
 
 def resolve_model(name: str, options: Options) -> ResolvedModel:
     """No weights are fetched or read."""
-    files = ModelFiles(name, options.revision, options.trust_remote_code)
+    files = ModelFiles(name, options.revision, options.trust_remote_code, options.config_overrides)
     spec, config = describe_model(files, options.trust_remote_code)
     if isinstance(spec, FallbackSpec) and options.tp > 1:
         raise InvalidOption(f"{config.model_type} runs on transformers' own modules, so only tp=1 works.")
@@ -59,6 +60,8 @@ def resolve_model(name: str, options: Options) -> ResolvedModel:
             f"its max_position_embeddings includes the factor already, set max_context={stated}.",
         )
     loaded = _load_tokenizer(files, options.trust_remote_code)
+    if options.chat_template:
+        replace_chat_template(loaded, options.chat_template)
     tokenizer, defaults = Tokenizer(loaded), read_defaults(files, config, loaded, spec.vocab_size)
     # A grammar needs an EOS token, and llguidance refuses every grammar if the tokeniser lacks one of the EOS ids.
     text = tokenizer.to_json()

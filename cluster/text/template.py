@@ -2,12 +2,33 @@
 
 import re
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from shardstep.cluster.api.errors import InvalidOption
+from shardstep.cluster.api.options import read_text
 
 Message = dict[str, Any]
 
 _COMMON_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "observation")
 _FIRST, _SECOND, _UNREAD = "firstprobe", "secondprobe", "unreadprobe"
+
+
+def replace_chat_template(tokenizer: Any, path: str) -> None:
+    """`tokenizer` is transformers' own, or None for a model without one."""
+    if tokenizer is None:
+        raise InvalidOption("chat_template cannot apply, since the model has no tokeniser.")
+    tokenizer.chat_template = read_text(Path(path).expanduser(), "chat template")
+    if "messages" not in tokenizer.chat_template:
+        raise InvalidOption(f"The chat template {path} does not use the variable messages.")
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise InvalidOption(f"Line {error.lineno} of the chat template {path} is not Jinja: {error.message}") from None
+    except Exception:  # A template may refuse this chat, and take others.
+        return
 
 
 class ChatTemplate:

@@ -13,15 +13,25 @@ from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Op
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.spec.model import DType, FallbackSpec
+from shardstep.engine.spec.overrides import merge_overrides
 from shardstep.engine.system import progress
 
 _NAME = "shardstep"
 
 
+def read_config(folder: str, trust_remote_code: bool, overrides: dict[str, Any] | None) -> Any:
+    """The overrides go into the JSON, not onto the parsed config, so that what transformers derives follows them."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if not overrides:
+        return config
+    stored = config.get_config_dict(folder)[0] | {"model_type": config.model_type}
+    return type(config).from_dict(merge_overrides(stored, overrides), name_or_path=folder)
+
+
 def load_modules(spec: FallbackSpec, checkpoint: Checkpoint, dtype: DType, device: torch.device) -> Any:
     """Build the model from our checkpoint's tensors. Given the folder, transformers could choose other files."""
     transformers.logging.set_verbosity_error()
-    config = transformers.AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
+    config = read_config(spec.folder, spec.trust_remote_code, spec.config_overrides)
     config.return_dict = config.get_text_config().return_dict = True
     if spec.rope_parameters:
         config.get_text_config().rope_parameters = spec.rope_parameters

@@ -134,6 +134,7 @@ class FallbackSpec:
     num_parameters: int
     rope_parameters: dict[str, Any] | None = None
     """Replaces the config's own, where the driver reads those differently from transformers."""
+    config_overrides: dict[str, Any] | None = None
 
 
 def dtype_bytes(dtype: DType) -> int:

@@ -26,7 +26,7 @@ def checked(prompt="a", priority=0, timeout=None, **fields):
         ({"prompt": [{"role": "user", "content": [{"type": "image_url"}]}]}, "prompt", "image_url"),
         ({"prompt": [{"role": "user", "content": [{"type": "text"}]}]}, "prompt", "part's text must be text"),
         ({"prompt": [{"role": "user", "content": "a", "name": 3}]}, "prompt", "name must be text"),
-        ({"prompt": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "prompt", "'tool_calls' in a"),
+        ({"prompt": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "prompt", "call must be an object"),
         ({"prompt": [{"role": "user", "content": PARTS * 70_000}]}, "prompt", "the limit is 8,388,608"),
         ({"prompt": Chat([])}, "prompt", "empty"),
         ({"prompt": Chat([1])}, "prompt", "role and content"),
