@@ -16,6 +16,8 @@ from support.flash import STAND_INS
 from support.gpu import DEVICE
 
 _RUNNABLE = runnable_variants()
+# Each of these differs from the variant after it only in one instruction, which only quantised matmuls use.
+_BYTE_DOT_VARIANTS = ("avx512_vnni", "avx_vnni", "arm_dotprod")
 # A variant that the CPU lacks still runs: built without its instructions, it keeps its vector width, its tiles, its
 # packing and its bf16 dot products, which the compiler then spells out.
 NATIVE = {
@@ -23,7 +25,9 @@ NATIVE = {
         variant if variant in _RUNNABLE else replace(variant, features=_RUNNABLE[0].features)
     )
     for variant in VARIANTS
+    if variant.name not in _BYTE_DOT_VARIANTS
 }
+NATIVE_FOR_QUANTIZED = NATIVE | {variant.name: variant for variant in _RUNNABLE}
 FLASH = {version.name: version for version in FASTEST_FIRST}
 GPU_PATH = ["triton", "triton_exact", *FLASH]
 BACKENDS = [*NATIVE, "sdpa", "eager", "triton"]
@@ -38,12 +42,12 @@ def make_kernels(backend, dtype, num_threads=2, cache_dtype="auto"):
         return FlashKernels(FLASH[backend], flash_package(FLASH[backend]), dtype, DEVICE)
     if backend in GPU_PATH:
         return TritonKernels(dtype, DEVICE, is_exact=backend == "triton_exact")
-    if backend not in NATIVE:
+    if backend not in NATIVE_FOR_QUANTIZED:
         return PlainKernels(dtype, use_sdpa=backend == "sdpa", cache_dtype=cache_dtype)
     from shardstep.engine.kernels.native.kernels import NativeKernels  # The GPU tests must run without cffi.
     from shardstep.engine.kernels.native.library import load_library
 
-    library = load_library(build(NATIVE[backend]))
+    library = load_library(build(NATIVE_FOR_QUANTIZED[backend]))
     library.set_num_threads(num_threads)
     return NativeKernels(library, dtype)
 

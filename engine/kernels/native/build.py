@@ -35,15 +35,19 @@ class Variant:
     @property
     def flags(self) -> list[str]:
         shape = [f"-DLANES={self.lanes}", f"-DREGISTERS={self.registers}", f"-DBF16_DOT={self.has_bf16_dot:d}"]
-        return shape + [f"-m{feature.replace('_', '')}" for feature in self.features]
+        return shape + [_ARM_FLAGS.get(feature, f"-m{feature.replace('_', '')}") for feature in self.features]
 
 
-_AVX2 = ("avx2", "fma")
+_ARM_FLAGS = {"asimddp": "-march=armv8.2-a+dotprod"}
+_AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 VARIANTS = (
-    Variant("avx512_bf16", (*_AVX512, "avx512_bf16"), lanes=16, registers=32, has_bf16_dot=True),
+    Variant("avx512_bf16", (*_AVX512, "avx512_vnni", "avx512_bf16"), lanes=16, registers=32, has_bf16_dot=True),
+    Variant("avx512_vnni", (*_AVX512, "avx512_vnni"), lanes=16, registers=32),
     Variant("avx512", _AVX512, lanes=16, registers=32),
+    Variant("avx_vnni", (*_AVX2, "avx_vnni"), lanes=8, registers=16),
     Variant("avx2", _AVX2, lanes=8, registers=16),
+    Variant("arm_dotprod", ("asimddp",), lanes=4, registers=32),
     Variant("portable", (), lanes=4, registers=32 if platform.machine() == "aarch64" else 16),
 )
 

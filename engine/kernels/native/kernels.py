@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Op, Routes, SamplerBuffers
 from shardstep.engine.kernels.native.library import Library, NativeOp, StructArray
+from shardstep.engine.kernels.native.quantized_strips import QuantizedStrips
 from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
 from shardstep.engine.system.device import CPU
@@ -34,30 +34,18 @@ class NativeKernels:
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, is_gated: bool = False) -> PackedMatrix:
         """Rearrange a [width, depth] matrix into the strips that abi.h describes."""
-        if isinstance(weight, Quantized):
-            raise EngineError("The native kernels do not take quantised weights. Use attention=sdpa.")
-        strip, per_word = self._library.strip_width(), self._per_word
-        width, depth = len(weight) // (2 if is_gated else 1), weight.shape[1]
-        if is_gated:
-            weight = _interleave(weight, strip // 4)
-            bias = None if bias is None else _interleave(bias[:, None], strip // 4)[:, 0]
-        num_words = -(-depth // per_word)
-        packed = self._allocate((len(weight) + -len(weight) % (strip // 2)) * num_words * 4)
-        for start in range(0, len(weight), _PACKED_AT_ONCE):
-            part = weight[start : start + _PACKED_AT_ONCE].to(self._dtype)
-            part = functional.pad(part, (0, -depth % per_word, 0, -len(part) % (strip // 2))).contiguous()
-            words, num_whole = part.view(torch.int32), len(part) - len(part) % strip
-            whole, half = packed[start * num_words :][: words.numel()].tensor_split([num_whole * num_words])
-            whole.view(-1, num_words, strip).copy_(words[:num_whole].view(-1, strip, num_words).mT)
-            half.copy_(words[num_whole:].T.flatten())
-        return {
-            "words": packed,
+        strip = self._library.strip_width()
+        if is_gated and bias is not None:
+            bias = _interleave(bias[:, None], strip // 4)[:, 0]
+        fields = {
             "bias": None if bias is None else functional.pad(bias, (0, -len(bias) % strip)),
-            "width": width,
-            "depth": depth,
+            "width": len(weight) // (2 if is_gated else 1),
             "is_bf16": self._is_bf16,
             "is_gated": is_gated,
         }
+        if isinstance(weight, Quantized):
+            return fields | self._pack_quantized(weight, is_gated)
+        return fields | self._pack_floats(_interleave(weight, strip // 4) if is_gated else weight)
 
     def page_bytes(self, head_size: int, page_size: int) -> int:
         return 4 * (self._block_words(head_size, page_size) + self._block_words(page_size, head_size))
@@ -164,6 +152,33 @@ class NativeKernels:
             vocabulary=buffers.logits.shape[1],
             rank=rank,
         )
+
+    def _pack_floats(self, weight: Tensor) -> PackedMatrix:
+        strip, per_word, depth = self._library.strip_width(), self._per_word, weight.shape[1]
+        num_words = -(-depth // per_word)
+        packed = self._allocate((len(weight) + -len(weight) % (strip // 2)) * num_words * 4)
+        for start in range(0, len(weight), _PACKED_AT_ONCE):
+            part = weight[start : start + _PACKED_AT_ONCE].to(self._dtype)
+            part = functional.pad(part, (0, -depth % per_word, 0, -len(part) % (strip // 2))).contiguous()
+            words, num_whole = part.view(torch.int32), len(part) - len(part) % strip
+            whole, half = packed[start * num_words :][: words.numel()].tensor_split([num_whole * num_words])
+            whole.view(-1, num_words, strip).copy_(words[:num_whole].view(-1, strip, num_words).mT)
+            half.copy_(words[num_whole:].T.flatten())
+        return {"words": packed, "depth": depth}
+
+    def _pack_quantized(self, weight: Quantized, is_gated: bool) -> PackedMatrix:
+        strip, columns = self._library.strip_width(), torch.arange(len(weight))
+        if is_gated:
+            columns = _interleave(columns[:, None], strip // 4)[:, 0]
+        # The padding repeats column 0, whose results are never stored there.
+        columns = functional.pad(columns, (0, -len(columns) % strip))
+        strips = QuantizedStrips(weight, self._library)
+        packed = self._allocate(len(columns) // strip * strips.strip_bytes)
+        strips.write(columns, packed)
+        factors = None
+        if weight.factors is not None:
+            factors = self._allocate(4 * len(columns)).view(torch.float32).copy_(weight.factors[columns])
+        return {"words": packed, "depth": weight.depth, "quantization": strips.describe() | {"factors": factors}}
 
     def _linear(self, x: Tensor, out: Tensor, norm: Norm | None, activation: Activation) -> dict[str, object]:
         fields = vars(activation) | {"kind": getattr(self._library, activation.kind.upper())}

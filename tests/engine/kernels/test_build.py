@@ -16,12 +16,19 @@ from support.ranks import make_config, running_group
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instructions")
 @pytest.mark.parametrize(
-    ("variant", "instruction"),
-    [(VARIANTS[0], "vdpbf16ps"), (VARIANTS[1], "vfmadd231ps %zmm"), (VARIANTS[2], "vfmadd231ps %ymm")],
+    ("name", "instructions"),
+    [
+        ("avx512_bf16", ["vdpbf16ps", "vpdpbusd %zmm"]),
+        ("avx512_vnni", ["vfmadd231ps %zmm", "vpdpbusd %zmm"]),
+        ("avx512", ["vfmadd231ps %zmm", "vpmaddubsw %zmm"]),
+        ("avx_vnni", ["vfmadd231ps %ymm", "{vex} vpdpbusd %ymm"]),
+        ("avx2", ["vfmadd231ps %ymm", "vpmaddubsw %ymm"]),
+    ],
 )
-def test_each_variant_compiles_to_its_own_instructions(variant, instruction):
+def test_each_variant_compiles_to_its_own_instructions(name, instructions):
+    (variant,) = (variant for variant in VARIANTS if variant.name == name)
     listing = subprocess.run(["objdump", "-d", build(variant)], capture_output=True, text=True, check=True).stdout
-    assert instruction in listing
+    assert [instruction for instruction in instructions if instruction not in listing] == []
 
 
 @pytest.fixture

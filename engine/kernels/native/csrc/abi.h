@@ -19,13 +19,30 @@ int strip_width(void);
 
 typedef struct { float *data; int64_t stride; } Rows;
 
+enum CodeKind { NOT_QUANTIZED, CODE_INT8, CODE_E4M3, CODE_INT4, CODE_E2M1 };
+enum ScaleType { SCALE_FLOAT16, SCALE_BFLOAT16, SCALE_FLOAT32 };
+
+// A weight is (its code's value - its group's zero) * its group's scale * its column's factor.
+// A strip is a run of groups, and a group is [scales | zeros, if any | words of codes], each for all the strip's columns.
+// The words are [depth][column], and hold four or eight consecutive depths from the low bits up. int8 codes are stored
+// plus 128, and int4 codes plus 8. A group is padded to whole words. The last group ends at the first multiple of
+// INPUT_BLOCK that holds it, if that is sooner. The last strip is padded to the full width.
+enum { INPUT_BLOCK = 32 };
+typedef struct {
+    int code, group_size, scale_type, has_zeros;
+    int64_t header_bytes, group_bytes, strip_bytes;  // The header is a group's scales and zeros.
+    const float *factors;                            // in the strips' column order, or null
+} Quantization;
+
 // A weight matrix as [strip][depth][column of the strip] in 32-bit words. In bf16 a word holds two consecutive depths,
 // the first in its low half. The last strip is padded with zeros, to half the width if that is enough.
 // In a gated matrix, gate columns and up columns alternate in runs of a quarter of a strip.
+// A quantised matrix has the layout above instead, and `is_bf16` says that the pool's dtype lets inputs be rounded.
 typedef struct {
     const uint32_t *words;
     const float *bias;  // in the strips' column order, or null
     int width, depth, is_bf16, is_gated;
+    Quantization quantization;
 } Matrix;
 
 // RMS norm, or layer norm if centred. No norm if weight is null.

@@ -16,6 +16,9 @@ struct Selection {
     long input(long i) const { return listed ? listed[i] / fan_out : i; }
 };
 
+// A tile's sums, as [row][vector of the strip].
+typedef Vec TileSums[TILE_ROWS * STRIP_VECTORS];
+
 INLINE Vec at_most(Vec x, float limit) { return select(x > limit, splat(limit), x); }
 
 INLINE Vec logistic_gate(Vec x, Vec argument) { return x / (1.0f + exponential(-argument)); }

@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <vector>
 
-#include "norm.h"
 #include "epilogue.h"
+#include "inputs.h"
+#include "quantized_linear.h"
+#include "task_split.h"
 
 namespace {
 
@@ -15,35 +17,11 @@ constexpr long MIN_BLOCK_TILES = 8;
 // Only this many tiles of a task prefetch the next strip, which is enough to hide the latency of memory.
 constexpr int FETCHING_TILES = BF16_DOT ? 8 : LANES / 4 + 1;
 
-// The inputs as the tiles read them: adjacent, normalised, and as bf16 pairs if they go through dot products.
-Rows prepare_inputs(const Linear &op, Selection rows, bool as_pairs) {
-    if (!op.norm.weight && !as_pairs && !rows.listed) return op.x;
-    static thread_local Scratch all_rows, one_row;
-    const long depth = op.matrix.depth;
-    // An odd number of cache lines a row spreads the rows of a tile over the sets of the L1 cache.
-    const long stride = (ceil_div(depth, as_pairs ? 32 : 16) | 1) * 16;
-    const Rows inputs = {all_rows.floats(rows.count * stride), stride};
-    parallel_rows(rows.count, [&](int row) {
-        const float *x = row_of(op.x, rows.input(row));
-        if (op.norm.weight) {
-            float *normalised = as_pairs ? one_row.floats(depth) : row_of(inputs, row);
-            normalise(op.norm, x, depth, normalised);
-            x = normalised;
-        } else if (!as_pairs) {
-            memcpy(row_of(inputs, row), x, depth * 4);
-        }
-        if (as_pairs) store_bf16((uint16_t *)row_of(inputs, row), x, depth);
-    });
-    return inputs;
-}
-
 // Memory to prefetch while the tiles compute: from `next` on, `step` bytes for each cache line that they read.
 struct Prefetch {
     const char *next;
     long step;
 };
-
-constexpr auto fetch_nothing = [](int, long) {};
 
 // Count rows x a strip, in as many passes as the registers require. With `Resumes`, it adds to the sums.
 template <class Format, int Count, int StripVectors, bool Resumes, class LookAhead>
@@ -74,9 +52,6 @@ INLINE void multiply_strip(Rows x, Strip strip, long depth, Prefetch ahead, Vec 
     if (strip.width == STRIP_WIDTH) multiply_strip<Format, Count, STRIP_VECTORS>(x, strip.words, depth, ahead, sums);
     else multiply_strip<Format, Count, STRIP_VECTORS / 2>(x, strip.words, depth, ahead, sums);
 }
-
-// A tile's sums, as [row][vector of the strip].
-typedef Vec TileSums[TILE_ROWS * STRIP_VECTORS];
 
 // Count rows x several whole strips, alternating between the strips every few cache lines. Each sum still runs over the
 // depth in order.
@@ -117,34 +92,6 @@ void multiply_few(const Linear &op, Selection rows, Rows x) {
     });
 }
 
-struct Work {
-    int strip, first_tile, end_tile;
-};
-
-// A unit is a strip times a block of rows. Every thread gets the same number of whole units, and each unit that is left
-// over is split by tiles between all threads. Otherwise nine strips on two threads would take as long as ten.
-class TaskSplit {
-    const int num_strips, num_tiles, num_blocks;
-    const int num_parts = num_tiles / num_blocks >= num_threads() ? num_threads() : 1;
-    const int num_whole = num_blocks * num_strips / num_parts;
-    const int per_thread = num_whole + num_blocks * num_strips % num_parts;
-
-  public:
-    TaskSplit(int strips, int tiles, int blocks) : num_strips(strips), num_tiles(tiles), num_blocks(blocks) {}
-
-    int num_tasks() const { return per_thread * num_parts; }
-
-    Work operator[](int task) const {
-        if (task >= num_tasks()) return {num_strips, 0, 0};  // The next matrix starts here, so it is prefetched.
-        const int thread = task / per_thread, nth = task % per_thread;
-        const int unit = nth < num_whole ? thread * num_whole + nth : (num_parts - 1) * num_whole + nth;
-        const int block = unit / num_strips, strip = unit % num_strips;
-        const int first = num_tiles * block / num_blocks, count = num_tiles * (block + 1) / num_blocks - first;
-        if (nth < num_whole) return {strip, first, first + count};
-        return {strip, first + count * thread / num_parts, first + count * (thread + 1) / num_parts};
-    }
-};
-
 template <class Format>
 void multiply_many(const Linear &op, Selection rows, Rows x) {
     const long depth = op.matrix.depth, row_bytes = ceil_div(depth, Format::PER_STEP) * 4;
@@ -183,7 +130,9 @@ void multiply(const Linear &op, Selection rows) {
 }
 
 void apply(const Linear &op, Selection rows) {
-    if (rows.count) op.matrix.is_bf16 ? multiply<BestBf16>(op, rows) : multiply<Fp32>(op, rows);
+    if (!rows.count) return;
+    if (op.matrix.quantization.code) return multiply_quantized(op, rows);
+    op.matrix.is_bf16 ? multiply<BestBf16>(op, rows) : multiply<Fp32>(op, rows);
 }
 
 }  // namespace

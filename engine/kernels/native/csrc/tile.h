@@ -35,6 +35,8 @@ INLINE void prefetch(const void *address) {
     asm volatile("");  // Else GCC finds no effect in a lambda that only prefetches, and drops its calls.
 }
 
+constexpr auto fetch_nothing = [](int, long) {};
+
 typedef std::conditional_t<BF16_DOT, Bf16Dot, Bf16> BestBf16;
 
 template <class Format, int Rows, int Vectors>

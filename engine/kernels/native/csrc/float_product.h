@@ -1,0 +1,77 @@
+// Quantised weights times float inputs. This serves float32 pools, e4m3 codes and groups of unusual sizes.
+//
+// A panel is up to PANEL_DEPTH depths of one group of one strip, less their zeros but not yet scaled. It is expanded
+// into the L1 cache in the layout of a 16- or 32-bit strip, and every tile of the task is multiplied by it. The panels'
+// sums are scaled and added in order of depth, so the bits do not depend on the shape of the tile.
+#pragma once
+#include "inputs.h"
+#include "quantized_task.h"
+
+constexpr int PANEL_DEPTH = 128;
+
+// `Format` is Fp32, or Bf16Dot for e4m3 codes.
+template <class Code, class Format>
+void expand_panel(Group group, long first_depth, long depth, Vec *panel) {
+    constexpr int PARTS = Code::PER_WORD / Format::PER_WORD;
+    const uint32_t *words = group.words() + first_depth / Code::PER_WORD * STRIP_WIDTH;
+    Vec zeros[STRIP_VECTORS];
+    UNROLL for (int v = 0; v < STRIP_VECTORS; v++) zeros[v] = to_floats(group.zeros(v));
+    for (long d = 0; d < depth; d += Code::PER_WORD, words += STRIP_WIDTH, panel += PARTS * STRIP_VECTORS)
+        _Pragma("GCC unroll 1") for (int v = 0; v < STRIP_VECTORS; v++) {
+            const Words codes = (Words)load(words + v * LANES);
+            prefetch(words + v * LANES + PANEL_DEPTH / Code::PER_WORD * STRIP_WIDTH);
+            UNROLL for (int part = 0; part < PARTS; part++)
+                if constexpr (Format::PER_WORD == 2) panel[part * STRIP_VECTORS + v] = Code::pair(codes, part);
+                else panel[part * STRIP_VECTORS + v] = Code::value(codes, part) - zeros[v];
+        }
+}
+
+template <class Format, int Count>
+__attribute__((noinline)) void add_panel(Rows x, const Vec *panel, long depth, const Vec *scales, Vec *sums) {
+    constexpr int VECTORS = tile_vectors(Count);
+    _Pragma("GCC unroll 1") for (int first = 0; first < STRIP_VECTORS; first += VECTORS) {
+        const uint32_t *columns[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = (const uint32_t *)(panel + first + v);
+        Tile<Format, Count, VECTORS> tile;
+        tile.accumulate(x.data, x.stride, columns, STRIP_WIDTH, depth, fetch_nothing);
+        UNROLL for (int row = 0; row < Count; row++)
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                Vec &sum = sums[row * STRIP_VECTORS + first + v];
+                sum = multiply_add(tile.sums[row][v], scales[first + v], sum);
+            }
+    }
+}
+
+template <class Format>
+class FloatProduct : public Product {
+    const Matrix &matrix;
+    const Rows x;
+    void (*const expand)(Group, long, long, Vec *);
+
+  public:
+    template <class Code>
+    FloatProduct(const Linear &op, Selection rows, Code)
+        : matrix(op.matrix), x(prepare_inputs(op, rows, Format::PER_STEP == 2)), expand(expand_panel<Code, Format>) {}
+
+    void add(const QuantizedTask &task, RowTiles tiles, TileSums *sums) const override {
+        const long group_size = matrix.quantization.group_size;
+        Group group(matrix, task.first_strip);
+        for (long start = 0; start < matrix.depth; start += group_size, group.advance()) {
+            const long size = std::min(group_size, matrix.depth - start);
+            for (long first = 0; first < size; first += PANEL_DEPTH)
+                for (int strip = 0; strip < task.num_strips; strip++) {
+                    const Group own = group.in_later_strip(strip);
+                    const long depth = std::min<long>(PANEL_DEPTH, size - first);
+                    Vec panel[PANEL_DEPTH / Format::PER_WORD * STRIP_VECTORS], scales[STRIP_VECTORS];
+                    expand(own, first, depth, panel);
+                    for (int v = 0; v < STRIP_VECTORS; v++) scales[v] = own.scales(v);
+                    for (int nth = 0, tile = task.first_tile; tile < task.end_tile; nth++, tile++) {
+                        const Rows inputs = {row_of(x, tiles.first_row(tile)) + (start + first) / Format::PER_STEP, x.stride};
+                        with_rows(tiles.size(tile), [&](auto count) {
+                            add_panel<Format, count>(inputs, panel, depth, scales, sums[nth + strip]);
+                        });
+                    }
+                }
+        }
+    }
+};
