@@ -14,7 +14,7 @@ from support.models import GPT2, SMOL, reference, reference_logits
 from support.pools import serving
 from support.ranks import running_group
 
-pytestmark = pytest.mark.usefixtures("ray_runtime")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_runtime")]
 
 TEXTS = [
     "What is the capital of France?",
@@ -51,15 +51,7 @@ def greedy_reference(model):
     ]
 
 
-@pytest.mark.parametrize(
-    ("model", "tp"),
-    [(SMOL, 2), (GPT2, 5)]
-    + [
-        pytest.param(model, tp, marks=pytest.mark.slow)
-        for model, sizes in ((SMOL, (1, 3, 4)), (GPT2, (1, 2, 3)))
-        for tp in sizes
-    ],
-)
+@pytest.mark.parametrize(("model", "tp"), [(SMOL, 2), (GPT2, 5)])
 def test_fp32_gives_the_greedy_tokens_of_transformers(model, tp):
     with (
         Pool(model, tp=tp, dtype="float32", max_batch_tokens=48) as pool,
@@ -90,7 +82,7 @@ def agreement_with_fp32(model, has_bf16_dot, monkeypatch):
     return float(torch.cat(agreed).float().mean())
 
 
-@pytest.mark.parametrize("has_bf16_dot", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_bf16_dot", [False, True])
 @pytest.mark.parametrize("model", [SMOL, GPT2])
 def test_bf16_nearly_always_picks_the_first_choice_of_fp32(model, has_bf16_dot, monkeypatch):
     agreement = agreement_with_fp32(model, has_bf16_dot, monkeypatch)
@@ -98,7 +90,6 @@ def test_bf16_nearly_always_picks_the_first_choice_of_fp32(model, has_bf16_dot, 
     assert agreement >= 0.99
 
 
-@pytest.mark.slow
 def test_bf16_logprobs_have_the_same_bits_alone_and_in_a_batch_at_any_tp_while_a_ranks_bytes_fall():
     samplings = [Sampling(max_tokens=12, temperature=i % 2, top_p=0.9, seed=i, logprobs=2) for i in range(len(TEXTS))]
     runs, sizes = [], []

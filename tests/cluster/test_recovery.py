@@ -95,6 +95,7 @@ def _is_alive(process):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faults", "logged"),
     [
@@ -121,7 +122,8 @@ def test_streams_come_out_whole_after_faults(frail, cues, requests, undisturbed,
     wait_until(lambda: is_empty(frail))
 
 
-@pytest.mark.parametrize(("num_tokens", "fault"), [(0, "SIGKILL"), pytest.param(9, 3600, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("num_tokens", "fault"), [(0, "SIGKILL"), (9, 3600)])
 def test_a_poisoned_request_fails_alone_and_costs_none_of_the_budget(
     frail, cues, requests, undisturbed, num_tokens, fault
 ):
@@ -154,6 +156,7 @@ def test_health_fails_for_a_stopped_rank_and_requests_wait_for_the_new_group(fra
         wait_until(is_healthy)
 
 
+@pytest.mark.slow
 def test_a_slow_load_idleness_and_a_long_step_are_no_stall(cues, tmp_path):
     sizes = {"hidden_size": 384, "num_hidden_layers": 8, "max_position_embeddings": 1 << 16}
     folder = models.save(models.make_model("llama", **sizes), tmp_path)
@@ -184,9 +187,8 @@ def test_a_rank_that_dies_in_the_first_load_ends_the_start_and_leaves_no_process
     assert len(only.locations) == 2 and not any(each.process.exists for each in only.locations)
 
 
-@pytest.mark.parametrize(
-    ("moment", "doing"), [("load", "loading"), pytest.param("step", "running", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("moment", "doing"), [("load", "loading"), ("step", "running")])
 def test_past_the_budget_requests_end_with_the_cause_and_new_ones_are_refused(cues, tiny, caplog, moment, doing):
     with Pool(tiny("llama"), max_restarts=2) as pool:
         cues.add(0, "decode", "SIGKILL")
@@ -199,6 +201,7 @@ def test_past_the_budget_requests_end_with_the_cause_and_new_ones_are_refused(cu
     assert re.findall("Replacing the group(.*)", caplog.text) == [".", " in 0.5 s."]
 
 
+@pytest.mark.slow
 def test_a_drain_outlasts_a_restart_and_an_abort_breaks_one_off(cues, tiny):
     pool = Pool(tiny("llama"))
     cues.add(0, "decode", "SIGKILL")

@@ -71,6 +71,7 @@ def test_flash_attention_serves_padded_steps(tmp_path, monkeypatch, attention):
     assert_scores_are_close(folder, PROMPTS, outcomes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["triton" if HAS_GPU else "auto"])
 def test_a_compiled_step_matches_the_reference(tiny, attention):
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]

@@ -12,6 +12,7 @@ from support.models import reference_greedy
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.slow
 def test_a_pool_serves_through_the_triton_kernels(tiny):
     pytest.importorskip("ray")
     from shardstep import Pool

@@ -58,6 +58,7 @@ def test_padding_and_overlap_change_no_bit(tiny, family, tp, swap_gib):
     assert results[1:] == results[:1] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "swap_gib"), [("gpt_oss", 0.01), *[("gemma2", 0), ("gpt2", 0.01)] * HAS_GPU])
 def test_replayed_overlapped_steps_give_the_tokens_of_plain_torch(tiny, family, swap_gib):

@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ import shardstep
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tiny, tmp_path):
     target = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--target"]
@@ -20,7 +20,7 @@ def test_the_wheel_works_outside_the_checkout(tiny, tmp_path):
     assert (target / "shardstep/proto/v1/generation.proto").is_file() and (target / "shardstep/py.typed").is_file()
     script = "import sys, shardstep.cluster.cli.main as cli; print(cli.__file__); cli.main()"
     arguments = ["generate", "a", "--model", tiny("llama"), "--max-tokens", "3", "--ignore-eos", "--logprobs", "0"]
-    environment = os.environ | {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
+    environment = os.environ | {"PYTHONPATH": f"{target}:{Path(pytest.__file__).parents[1]}"}
     output = subprocess.check_output([sys.executable, "-S", "-c", script, *arguments], cwd=tmp_path, env=environment)
     module, result = output.splitlines()
     assert module.decode().startswith(str(target))

@@ -57,6 +57,7 @@ def is_alive(process):
     return False
 
 
+@pytest.mark.slow
 def test_generate_streams_a_chat_answer_and_tries_no_address_but_loopback(tmp_path):
     tracing = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=connect,bind", f"--output={tmp_path}/trace"]
     if subprocess.run([*PRIVATE_NETWORK, *tracing, "true"], capture_output=True, check=False).returncode:
@@ -98,7 +99,8 @@ def test_serve_listens_on_loopback_only_and_drains_on_sigterm(tiny):
         assert not any(map(is_alive, family))
 
 
-@pytest.mark.parametrize(("grace", "num_signals"), [(0.5, 1), pytest.param(3600, 2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("grace", "num_signals"), [(0.5, 1), (3600, 2)])
 def test_what_a_drain_leaves_ends_with_a_status_that_says_to_retry(tiny, grace, num_signals):
     with served(tiny("llama"), "--tp", 1, "--drain-timeout", grace) as (process, client, _):
         handle = client.submit("a", SLOW)
@@ -111,6 +113,7 @@ def test_what_a_drain_leaves_ends_with_a_status_that_says_to_retry(tiny, grace, 
         assert process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_what_a_server_has_open_and_exits_with_130(tiny):
     with served(tiny("llama"), "--tp", 1) as (process, client, _):
         handle = client.submit("a", SLOW)
@@ -119,6 +122,7 @@ def test_ctrl_c_ends_what_a_server_has_open_and_exits_with_130(tiny):
         assert process.wait(30) == 130
 
 
+@pytest.mark.slow
 def test_serve_exits_with_an_error_when_its_pool_fails(tiny):
     with served(tiny("llama"), "--max-restarts", 0) as (process, client, _):
         handle = client.submit("a", SLOW)
@@ -127,6 +131,7 @@ def test_serve_exits_with_an_error_when_its_pool_fails(tiny):
         assert process.wait(30) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("joins_a_cluster", [False, True])
 def test_killing_the_driver_leaves_no_worker_placement_group_shared_memory_or_port(tiny, ray_runtime, joins_a_cluster):
     def num_groups():
@@ -147,6 +152,7 @@ def test_killing_the_driver_leaves_no_worker_placement_group_shared_memory_or_po
             client.status()
 
 
+@pytest.mark.slow
 def test_the_wait_for_room_on_a_cluster_is_bounded(tiny, ray_runtime):
     joining = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     total = int(ray.cluster_resources()["CPU"])
@@ -161,6 +167,7 @@ def test_the_wait_for_room_on_a_cluster_is_bounded(tiny, ray_runtime):
         ray.util.remove_placement_group(taken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["starting", "generating"])
 def test_ctrl_c_leaves_no_process_behind(tiny, moment):
     slow = ["--logits-processors", "support.processors:slow", "--processor-args", json.dumps(SLOW.processor_args)]

@@ -28,10 +28,12 @@ def found(tiny):
     return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
 
 
+@pytest.mark.slow
 def test_auto_takes_gpus_when_the_cluster_has_them(found):
     assert [found[name] for name in ("auto_without", "auto_with", "cpu_with")] == [False, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("group", "size"), [("packed", 2), ("spanning", 4)])
 def test_a_rank_takes_the_gpu_that_ray_gave_it_and_sees_only_its_peers_beside_it(found, group, size):
     assert len({(node, given) for node, _, _, given in found[group]}) == size
@@ -40,10 +42,12 @@ def test_a_rank_takes_the_gpu_that_ray_gave_it_and_sees_only_its_peers_beside_it
         assert visible[index] == given and given in {found["large"]: "467", found["small"]: "2"}[node]
 
 
+@pytest.mark.slow
 def test_too_few_gpus_are_named_with_the_need(found):
     assert "tp=5 needs 5 GPUs, and 4 of 4 are free" in found["too_many"]
 
 
+@pytest.mark.slow
 def test_a_node_whose_torch_finds_no_gpu_says_so(found):
     assert "Rank 0 failed while loading: torch" in found["no_real_gpu"] and "device=cpu" in found["no_real_gpu"]
 

@@ -9,6 +9,8 @@ from shardstep import Sampling
 from support.clusters import local_cluster
 from support.pools import wait_until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 NOTHING_LEFT = {"groups": ["REMOVED"], "actors": ["DEAD"], "rank lives": False}
 
@@ -90,7 +92,6 @@ def test_a_pool_whose_actor_ends_without_closing_it_gives_its_room_back(abandone
     assert abandoned[ending] == NOTHING_LEFT
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["killed", "node lost"])
 def test_a_pool_whose_actor_dies_gives_its_room_back(cluster, tiny, ending):
     assert cluster.run("abandoned_pools.py", tiny("llama"), cluster.nodes, ending) == {ending: NOTHING_LEFT}

@@ -6,6 +6,8 @@ import pytest
 
 from support.clusters import local_cluster, run_script
 
+pytestmark = pytest.mark.slow
+
 IMPATIENT = {"RAY_gcs_rpc_server_reconnect_timeout_s": "3"}
 """After this long without a GCS, Ray ends a process. The default is 60 s."""
 RECOVERED = {"agree": [True, True], "state": "serving", "old processes": []}
@@ -27,7 +29,6 @@ def test_streams_go_on_with_the_same_bits_on_a_new_embedded_ray(found, victim):
     assert found[victim] == RECOVERED
 
 
-@pytest.mark.slow
 def test_streams_outlive_every_other_process_of_an_embedded_ray(tiny):
     found = kill_embedded(tiny("llama"), "gcs", "head", "agent")
     assert found["gcs"] == found["head"] == found["agent"] == RECOVERED

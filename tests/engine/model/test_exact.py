@@ -53,6 +53,7 @@ def test_bits_do_not_depend_on_mates_chunks_hits_preemption_swaps_forks_threads_
     check_every_way(tiny(family), dtype, 24 if family in ("mistral", "phi3") else 48)  # These slide in every layer.
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_nor_do_those_of_a_real_model(dtype):
     check_every_way(SMOL, dtype)
