@@ -2,19 +2,15 @@
 
 import _thread
 import gc
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterator
 
 from shardstep.cluster.api.handle import Handle
 from shardstep.cluster.api.results import Chunk
 
-_collecting_threads: set[int] = set()
-
-
-def _note_collection(phase: str, _: object) -> None:
-    (_collecting_threads.add if phase == "start" else _collecting_threads.discard)(_thread.get_ident())
-
-
-gc.callbacks.append(_note_collection)
+# The last key is the garbage collector's phase. A callback in Python would swallow a Ctrl-C during a collection.
+_collector_phases = OrderedDict.fromkeys(("start", "stop"))
+gc.callbacks.append(_collector_phases.move_to_end)  # type: ignore[arg-type]
 
 
 class Stream:
@@ -47,7 +43,7 @@ class Stream:
 
     def close(self) -> None:
         # The garbage collector interrupts any thread anywhere, even inside the locks that a cancel takes.
-        if _thread.get_ident() in _collecting_threads and not self._handle.done():
+        if list(_collector_phases)[-1] == "start" and not self._handle.done():
             _thread.start_new_thread(self._handle.cancel, ())
         else:
             self._handle.cancel()
