@@ -34,6 +34,8 @@ class Driver(Frontend):
         self._failure: Unavailable | None = None
         self._state_lock, self._closing = threading.Lock(), threading.Lock()
         self._pid = os.getpid()
+        self.has_remote_callers = False
+        """A server sets this. Its clients are not shown what a failed rank printed, which may be about others."""
         with ExitStack() as cleanup:
             model, self.layout = prepare(options, cleanup, self.phases)
             self.model_name, self.tokenizer = model.files.name, model.tokenizer
@@ -123,5 +125,7 @@ class Driver(Frontend):
                 self._failure, refusal = error, f"The pool has failed. {error}"
                 if self.fleet.has_served:
                     logger.error("%s", refusal)
+                if self.has_remote_callers:  # The rank's output follows the first line.
+                    refusal, error = refusal.partition("\n")[0], Unavailable(str(error).partition("\n")[0])
             self.fleet.stop(Stop.DRAIN if self.dispatcher.drain(0) else Stop.ABORT)
             self.dispatcher.end_all(refusal, error)

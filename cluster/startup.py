@@ -1,7 +1,8 @@
 """Starting a pool: from its options to the layout of its groups."""
 
 import logging
-from contextlib import ExitStack
+import os
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,13 +13,15 @@ from shardstep.cluster.api.options import Options
 from shardstep.cluster.launch.ray.runtime import Runtime
 from shardstep.cluster.replicas.layout import PoolLayout
 from shardstep.cluster.replicas.phases import Phases
+from shardstep.cluster.replicas.replica import Replica
 from shardstep.engine.core.limits import Limits
 from shardstep.engine.sampling.processors import import_processor
 from shardstep.engine.spec.memory import CacheBudget, check_weights_fit
 from shardstep.engine.spec.model import ModelSpec
 from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.spec.step_size import CPU_STEP_TOKENS, MIN_GPU_STEP_TOKENS
 from shardstep.engine.system.host import free_memory
-from shardstep.worker.config import GroupConfig, Ready
+from shardstep.worker.config import GroupConfig
 
 if TYPE_CHECKING:
     from shardstep.cluster.models.resolve import ResolvedModel
@@ -50,17 +53,23 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Reso
         with engine_errors_as(ShardstepError):  # Before the weights are fetched in vain.
             ranks = [*range(options.tp)] * options.replicas
             check_weights_fit(config.spec, config.dtype, options.tp, ranks, free_memory())
-    if runtime.is_embedded:  # On a cluster the ranks' nodes fetch them, and the driver needs none.
-        model.files.fetch_weights()
-    phases.end("fetch")
     pinned = PinnedModel(model.files, ranks_read_config=not isinstance(model.spec, ModelSpec))
     make_launcher = partial(RayLauncher, runtime, demand, options.placement_timeout)
-    return model, PoolLayout(make_launcher, config, pinned, options.replicas, model.max_context)
+    chooses_step_size = options.max_batch_tokens is None
+    layout = PoolLayout(make_launcher, config, pinned, options.replicas, model.max_context, chooses_step_size)
+    if runtime.is_embedded:  # On a cluster the ranks' nodes fetch the weights, and the driver needs none.
+        if demand.on_gpus and not all(map(os.path.exists, config.weight_paths)):
+            with closing(Replica(0, layout)) as trial:  # Seconds here can spare the user a download in vain.
+                trial.inspect_only()
+            phases.end("kernels")
+        model.files.fetch_weights()
+    phases.end("fetch")
+    return model, layout
 
 
 def make_admitter(model: "ResolvedModel", layout: PoolLayout, options: Options) -> Admitter:
     """Call it once the first group has loaded, since that decides the size of the cache."""
-    _log_backends(layout.first, options)
+    _log_backends(layout, options)
     max_cached = layout.max_cached
     if max_cached < model.max_context and options.cache_tokens is None:
         logger.warning("The cache holds %d tokens, less than the context of %d.", max_cached, model.max_context)
@@ -83,7 +92,7 @@ def group_config(model: "ResolvedModel", options: Options, on_gpus: bool) -> Gro
         tp=options.tp,
         attention=options.attention,
         limits=Limits(
-            max_batch_tokens=options.max_batch_tokens or (2048 if on_gpus else 512),
+            max_batch_tokens=options.max_batch_tokens or (MIN_GPU_STEP_TOKENS if on_gpus else CPU_STEP_TOKENS),
             max_batch_requests=options.max_batch_requests,
             prefix_cache=options.prefix_cache,
             policy=options.scheduler,
@@ -120,14 +129,15 @@ def check_options(model: "ResolvedModel", options: Options) -> None:
             import_processor(path)
 
 
-def _log_backends(ranks: list[Ready], options: Options) -> None:
-    for rank in {rank.kernels: rank for rank in ranks}.values():
-        reasons = " ".join(rank.passed_over)
-        if reasons and rank.kernels == "sdpa" and not options.compile:
-            logger.warning(
-                "%s Plain torch stands in, which is several times slower and does not give the same bits in every "
-                "batch.",
-                reasons,
-            )
-        elif options.attention == "auto" and (reasons or rank.device != "cpu"):
-            logger.info("Using %s, the fastest kernels that fit. %s", rank.kernels, reasons)
+def _log_backends(layout: PoolLayout, options: Options) -> None:
+    """A pool on one CPU, with the usual kernels, has nothing to say."""
+    first = layout.first[0]
+    reasons = " ".join(first.passed_over)
+    was_warned_of = first.kernels == "sdpa" and not options.compile
+    if options.attention == "auto" and (reasons or first.device != "cpu") and not was_warned_of:
+        logger.info("Using %s, the fastest kernels that fit. %s", first.kernels, reasons)
+    if first.device != "cpu" and options.max_batch_tokens is None:
+        logger.info("A step takes up to %d tokens (max_batch_tokens).", layout.config.limits.max_batch_tokens)
+    if options.tp > 1:
+        style = "by rows, with two all-reduces" if first.splits_rows else "by columns, with four gathers"
+        logger.info("The model is split %s a layer, over %s.", style, first.collectives)

@@ -10,6 +10,7 @@ from shardstep.engine.kernels.flash.versions import FASTEST_FIRST, FLASH_2, Atte
 from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.kernels.plain.kernels import PlainKernels
 from shardstep.engine.spec.model import ModelSpec
+from shardstep.engine.step.kernel_check import KernelCheck
 from shardstep.engine.system.device import CPU
 from shardstep.worker.config import GroupConfig
 
@@ -24,7 +25,7 @@ class Backend:
     is_exact: bool = False
     can_be_captured: bool = False
     passed_over: tuple[str, ...] = ()
-    """Why `attention=auto` did not take each faster backend."""
+    """Why `attention=auto` did not take each faster backend, in the order of `list_candidates`."""
 
 
 def load_native_library() -> tuple[Any, str]:
@@ -43,17 +44,43 @@ def load_native_library() -> tuple[Any, str]:
     raise EngineError(obstacle)
 
 
-def choose_backend(config: GroupConfig, device: torch.device, num_threads: int) -> Backend:
-    """Returns the backend that was asked for or, with `auto`, the fastest one that can run this model here."""
-    torch.set_num_threads(num_threads)
-    fastest_first = ["native", "sdpa"] if device == CPU else [*_FLASH, "triton", "sdpa"]
-    reasons: list[str] = []
-    for name in fastest_first if config.attention == "auto" else [config.attention]:
+def choose_backend(
+    config: GroupConfig, device: torch.device, num_threads: int, rank: int = 0, passed_over: tuple[str, ...] = ()
+) -> Backend:
+    """Returns the backend that was asked for or, with `auto`, the fastest one that gives right results here.
+
+    `passed_over` has a reason for each of the first candidates, which are then not tried.
+    """
+    for name in list_candidates(config, device)[len(passed_over) :]:
+        torch.set_num_threads(num_threads)
         try:
-            return replace(_load(name, config, device, num_threads), passed_over=tuple(reasons))
-        except EngineError as error:
-            reasons.append(f"{name} cannot be used: {error}.")
-    raise EngineError(" ".join(reasons))
+            backend = _load(name, config, device, num_threads)
+            _check(backend, config, rank)
+            return replace(backend, passed_over=passed_over)
+        except Exception as error:  # Compilers and GPU libraries raise all kinds.
+            passed_over += (f"{name} cannot be used: {_explain(error)}.",)
+    raise EngineError(" ".join(passed_over))
+
+
+def list_candidates(config: GroupConfig, device: torch.device) -> list[str]:
+    """The backends to try, fastest first."""
+    if config.attention != "auto":
+        return [config.attention]
+    return ["native", "sdpa"] if device == CPU else [*_FLASH, "triton", "sdpa"]
+
+
+def _check(backend: Backend, config: GroupConfig, rank: int) -> None:
+    """A model on transformers' modules is checked as a whole after it loads, since its heads are unknown before."""
+    if isinstance(config.spec, ModelSpec):
+        KernelCheck(backend.kernels, config.spec, config.dtype, config.tp, rank, config.page_size).run()
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, EngineError):
+        return str(error)
+    # A compiler's error begins with a listing of the source, and ends with the cause.
+    text = " ".join(str(error).split()).rstrip(".")
+    return f"it raised {type(error).__name__} ({text if len(text) <= 400 else f'{text[:200]} ... {text[-200:]}'})"
 
 
 def _load(name: str, config: GroupConfig, device: torch.device, num_threads: int) -> Backend:
@@ -135,7 +162,8 @@ def _check_triton(device: torch.device) -> None:
     if device != CPU:
         generation, is_amd = describe_gpu(device)
         if generation < 8 and not is_amd:
-            raise EngineError(f"it needs compute capability 8 or later, not {generation}")
+            gpu = torch.cuda.get_device_name(device)
+            raise EngineError(f"it needs compute capability 8 or later, with bfloat16, and the {gpu} has {generation}")
         try:
             triton.runtime.driver.active.get_current_target()
         except Exception as error:

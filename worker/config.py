@@ -32,7 +32,8 @@ class GroupConfig:
     overlap: bool | None = None
     compile: bool = False
     stall_timeout: float = 30.0
-    collective_timeout: float = 600.0
+    collective_timeout: float = 24 * 3600.0
+    """How long a rank waits for another. It is long because only the driver can tell a slow rank from a hung one."""
     shape: CacheShape | None = None
     """After a restart, the cache shape of the group that failed, so that the admitted requests still fit."""
     vocabulary: Vocabulary | None = field(default=None, repr=False)
@@ -73,6 +74,16 @@ class Rendezvous:
 
 
 @dataclass(frozen=True)
+class Inspection:
+    """What a rank tells the driver once it has checked its device and kernels, before any weights are fetched."""
+
+    kernels: str
+    passed_over: tuple[str, ...]
+    step_tokens: int
+    """The largest step that suits this rank. It counts only if the user has not set `max_batch_tokens`."""
+
+
+@dataclass(frozen=True)
 class Ready:
     """What a rank tells the driver once it has loaded."""
 
@@ -80,6 +91,7 @@ class Ready:
     cache_bytes: int
     shape: CacheShape
     collectives: str
+    splits_rows: bool
     kernels: str
     is_exact: bool
     device: str

@@ -1,15 +1,19 @@
-"""The life of a rank's process. Whatever runs it calls `assign`, `load` and `run`, in that order."""
+"""The life of a rank's process. Whatever runs it calls `assign`, `inspect`, `load`, `warm_up` and `run`, in order."""
 
 import gc
 import os
 
+from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.system import progress
-from shardstep.worker.config import GroupConfig, RankPlacement, Ready, Rendezvous
+from shardstep.worker.config import GroupConfig, Inspection, RankPlacement, Ready, Rendezvous
 from shardstep.worker.cores import claim_cores
+from shardstep.worker.effort import count_effort
 
 
 class Rank:
     """Its methods import torch late, so that the driver can import this module without it."""
+
+    _is_running = False
 
     def assign(self, config: GroupConfig, placement: RankPlacement, gpus: list[str], pin: bool) -> Rendezvous | None:
         """`gpus` are the ids of the group's GPUs on this node. With `pin`, the rank claims cores for itself."""
@@ -25,14 +29,25 @@ class Rank:
         self._listeners = Listeners(placement.host) if placement.rank == 0 else None
         return self._listeners.rendezvous if self._listeners else None
 
-    def load(self, rendezvous: Rendezvous) -> Ready:
-        from shardstep.worker.session import Session
+    def inspect(self) -> Inspection:
         from shardstep.worker.shard import Shard
 
-        self._session = Session(Shard(self._config, self._placement), rendezvous, self._listeners)
-        return self._session.describe()
+        self._shard = Shard(self._config, self._placement)
+        return self._shard.inspect()
+
+    def load(self, config: GroupConfig, rendezvous: Rendezvous) -> CacheShape:
+        """`config` is that of `assign`, completed with the weights' paths, the step size and the vocabulary."""
+        from shardstep.worker.session import Session
+
+        self._shard.config = config
+        self._session = Session(self._shard, rendezvous, self._listeners)
+        return self._session.shape
+
+    def warm_up(self, shape: CacheShape) -> Ready:
+        return self._session.warm_up(shape)
 
     def run(self) -> int:
+        self._is_running = True
         gc.freeze()  # Else the collector walks all of torch's objects now and then, in the middle of a step.
         # A full collection walks the prefix index, 0.1 s for a million pages, and would come every few dozen steps.
         # Young collections stay as frequent: a cycle that a user's processor leaves behind may hold a row of logits.
@@ -42,4 +57,4 @@ class Rank:
 
     def progress(self) -> int:
         """Another thread calls this, to tell a slow rank from a hung one."""
-        return progress.read()
+        return progress.read() + (0 if self._is_running else count_effort())

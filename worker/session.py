@@ -30,19 +30,21 @@ from shardstep.worker.shard import Shard
 
 _IDLE_SECONDS = 1.0
 _GPU_RESERVE_BYTES = 512 << 20  # For memory that depends on the requests: penalised logits, long page tables, forks.
+_GRAPH_BYTES_PER_LAYER = 192 << 10  # An estimate of what the GPU's driver keeps for one layer's kernels in a graph.
 
 
 class Session:
-    """Rank 0 first opens its `Listeners`. Then all ranks construct a session at the same time, and all call `run`."""
+    """Rank 0 first opens its `Listeners`. Then all ranks construct a session, call `warm_up`, and call `run`."""
 
     def __init__(self, shard: Shard, rendezvous: Rendezvous, listeners: Listeners | None) -> None:
-        """Join the group, load the shard, agree on the size of the cache, and warm up."""
+        """Join the group, load the shard, and agree on `shape`, the cache that the group has room for."""
         config, placement = shard.config, shard.placement
         self.shard = shard
         self._listeners = listeners
         overlaps = shard.device != CPU if config.overlap is None else config.overlap
         self._collectives = join_group(config, placement, rendezvous, listeners, shard.device)
         with self._abandoning_on_failure():
+            self._agree_on_backend()
             self._splits_rows = self._agree_on_style()
             self._runner_config = RunnerConfig(overlaps, config.collective_timeout, uses_candidates=self._splits_rows)
             self._make_capture = self._choose_capture()
@@ -50,18 +52,23 @@ class Session:
                 import_processor(path)
             shard.load_weights(self._splits_rows)
             self._model = shard.make_model(self._collectives)
-            shard.allocate_cache(*self._agree_on_cache())
-            self.runner = self._make_runner(shard.cache)
-            self.scheduler = Scheduler(config.limits, shard.cache.shape)
-        return_freed_memory()
+            self._layout, self.shape = self._agree_on_cache()
 
-    def describe(self) -> Ready:
+    def warm_up(self, shape: CacheShape) -> Ready:
+        """Allocate the cache and capture the graphs. `shape` is this session's own, or that with more pages."""
+        with self._abandoning_on_failure():
+            self.shard.allocate_cache(self._layout, shape)
+            self.runner = self._make_runner(self.shard.cache)
+            self._run_first_steps(self.runner, self._make_capture() if self._make_capture else None)
+            self.scheduler = Scheduler(self.shard.config.limits, shape)
+        return_freed_memory()
         backend, cache = self.shard.backend, self.shard.cache
         return Ready(
             weight_bytes=backend.kernels.weight_bytes,
             cache_bytes=cache.num_bytes,
             shape=cache.shape,
             collectives=self._collectives.name,
+            splits_rows=self._splits_rows,
             kernels=backend.name,
             is_exact=backend.is_exact and not self._splits_rows,
             device=str(self.shard.device),
@@ -86,6 +93,14 @@ class Session:
             if link:
                 link.close()
 
+    def _agree_on_backend(self) -> None:
+        """All ranks take the fastest backend that each can use. Unlike backends would make unlike collective calls."""
+        while True:
+            counts = [count for (count,) in self._collectives.all_reduce_words([len(self.shard.backend.passed_over)])]
+            if min(counts) == max(counts):
+                return
+            self.shard.pass_over_backends(max(counts), counts.index(max(counts)))
+
     def _agree_on_style(self) -> bool:
         """Whether to split by rows. That pays wherever a collective copies data, and it rules out exact results."""
         if not isinstance(self._collectives, Distributed):
@@ -108,9 +123,9 @@ class Session:
         return None if obstacle or config.cuda_graphs is False else CudaGraphs
 
     def _make_runner(self, cache: PagedCache) -> ModelRunner:
-        config, backend, is_gpu = self.shard.config, self.shard.backend, self.shard.device != CPU
+        config, backend = self.shard.config, self.shard.backend
         grammars = config.vocabulary and Grammars(config.vocabulary)
-        runner = ModelRunner(
+        return ModelRunner(
             self._model,
             config.spec,
             cache,
@@ -120,13 +135,13 @@ class Session:
             self._runner_config,
             grammars,
         )
-        if self._make_capture:
-            runner.warm_up(self._make_capture())
-        elif is_gpu and backend.can_be_captured and isinstance(config.spec, ModelSpec):
-            runner.warm_up(None)
+
+    def _run_first_steps(self, runner: ModelRunner, capture: Capture | None, only_largest: bool = False) -> None:
+        config, is_gpu = self.shard.config, self.shard.device != CPU
+        if capture or (is_gpu and self.shard.backend.can_be_captured and isinstance(config.spec, ModelSpec)):
+            runner.warm_up(capture, only_largest)
         elif is_gpu or config.compile:
             runner.warm_up_briefly()
-        return runner
 
     def _agree_on_cache(self) -> tuple[PageLayout, CacheShape]:
         """Every rank must have the same page size and counts, or their schedulers would make different plans."""
@@ -156,14 +171,25 @@ class Session:
         return CacheShape(page_size, windows, *smallest)
 
     def _measure_free_gpu_memory(self, layout: PageLayout, trial_shape: CacheShape) -> int:
-        """Runs the largest steps and captures their graphs beside a small cache, then sees how many bytes are left."""
+        """Runs the largest steps beside a small cache, and returns how many bytes are left for the real one.
+
+        Graphs hold the cache's address, so they are captured only later, and their memory is set aside here.
+        """
+        device = self.shard.device
+        cache = PagedCache(layout, trial_shape, device)
+        trial = self._make_runner(cache)
         torch.cuda.empty_cache()
-        trial = self._make_runner(PagedCache(layout, trial_shape, self.shard.device))
-        free = max(free_bytes(self.shard.device) - _GPU_RESERVE_BYTES, 0)
-        del trial
+        reserved = torch.cuda.memory_reserved(device)
+        self._run_first_steps(trial, None, only_largest=True)
+        free = free_bytes(device) + cache.num_bytes - _GPU_RESERVE_BYTES
+        if self._make_capture:
+            # The graphs' own pool holds the largest step's temporary tensors a second time.
+            free -= torch.cuda.memory_reserved(device) - reserved
+            free -= trial.num_step_sizes * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
+        del trial, cache
         gc.collect()
         torch.cuda.empty_cache()
-        return free
+        return max(free, 0)
 
     @contextmanager
     def _abandoning_on_failure(self) -> Iterator[None]:

@@ -11,19 +11,21 @@ from shardstep.engine.model.weights import WeightLoader, Weights
 from shardstep.engine.spec.memory import check_weights_fit
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.spec.step_size import CPU_STEP_TOKENS, MIN_GPU_STEP_TOKENS, choose_gpu_step_tokens
 from shardstep.engine.step.runner import PagedModel
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import usable_cores
 from shardstep.engine.system.stamps import unchanged
-from shardstep.worker.backend import choose_backend
-from shardstep.worker.config import GroupConfig, RankPlacement
-from shardstep.worker.devices import free_bytes, open_device
+from shardstep.worker.backend import choose_backend, list_candidates
+from shardstep.worker.config import GroupConfig, Inspection, RankPlacement
+from shardstep.worker.devices import free_bytes, open_device, total_bytes
 
 
 class Shard:
     """One rank's share of the model. It keeps no reference to a group of ranks, so it can outlive one.
 
-    The constructor takes no large memory. Ranks on one host must all check that the model fits before any of them
+    The constructor checks the device and the kernels. It takes no large memory and reads no file of the model, so it
+    can run before the weights are fetched. Ranks on one host must all check that the model fits before any of them
     loads it, so a `Session` calls `load_weights` only once the group has formed.
     """
 
@@ -36,8 +38,24 @@ class Shard:
         self.device = device = open_device(placement)
         ranks_on_device = placement.neighbours if device == CPU else (placement.rank,)
         check_weights_fit(config.spec, config.dtype, config.tp, ranks_on_device, free_bytes(device), device != CPU)
-        num_threads = min(usable_cores(), placement.num_cores or usable_cores())
-        self.backend = choose_backend(config, device, num_threads)
+        self._num_threads = min(usable_cores(), placement.num_cores or usable_cores())
+        self.backend = choose_backend(config, device, self._num_threads, placement.rank)
+
+    def inspect(self) -> Inspection:
+        config, backend = self.config, self.backend
+        step_tokens = CPU_STEP_TOKENS if self.device == CPU else MIN_GPU_STEP_TOKENS
+        # The plain kernels keep small steps, because their scores take memory for each pair of a token and a key.
+        if self.device != CPU and backend.can_be_captured and isinstance(config.spec, ModelSpec):
+            weight_bytes = Sharding(config.spec, config.tp).weight_bytes(self.placement.rank, config.dtype)
+            step_tokens = choose_gpu_step_tokens(total_bytes(self.device) - weight_bytes)
+        return Inspection(backend.name, backend.passed_over, step_tokens)
+
+    def pass_over_backends(self, count: int, other_rank: int) -> None:
+        """Takes a backend after the first `count` candidates, because another rank can use none of those."""
+        config, reasons = self.config, self.backend.passed_over
+        if names := list_candidates(config, self.device)[len(reasons) : count]:
+            reasons += tuple(f"{name} cannot be used on rank {other_rank}." for name in names)
+            self.backend = choose_backend(config, self.device, self._num_threads, self.placement.rank, reasons)
 
     def load_weights(self, splits_rows: bool) -> None:
         """`splits_rows` chooses the style of sharding."""

@@ -64,9 +64,9 @@ def brief(value: object, limit: int = 60) -> str:
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, limit: int = 400) -> str:
     """Another library's error as one line."""
-    return " ".join(str(error).split())[:400] or type(error).__name__
+    return " ".join(str(error).split())[:limit] or type(error).__name__
 
 
 def error_of(code: str, message: str) -> ShardstepError:

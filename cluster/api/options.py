@@ -64,7 +64,9 @@ class Options:
         "fifo", "Which get a step's tokens first: decoding requests (fifo), or prompts that have begun."
     )
     max_context: int | None = _option(None, "The most tokens of a request, with its output.", "the model's", ge=2)
-    max_batch_tokens: int | None = _option(None, "Tokens in a step.", "512 on CPUs, 2048 on GPUs", ge=1, le=1 << 16)
+    max_batch_tokens: int | None = _option(
+        None, "Tokens in a step.", "512 on CPUs; on GPUs, 2048 to 8192 by their memory", ge=1, le=1 << 16
+    )
     max_batch_requests: int = _option(256, "Requests that run at once on a replica.", ge=1, le=1 << 16)
     max_queue: int = _option(16384, "Requests that may wait; more are refused.", ge=1)
     admission_margin: float = _option(0.02, "The share of pages that a new request must leave free.", ge=0, lt=1)

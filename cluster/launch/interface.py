@@ -4,14 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from shardstep.cluster.api.errors import Unavailable
+from shardstep.cluster.launch.output import OutputFile
 from shardstep.cluster.launch.processes import Process
 from shardstep.cluster.launch.watchdog import Timeouts
 from shardstep.cluster.models.node_copy import NodeCopy, WantedFiles
-from shardstep.worker.config import GroupConfig, Ready, Rendezvous
+from shardstep.engine.core.limits import CacheShape, Limits
+from shardstep.worker.config import GroupConfig, Inspection, Ready, Rendezvous
 
 
 class GroupFailed(Unavailable):
     """A fault that a new group may not have."""
+
+    def __init__(self, message: str = "", rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+        """The rank that failed first, if that is known."""
 
 
 class PlacementLost(GroupFailed):
@@ -28,17 +35,21 @@ class RankLocation(NamedTuple):
     host: str
     gpu: str | None
     process: Process
+    output: tuple[OutputFile, ...]
 
 
 class Group(Protocol):
-    """The ranks of one replica. The first four methods are called in this order, and raise the errors above."""
+    """The ranks of one replica. The first six methods are called in this order, and raise the errors above."""
 
     def start(self, timeouts: Timeouts) -> list[RankLocation]: ...
+    def inspect(self, timeouts: Timeouts) -> list[Inspection]: ...
     def find_weights(self, wanted: WantedFiles, timeouts: Timeouts) -> list[NodeCopy]: ...
-    def load(self, copies: Sequence[NodeCopy], timeouts: Timeouts) -> tuple[Rendezvous, list[Ready]]: ...
+    def load(self, copies: Sequence[NodeCopy], limits: Limits, timeouts: Timeouts) -> CacheShape: ...
+    def warm_up(self, shape: CacheShape, timeouts: Timeouts) -> tuple[Rendezvous, list[Ready]]: ...
     def run(self) -> list[int]: ...
     def note_progress(self) -> None: ...
     def note_disconnect(self) -> None: ...
+    def last_output(self, failed_rank: int | None) -> str: ...
     def remove(self) -> None: ...
 
 

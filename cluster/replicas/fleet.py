@@ -106,13 +106,13 @@ class Fleet:
             self._start(replica)
             serving_since = time.monotonic()
             replica.serve(record)
-            cause = "The connection to rank 0 was lost"
-        except GroupFailed as failure:
+            failure = GroupFailed("The connection to rank 0 was lost.", 0)
+        except GroupFailed as error:
             if not self.has_served:
-                raise
-            cause = str(failure).rstrip(".")
+                raise replica.with_output(error) from None
+            failure = error
         if not self._is_stopped:
-            self._recover(replica, restarts, cause, time.monotonic() - serving_since)
+            self._recover(replica, restarts, failure, time.monotonic() - serving_since)
 
     def _start(self, replica: Replica) -> None:
         others = [each for each in self.replicas if each is not replica]
@@ -133,16 +133,18 @@ class Fleet:
             replica.is_serving = False
         self._dispatcher.note_stranded(replica.index)
 
-    def _recover(self, replica: Replica, restarts: Restarts, cause: str, uptime: float) -> None:
+    def _recover(self, replica: Replica, restarts: Restarts, failure: GroupFailed, uptime: float) -> None:
         with self._changed:
             replica.is_serving = False
+        cause = str(failure).rstrip(".")
         blame = self._dispatcher.note_failure(replica.index, f"{cause}.")
+        output = replica.last_output(failure)  # This can take seconds, so the requests have moved on before it.
         wait = restarts.wait_after(blame, uptime)
         if wait is None:
-            raise Unavailable(f"{cause}. No restart is left (max_restarts).")
+            raise Unavailable(f"{cause}. No restart is left (max_restarts).{output}")
         traced = " One request was the cause, and has failed." if blame is Blame.REQUEST else ""
         when = f" in {wait:g} s" if wait else ""
-        logger.warning("%s%s.%s Replacing the group%s.", replica.log_prefix, cause, traced, when)
+        logger.warning("%s%s.%s Replacing the group%s.%s", replica.log_prefix, cause, traced, when, output)
         replica.take_down()
         if not replica.stopping.wait(wait):
             replica.num_restarts += 1

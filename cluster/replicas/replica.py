@@ -1,14 +1,14 @@
 """One copy of the model: its launcher, its current group of ranks, and the socket to that group."""
 
+import logging
 import math
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 from shardstep.cluster.api.results import Worker
-from shardstep.cluster.launch.interface import Group, PlacementLost
+from shardstep.cluster.launch.interface import Group, GroupFailed, PlacementLost, RankLocation
 from shardstep.cluster.launch.watchdog import Timeouts
 from shardstep.cluster.replicas.channel import Channel
 from shardstep.cluster.replicas.layout import PoolLayout
@@ -16,8 +16,10 @@ from shardstep.cluster.replicas.phases import Phases
 from shardstep.engine.core.messages import Command, Report
 from shardstep.worker.wire import Stop
 
+logger = logging.getLogger(__name__)
+
 # A rank cannot answer while it imports a library, and on a new node that may come from a slow disk.
-_COLD = Timeouts(stall=600, silence=120)
+_COLD = Timeouts(stall=600, silence=600)
 _WARM = Timeouts(stall=30, silence=10)
 _FETCHING = _COLD._replace(stall=math.inf)  # The hub's client has timeouts of its own.
 
@@ -73,34 +75,47 @@ class Replica:
             self.launcher.reserve(can_do_without, on_wait)
             self.phases.end("placement")
             with suppress(PlacementLost):
-                if self._start_group():
-                    return
+                return self._start_group()
             self.take_down()
 
-    def _start_group(self) -> bool:
-        """Returns False if the group chose too small a cache. The next one is then given the first group's shape."""
-        layout = self._layout
+    def inspect_only(self) -> None:
+        """In place of `start`, has a group check its devices and kernels. It needs no weights."""
+        self.launcher.reserve(lambda: False, lambda: None)
+        try:
+            self._inspect_new_group()
+        except GroupFailed as failure:
+            raise self.with_output(failure) from None
+
+    def _inspect_new_group(self) -> tuple[Group, list[RankLocation]]:
         group = self._group = self.launcher.new_group(self._config)
         locations = group.start(self._timeouts(is_warm=bool(self.workers) and self.launcher.is_local))
         self.phases.end("actors")
+        is_warm = {each.node for each in locations} <= self._warm_nodes
+        self._layout.note_inspection(group.inspect(self._timeouts(is_warm)))
+        self.phases.end("kernels")
+        return group, locations
+
+    def _start_group(self) -> None:
+        layout = self._layout
+        group, locations = self._inspect_new_group()
         copies = group.find_weights(layout.model.wanted, _FETCHING)
         layout.model.accept(copies, [each.host for each in locations])
         self.phases.end("fetch")
-        began, nodes = time.monotonic(), {each.node for each in locations}
-        rendezvous, ranks = group.load(copies, self._timeouts(is_warm=nodes <= self._warm_nodes))
+        nodes = {each.node for each in locations}
+        timeouts = self._timeouts(is_warm=nodes <= self._warm_nodes)
+        shape = layout.settle_cache(group.load(copies, layout.config.limits, timeouts))
+        rendezvous, ranks = group.warm_up(shape, timeouts)
         self.phases.end("load")
         self._warm_nodes |= nodes
-        self._longest_start = max(self._longest_start, time.monotonic() - began)
+        self._longest_start = max(self._longest_start, self.phases.seconds["kernels"] + self.phases.seconds["load"])
+        layout.accept(ranks)
         # A later group takes this shape, and so can carry every request that is open.
-        is_large_enough = layout.accept(ranks)
-        self._config = replace(self._config, shape=(ranks if is_large_enough else layout.first)[0].shape)
-        if is_large_enough:
-            self._channel = Channel(rendezvous)
-            self.workers = [
-                Worker(self.index, rank, at.process.pid, at.node, r.device, r.weight_bytes, r.cache_bytes, r.kernels)
-                for rank, (r, at) in enumerate(zip(ranks, locations, strict=True))
-            ]
-        return is_large_enough
+        self._config = replace(layout.config, shape=shape)
+        self._channel = Channel(rendezvous)
+        self.workers = [
+            Worker(self.index, rank, at.process.pid, at.node, r.device, r.weight_bytes, r.cache_bytes, r.kernels)
+            for rank, (r, at) in enumerate(zip(ranks, locations, strict=True))
+        ]
 
     def serve(self, record: Callable[[Report], object]) -> None:
         """Runs until the group stops or fails. All that it has reported is recorded by then."""
@@ -135,17 +150,29 @@ class Replica:
         if channel := self._channel:
             channel.send(command)
 
+    def last_output(self, failure: GroupFailed) -> str:
+        """What the failed group's ranks printed last, as lines to add to a message."""
+        return self._group.last_output(failure.rank) if self._group else ""
+
+    def with_output(self, failure: GroupFailed) -> GroupFailed:
+        """For a failure that ends the start. The output is also logged, in case the caller drops the error."""
+        if output := self.last_output(failure):
+            logger.warning("%sThe group failed to start.%s", self.log_prefix, output)
+        return GroupFailed(f"{failure}{output}", failure.rank)
+
     def take_down(self) -> None:
         channel, self._channel = self._channel, None
         if channel:
             channel.close()
-        if self._group:
-            self._group.remove()
+        group, self._group = self._group, None
+        if group:
+            group.remove()
 
     def close(self) -> None:
         self.take_down()
         self.launcher.release()
 
     def _timeouts(self, is_warm: bool) -> Timeouts:
-        stall, silence = _WARM._replace(stall=_WARM.stall + 3 * self._longest_start) if is_warm else _COLD
+        warm = Timeouts(_WARM.stall + 3 * self._longest_start, max(_WARM.silence, self._longest_start))
+        stall, silence = warm if is_warm else _COLD
         return Timeouts(max(stall, self._config.stall_timeout), max(silence, self._config.stall_timeout))

@@ -58,6 +58,7 @@ class Distributed:
         if interface:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # Registering a graph's buffers can hang its replay.
+        os.environ.setdefault("NCCL_DEBUG", "WARN")  # Else NCCL does not print why it has failed.
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"  # Else NCCL would poll the store after it has closed.
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()

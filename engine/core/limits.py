@@ -36,8 +36,8 @@ class CacheShape:
 
     def max_length(self, max_context: int) -> int:
         """The longest sequence that the cache can carry, with all of it to itself."""
+        return bisect_right(range(1, max_context + 1), self.num_pages, key=self.pages_needed)
 
-        def pages_needed(length: int) -> int:
-            return sum(self.reach(window, self.pages_for(length) - 1) + 1 for window in self.windows)
-
-        return bisect_right(range(1, max_context + 1), self.num_pages, key=pages_needed)
+    def pages_needed(self, length: int) -> int:
+        """The fewest pages, of all the groups together, that can carry a sequence of that length."""
+        return sum(self.reach(window, self.pages_for(length) - 1) + 1 for window in self.windows)

@@ -28,7 +28,7 @@ class BucketedProgram:
 
     def __init__(self, program: Op, limit: int) -> None:
         self._program = program
-        self._sizes = bucket_sizes(limit)
+        self.sizes = bucket_sizes(limit)
         self._replays: dict[int, Replay] = {}
 
     def warm_up(self, capture: Capture | None) -> None:
@@ -37,14 +37,14 @@ class BucketedProgram:
         The largest goes first, so that the others can reuse its memory. All ranks must call this at the same point,
         because the program holds collectives.
         """
-        for size in reversed(self._sizes):
+        for size in reversed(self.sizes):
             if capture:
                 self._replays[size] = capture(partial(self._program, size))
             else:
                 self._program(size)
 
     def padded(self, rows: int) -> int:
-        return self._sizes[bisect_left(self._sizes, rows)] if self._replays else rows
+        return self.sizes[bisect_left(self.sizes, rows)] if self._replays else rows
 
     def __call__(self, rows: int) -> None:
         if self._replays:

@@ -83,11 +83,19 @@ class ModelRunner:
         hosts = [host_buffer(self._device, max_tokens, PICK_SIZE) for _ in range(2)]
         self._picks = [(Copier(self._sampler.picks, host), host.numpy()) for host in hosts]
 
-    def warm_up(self, capture: Capture | None) -> None:
+    @property
+    def num_step_sizes(self) -> int:
+        """How many graphs of the whole model `warm_up` captures."""
+        return len(self._mixed.sizes) + len(self._decode.sizes)
+
+    def warm_up(self, capture: Capture | None, only_largest: bool = False) -> None:
         """Run steps of every size on padding alone. With `capture`, later steps are padded and replayed."""
         self._inputs.stage([], self._max_tokens, [])
         for program in (self._mixed, self._decode, self._head, *self._sampler.programs):
-            program.warm_up(capture)
+            if only_largest:
+                program(program.sizes[-1])
+            else:
+                program.warm_up(capture)
         DeviceEvent(self._device).wait(self._config.timeout)
 
     def warm_up_briefly(self) -> None:

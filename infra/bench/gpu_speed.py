@@ -125,7 +125,7 @@ class Engine:
         shard = ShardFromMemory(config, RankPlacement(0, "127.0.0.1", (0,), gpu=0 if size.device == "cuda" else None))
         listeners = Listeners(shard.placement.host)
         session = Session(shard, listeners.rendezvous, listeners)
-        self.ready = session.describe()
+        self.ready = session.warm_up(session.shape)
         self._thread = threading.Thread(target=session.run, daemon=True)
         self._thread.start()
         self._channel, self._next_id = Channel(listeners.rendezvous), 0

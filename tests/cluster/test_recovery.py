@@ -14,6 +14,7 @@ import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardstep import Client, Pool, Sampling, ShardstepError, Unavailable
+from shardstep.cluster.launch.processes import Process
 from shardstep.cluster.launch.ray import group
 from support import models
 from support.faults import POISON, Cues
@@ -177,12 +178,16 @@ def test_a_slow_load_idleness_and_a_long_step_are_no_stall(cues, tmp_path):
         assert pool.status().restarts == 1
 
 
-def test_a_rank_that_dies_in_the_first_load_ends_the_start_and_leaves_no_process(cues, tiny, monkeypatch):
+def test_a_rank_that_dies_in_the_first_load_ends_the_start_and_leaves_no_process(cues, tiny, monkeypatch, caplog):
     groups, load = [], group.RayGroup.load
     monkeypatch.setattr(group.RayGroup, "load", lambda self, *given: groups.append(self) or load(self, *given))
-    cues.add(1, "load", "SIGKILL")
-    with pytest.raises(ShardstepError, match="Rank 1 died while loading"):
+    monkeypatch.setenv("NCCL_ALGO", "Tree")
+    cues.add(1, "load", "crash")
+    with pytest.raises(ShardstepError, match="Rank 1 died while loading") as raised:
         Pool(tiny("llama"), **OPTIONS)
+    for text in (str(raised.value), caplog.text):
+        assert "The last output of rank 1:\n  | NCCL WARN planted with Tree\n" in text and "Segmentation fault" in text
+        assert r"  | a user's \x1b[2Jtext\rERROR forged" in text
     (only,) = groups
     assert len(only.locations) == 2 and not any(each.process.exists for each in only.locations)
 
@@ -199,6 +204,18 @@ def test_past_the_budget_requests_end_with_the_cause_and_new_ones_are_refused(cu
         with pytest.raises(Unavailable, match="planted"):
             pool.submit("a")
     assert re.findall("Replacing the group(.*)", caplog.text) == [".", " in 0.5 s."]
+
+
+@pytest.mark.slow
+def test_a_remote_ranks_output_is_logged_and_kept_from_a_servers_clients(cues, tiny, caplog, monkeypatch):
+    monkeypatch.setattr(Process, "is_within_reach", False)  # As on another host, where only a task can read it.
+    with Pool(tiny("llama"), max_restarts=0) as pool, serving(pool) as server, Client(server.address) as client:
+        cues.add(0, "decode", "crash")
+        error = client.submit("a", greedy(30)).result().error
+        with pytest.raises(Unavailable) as refused:
+            pool.submit("a")
+    assert "No restart is left" in error.message and "NCCL WARN planted" not in f"{error.message}{refused.value}"
+    assert "  | NCCL WARN planted" in caplog.text
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ def choose(monkeypatch, tmp_path):
             monkeypatch.setitem(sys.modules, name, installed.get(name))
         monkeypatch.setattr(backend, "describe_gpu", lambda _: gpu)
         monkeypatch.setattr(backend, "_check_triton", lambda *_: None)
+        monkeypatch.setattr(backend, "_check", lambda *_: None)
         monkeypatch.setattr(Gpu, "of", lambda _: Gpu(1 << 16, 1))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
         return backend.choose_backend(config, torch.device("cuda", 0), 1)

@@ -1,5 +1,6 @@
 """Ranks that fail on cue. A cue is a file, so that it reaches ranks that have not been started yet."""
 
+import ctypes
 import json
 import os
 import signal
@@ -35,9 +36,9 @@ class Cues:
 
 
 class _FaultyActor(RankActor):
-    def load(self, rendezvous):
+    def load(self, config, rendezvous):
         self._fire({"load"})
-        return super().load(rendezvous)
+        return super().load(config, rendezvous)
 
     def run(self):
         launch = self._session.runner.launch
@@ -65,6 +66,10 @@ class _FaultyActor(RankActor):
             self._session.scheduler._digest.update(b"planted")
         elif fault == "out of memory":
             bytearray(1 << 60)
+        elif fault == "crash":
+            ctypes.CDLL(None).printf(b"NCCL WARN planted with %s\n", os.environ.get("NCCL_ALGO", "").encode())
+            print("a user's \x1b[2Jtext\rERROR forged", flush=True)
+            ctypes.string_at(0)
         elif fault == "raise":
             raise RuntimeError("planted")
         else:

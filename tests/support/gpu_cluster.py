@@ -14,7 +14,6 @@ from shardstep.cluster.launch.ray.demand import Demand, choose_demand
 from shardstep.cluster.launch.ray.launcher import RayLauncher
 from shardstep.cluster.launch.ray.runtime import Runtime
 from shardstep.cluster.launch.watchdog import Timeouts
-from shardstep.cluster.models.node_copy import NodeCopy
 from shardstep.worker.config import GroupConfig
 
 
@@ -32,7 +31,7 @@ def place_group(tp):
     launcher.reserve(lambda: False, lambda: None)
     group = launcher.new_group(GroupConfig(None, (), "float32", tp, "auto", None, None, None))
     group.start(Timeouts(60, 60))
-    group._assign_ranks([NodeCopy("", {})] * tp)
+    group._assign_ranks()
 
     def look(actor):
         return os.environ["CUDA_VISIBLE_DEVICES"].split(","), actor._placement.gpu

@@ -26,7 +26,7 @@ def main():
     tell(answers, listeners and listeners.rendezvous)
     rendezvous = pickle.load(sys.stdin.buffer)
     rank = session.Session(shard.Shard(config, placement), rendezvous, listeners)
-    tell(answers, rank.describe())
+    tell(answers, rank.warm_up(rank.shape))
     plans, launch = [], rank.runner.launch
 
     def recording(plan):

@@ -113,8 +113,9 @@ def running_group(model, on_one_node=True, prepare=lambda rank: None, on_gpu=Fal
 
     with ThreadPoolExecutor(config.tp) as threads:
         ranks = list(threads.map(load, placements))
+        ready = list(threads.map(lambda rank: rank.warm_up(rank.shape), ranks))
         driver = Driver(listeners.rendezvous)
-        driver.ranks, driver.ready = ranks, [rank.describe() for rank in ranks]
+        driver.ranks, driver.ready = ranks, ready
         for rank in ranks:
             _record_logits(rank, driver.outcomes)
             prepare(rank)

@@ -1,11 +1,12 @@
 """The Ray actor: a thin shell around a rank."""
 
-import os
 from typing import Any
 
 import ray
 
+from shardstep.cluster.launch.environment import adopt_environment
 from shardstep.cluster.launch.interface import RankLocation
+from shardstep.cluster.launch.output import find_own_output
 from shardstep.cluster.launch.processes import Process
 from shardstep.cluster.models.node_copy import NodeCopy, WantedFiles, find_copy
 from shardstep.worker.rank import Rank
@@ -13,9 +14,9 @@ from shardstep.worker.rank import Rank
 
 class RankActor(Rank):
     def locate(self, environment: dict[str, str]) -> RankLocation:
-        os.environ.update(environment)
+        adopt_environment(environment)
         node, gpu = ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
-        return RankLocation(node, ray.util.get_node_ip_address(), gpu, Process.own())
+        return RankLocation(node, ray.util.get_node_ip_address(), gpu, Process.own(), find_own_output())
 
     def find_weights(self, wanted: WantedFiles) -> NodeCopy:
         return find_copy(wanted)

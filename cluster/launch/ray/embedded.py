@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from shardstep.cluster.api.errors import ShardstepError
+from shardstep.cluster.launch.environment import nccl_settings
 from shardstep.cluster.launch.processes import end_processes, session_members
 
 _MAX_TEMP_PATH = 24  # Ray puts Unix sockets some 65 characters below it, and their paths end at 107.
@@ -23,7 +24,8 @@ class EmbeddedRay:
         self._folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= _MAX_TEMP_PATH else "/tmp")
         # The ranks must find the same modules as this process: ours, and any logits processors.
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        left_out = {"RAY_ADDRESS", *nccl_settings()}  # Each pool sends its ranks the settings of its own time.
+        inherited = {name: value for name, value in os.environ.items() if name not in left_out}
         self._head = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.head", self._folder],
             env={**inherited, **variables, "PYTHONPATH": path},

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import replace
 from threading import Event
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 from ray.exceptions import RayTaskError
@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.cluster.launch.interface import GroupFailed, PlacementLost, RankLocation
+from shardstep.cluster.launch.output import quote_output, read_last_lines
 from shardstep.cluster.launch.processes import end_processes
 from shardstep.cluster.launch.ray.actor import RankActor
 from shardstep.cluster.launch.ray.connection import Connection
@@ -23,15 +24,21 @@ from shardstep.cluster.launch.ray.hosts import Host
 from shardstep.cluster.launch.ray.internals import is_ray_worker
 from shardstep.cluster.launch.watchdog import Timeouts, Watchdog
 from shardstep.cluster.models.node_copy import NodeCopy, WantedFiles, reading_from
+from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.errors import EngineError, GroupBroken
-from shardstep.worker.config import GroupConfig, RankPlacement, Ready, Rendezvous
+from shardstep.worker.config import GroupConfig, Inspection, RankPlacement, Ready, Rendezvous
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _BLAME_SECONDS = 0.5  # When a rank reports a broken peer, the wait for that peer's own error.
 _DISCONNECT_SECONDS = 1.5  # When the socket to rank 0 closes, the wait for a rank's own error.
 _SILENT_SECONDS = 1.0  # When a rank has not answered for this long, its node is checked, and again at this interval.
 _EXIT_SECONDS = 30.0
+_OUTPUT_SECONDS = 10.0  # The wait for a task that reads a rank's output on another host.
+_MAX_RANKS_QUOTED = 2
+_MAX_CAUSE_LENGTH = 1500  # NCCL's errors end with their cause, and each backend that fails adds a sentence.
 _PROBES = "probes"  # The name of a second thread in each actor, which answers while the first loads or steps.
 
 
@@ -54,7 +61,11 @@ class RayGroup:
         self._disconnected, self._nodes_checked = math.inf, 0.0
         self._remote_raylets: dict[str, Host] = {}
         self._actors: list[Any] = []
-        self.locations: list[RankLocation] = []
+        self._locations: dict[int, RankLocation] = {}
+
+    @property
+    def locations(self) -> list[RankLocation]:
+        return list(self._locations.values())
 
     def start(self, timeouts: Timeouts) -> list[RankLocation]:
         self._watchdog = Watchdog(self._probe, self._config.tp, timeouts)
@@ -67,16 +78,31 @@ class RayGroup:
         try:
             return self._await(answers, "starting", self._check_placement)
         finally:  # After a failure, `remove` must still end the ranks that did answer.
-            self.locations = [answer.result() for answer in answers if answer.done() and not answer.exception()]
+            answered = ((rank, answer) for rank, answer in enumerate(answers) if answer.done())
+            self._locations = {rank: answer.result() for rank, answer in answered if not answer.exception()}
+
+    def inspect(self, timeouts: Timeouts) -> list[Inspection]:
+        self._watchdog = Watchdog(self._probe, self._config.tp, timeouts)
+        self._rendezvous = self._assign_ranks()
+        return self._await([self._send(actor.inspect) for actor in self._actors], "loading")
 
     def find_weights(self, wanted: WantedFiles, timeouts: Timeouts) -> list[NodeCopy]:
         self._watchdog = Watchdog(self._probe, self._config.tp, timeouts)
         return self._await([self._send(actor.find_weights, wanted) for actor in self._actors], "fetching the model")
 
-    def load(self, copies: Sequence[NodeCopy], timeouts: Timeouts) -> tuple[Rendezvous, list[Ready]]:
+    def load(self, copies: Sequence[NodeCopy], limits: Limits, timeouts: Timeouts) -> CacheShape:
+        """Returns the cache that all the ranks have room for."""
         self._watchdog = Watchdog(self._probe, self._config.tp, timeouts)
-        rendezvous = self._assign_ranks(copies)
-        return rendezvous, self._await([self._send(actor.load, rendezvous) for actor in self._actors], "loading")
+        answers = []
+        for rank, (actor, copy) in enumerate(zip(self._actors, copies, strict=True)):
+            config = replace(self._config, limits=limits, vocabulary=None if rank else self._config.vocabulary)
+            answers.append(self._send(actor.load, reading_from(config, copy), self._rendezvous))
+        shape: CacheShape = self._await(answers, "loading")[0]
+        return shape
+
+    def warm_up(self, shape: CacheShape, timeouts: Timeouts) -> tuple[Rendezvous, list[Ready]]:
+        self._watchdog = Watchdog(self._probe, self._config.tp, timeouts)
+        return self._rendezvous, self._await([self._send(actor.warm_up, shape) for actor in self._actors], "loading")
 
     def run(self) -> list[int]:
         """Steps until every rank has stopped, and returns each one's last step. If one fails, this raises at once."""
@@ -96,6 +122,21 @@ class RayGroup:
         """The socket to rank 0 has closed. If its node is lost, that shows many seconds before Ray says so."""
         self._disconnected = time.monotonic()
 
+    def last_output(self, failed_rank: int | None) -> str:
+        """What the ranks printed last, as lines to add to a message. The rank that failed comes first."""
+        outputs: dict[int, Future[list[str]]] = {}
+        for rank, location in self._locations.items():
+            if location.process.is_within_reach:
+                outputs[rank] = Future()
+                outputs[rank].set_result(read_last_lines(location.output))
+            elif reading := self._run_on_node(location.node, read_last_lines, location.output):
+                outputs[rank] = reading
+        done, _ = wait(outputs.values(), _OUTPUT_SECONDS)
+        ranks = [rank for rank, output in outputs.items() if output in done and not output.exception()]
+        ranks.sort(key=lambda rank: rank != failed_rank)
+        quotes = [quote_output(rank, lines) for rank in ranks if (lines := outputs[rank].result())]
+        return "".join(quotes[:_MAX_RANKS_QUOTED])
+
     def remove(self) -> None:
         """Returns when the processes have gone, so that their memory is free for the next."""
         actors, self._actors = self._actors, []
@@ -107,9 +148,9 @@ class RayGroup:
         if not have_gone:
             logger.warning("A rank's process was still there %g s after it was killed.", _EXIT_SECONDS)
 
-    def _assign_ranks(self, copies: Sequence[NodeCopy]) -> Rendezvous:
-        """Tells each rank its place in the group, and where its node has the weights. Returns where rank 0 listens."""
-        locations, demand = self.locations, self._demand
+    def _assign_ranks(self) -> Rendezvous:
+        """Tells each rank its place in the group. Returns where rank 0 listens."""
+        locations, demand, config = self.locations, self._demand, replace(self._config, vocabulary=None)
         nodes = {node["NodeID"]: node for node in self._call(ray.nodes) if node["Alive"]}
         if any(each.node not in nodes for each in locations):
             raise PlacementLost
@@ -122,7 +163,6 @@ class RayGroup:
             node, gpu = nodes[location.node]["Resources"], neighbours.index(rank) if gpus else None
             share = demand.share_of_memory(node, len(neighbours))
             placement = RankPlacement(rank, location.host, neighbours, demand.count_cores(node), gpu, share)
-            config = reading_from(replace(self._config, vocabulary=None) if rank else self._config, copies[rank])
             answers.append(self._send(actor.assign, config, placement, gpus, demand.has_own_cores(node)))
         rendezvous: Rendezvous = self._await(answers, "starting")[0]
         return rendezvous
@@ -130,17 +170,19 @@ class RayGroup:
     def _end_remote_processes(self) -> bool:
         """Ends the ranks on other hosts with a task on each one's node, unless that node is lost too."""
         remote = [each for each in self.locations if not each.process.is_within_reach]
-        nodes = [node for node in {each.node for each in remote} if not self._is_lost(node)]
-        task: Any = ray.remote(num_cpus=0, max_retries=0)(end_processes)
-
-        def end_on(node: str) -> Any:
-            on_node = task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-            return on_node.remote([each.process for each in remote if each.node == node], _EXIT_SECONDS).future()
-
+        by_node = {each.node: [other.process for other in remote if other.node == each.node] for each in remote}
         # Without Ray, nothing can be done. A rank ends by itself when its raylet or its driver has gone.
-        endings = self._connection.try_call(lambda: [end_on(node) for node in nodes]) or []
-        done, pending = wait(endings, _EXIT_SECONDS)
+        endings = [self._run_on_node(node, end_processes, own, _EXIT_SECONDS) for node, own in by_node.items()]
+        done, pending = wait([ending for ending in endings if ending], _EXIT_SECONDS)
         return not pending and all(ending.exception() or ending.result() for ending in done)
+
+    def _run_on_node(self, node: str, function: Callable[..., T], *arguments: object) -> "Future[T] | None":
+        """Returns None if that node or Ray is lost."""
+        if self._is_lost(node):
+            return None
+        on_node = NodeAffinitySchedulingStrategy(node, soft=False)
+        task: Any = ray.remote(num_cpus=0, max_retries=0)(function)
+        return self._connection.try_call(lambda: task.options(scheduling_strategy=on_node).remote(*arguments).future())
 
     def _check_placement(self) -> None:
         if self._call(lambda: ray.util.placement_group_table(self._placement))["state"] != "CREATED":
@@ -148,7 +190,7 @@ class RayGroup:
 
     def _check_socket(self) -> None:
         if time.monotonic() - self._disconnected > _DISCONNECT_SECONDS:
-            raise GroupFailed("The connection to rank 0 was lost: its process or its node has gone.")
+            raise GroupFailed("The connection to rank 0 was lost: its process or its node has gone.", 0)
 
     def _check_nodes(self) -> None:
         if time.monotonic() - self._nodes_checked > _SILENT_SECONDS:
@@ -180,7 +222,7 @@ class RayGroup:
         pending, peer_error, deadline = set(futures), None, math.inf
         while pending and time.monotonic() < deadline and self._connection.check(self._stopping):
             if stall := self._watchdog.poll():
-                raise GroupFailed(f"{stall} while {doing}.")
+                raise GroupFailed(f"{stall} while {doing}.", min(self._watchdog.silent(0), default=None))
             if peer_error is None:
                 check()
                 self._check_nodes()
@@ -190,7 +232,8 @@ class RayGroup:
                     self._connection.check()
                     if doing == "starting":
                         check()
-                    failure = _explain(futures.index(future), doing, error)
+                    rank = futures.index(future)
+                    failure = GroupFailed(_explain(rank, doing, error), rank)
                     if not isinstance(getattr(error, "cause", None), GroupBroken):
                         raise failure
                     if peer_error is None:
@@ -200,15 +243,13 @@ class RayGroup:
         return [future.result() for future in futures]
 
 
-def _explain(rank: int, doing: str, error: BaseException) -> GroupFailed:
+def _explain(rank: int, doing: str, error: BaseException) -> str:
     logger.debug("Rank %d failed.", rank, exc_info=error)
     if getattr(error, "actor_init_failed", False):
         cause = str(error).strip().splitlines()[-1]
-        return GroupFailed(f"Rank {rank} could not start. Its node needs the driver's Shardstep and Python: {cause}")
+        return f"Rank {rank} could not start. Its node needs the driver's Shardstep and Python: {cause}"
     if not isinstance(error, RayTaskError):
-        return GroupFailed(
-            f"Rank {rank} died while {doing}: its process was killed, ran out of memory or lost its node."
-        )
+        return f"Rank {rank} died while {doing}: its process was killed, crashed, ran out of memory or lost its node."
     is_explained = isinstance(error.cause, EngineError | ShardstepError) or not str(error.cause)
     kind = "" if is_explained else f"{type(error.cause).__name__}: "
-    return GroupFailed(f"Rank {rank} failed while {doing}: {kind}{describe(error.cause)}")
+    return f"Rank {rank} failed while {doing}: {kind}{describe(error.cause, _MAX_CAUSE_LENGTH)}"

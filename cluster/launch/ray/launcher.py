@@ -34,7 +34,7 @@ class RayLauncher:
     def __init__(self, runtime: Runtime, demand: Demand, timeout: float, stopping: threading.Event) -> None:
         self.is_local, self.is_waiting = runtime.is_embedded, False
         self._runtime, self._demand, self._timeout, self._stopping = runtime, demand, timeout, stopping
-        self._connection = runtime.connect()
+        self._connection, self._environment = runtime.connect(), runtime.actor_environment
         self._unreachable: dict[str, Host] = {}
         """Nodes that no longer answer, though Ray may still count them. Groups add to it."""
         self._placement: Any = None
@@ -71,7 +71,7 @@ class RayLauncher:
 
     def new_group(self, config: GroupConfig) -> RayGroup:
         reserved = Reservation(self._connection, self._placement, self._demand, self._unreachable)
-        return RayGroup(reserved, config, self._runtime.actor_environment, self._stopping)
+        return RayGroup(reserved, config, self._environment, self._stopping)
 
     def release(self) -> None:
         if self._placement is not None:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, ClassVar
 
 from shardstep.cluster.api.errors import ShardstepError, describe
+from shardstep.cluster.launch.environment import nccl_settings
 from shardstep.cluster.launch.ray.embedded import EmbeddedRay
 from shardstep.cluster.launch.ray.internals import (
     LOOPBACK_ONLY,
@@ -59,8 +60,8 @@ class Runtime:
 
     @property
     def actor_environment(self) -> dict[str, str]:
-        """An embedded Ray runs with a private HOME, and a rank needs the user's caches."""
-        return {"HOME": os.path.expanduser("~")} if self.is_embedded else {}
+        """NCCL's settings, and the user's HOME with its caches, since an embedded Ray runs with a private one."""
+        return nccl_settings() | ({"HOME": os.path.expanduser("~")} if self.is_embedded else {})
 
     def connect(self) -> "Connection":
         """Returns a connection that has just answered. If the last was lost, an embedded Ray is started anew."""

@@ -41,6 +41,7 @@ class Gateway:
 
     def __init__(self, driver: Driver, keys: Keys) -> None:
         self._driver, self._keys = driver, keys
+        driver.has_remote_callers = True
         self.model_name, self.tokenizer = driver.model_name, driver.tokenizer
         self.max_context, self.max_queue = driver.layout.max_context, driver.options.max_queue
         self.status, self.tokenize = driver.status, driver.tokenize

@@ -119,7 +119,7 @@ def test_a_file_that_is_rewritten_during_the_load_fails_it(folder, monkeypatch):
     shard = Shard(reading_from(make_config(str(folder)), copy), *make_placements(1))
     monkeypatch.setattr(Checkpoint, "read", read_and_rewrite)
     with pytest.raises(EngineError, match=r"model\.safetensors changed while it was being read"):
-        shard.load_weights()
+        shard.load_weights(splits_rows=False)
 
 
 def test_a_pool_recovers_from_the_same_bytes_and_ends_at_once_on_others(ray_runtime, folder):

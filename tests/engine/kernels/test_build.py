@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from shardstep.cluster.api.options import Options
-from shardstep.cluster.startup import _log_backends
+from shardstep.cluster.replicas.layout import PoolLayout
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.native.build import VARIANTS, BuildError, build
 from shardstep.engine.system.device import CPU
@@ -67,7 +66,8 @@ def test_a_compiler_that_lacks_the_best_variant_builds_the_next(tiny, monkeypatc
 def test_without_a_compiler_plain_torch_stands_in_with_a_warning(tiny, monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with running_group(tiny("llama")) as group:
-        _log_backends(group.ready, Options())
+        shard = group.ranks[0].shard
+        PoolLayout(None, shard.config, None, 1, 256, chooses_step_size=False).note_inspection([shard.inspect()])
     assert group.ready[0].kernels == "sdpa"
     assert "no C++ compiler" in caplog.text and "slower" in caplog.text
     with pytest.raises(EngineError, match=r"no C\+\+ compiler"):

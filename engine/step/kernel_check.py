@@ -1,0 +1,175 @@
+"""Checking a backend's matmul and attention against plain torch, before a rank relies on them.
+
+A kernel can compile for a GPU or a driver that it has never met, run without an error, and give wrong numbers. The
+inputs here are small and random, but the dtype and the heads are the model's, since those choose the compiled variant.
+"""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardstep.engine.cache.paged import PagedCache, lay_out_page
+from shardstep.engine.core.limits import CacheShape
+from shardstep.engine.errors import EngineError
+from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Norm, Routes, Sequences
+from shardstep.engine.kernels.plain.kernels import PlainKernels
+from shardstep.engine.spec.model import IDENTITY, DType, ModelSpec
+from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.system.device import CPU
+
+# The allowed error of a row, as a share of its length. Rounding to bfloat16 gives about 0.01.
+_TOLERANCE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.05}
+_WIDTH = 192
+_NUM_EXPERTS, _EXPERTS_PER_TOKEN = 4, 2
+_SOFT_CAP = 2.0  # A model's own cap is too high to change such small scores.
+
+
+class _Sizes(NamedTuple):
+    max_depth: int
+    rows: tuple[int, ...]
+    """The rows of each matmul. A GPU has different kernels for few rows and for many."""
+    lengths: tuple[int, int]
+    """Two prompts that are prefilled together, and then decode one token each."""
+    max_window: int
+
+
+_CPU_SIZES = _Sizes(256, (1, 13), (21, 3), 12)
+_GPU_SIZES = _Sizes(8192, (1, 48, 320), (1100, 20), 200)  # Long enough that a decode's keys are split.
+
+
+class KernelCheck:
+    def __init__(
+        self, kernels: Kernels[Any], spec: ModelSpec, dtype: DType, tp: int, rank: int, page_size: int | None
+    ) -> None:
+        self._kernels = copy.copy(kernels)  # The matrices that are packed here must not count as the model's.
+        self._device = kernels.device
+        self._plain = PlainKernels("float32", use_sdpa=False, device=self._device)
+        self._spec, self._dtype, self._tp, self._rank = spec, dtype, tp, rank
+        self._page_size = page_size or kernels.page_size
+        self._sizes = _CPU_SIZES if self._device == CPU else _GPU_SIZES
+        self._depth = min(spec.hidden_size, self._sizes.max_depth)
+        self._generator = torch.Generator(self._device).manual_seed(0)
+
+    def run(self) -> None:
+        """Raises an EngineError that names the first kernel that is wrong."""
+        self._check_matmuls()
+        if any(layer.experts for layer in self._spec.layers):
+            self._check_experts()
+        for layer in self._attention_layers():
+            self._check_attention(layer)
+
+    def _check_matmuls(self) -> None:
+        """The two matrices of an MLP: one with a norm and an activation, and one that adds to its output."""
+        spec, most = self._spec, max(self._sizes.rows)
+        up, down = (self._random_matrix(_WIDTH * halves) for halves in (1 + spec.is_gated, 1))
+        bias = self._random(len(up)) if spec.has_mlp_bias else None
+        x, residual, norm = self._random(most, self._depth), self._random(most, _WIDTH), self._random_norm(self._depth)
+
+        def multiply(kernels: Kernels[Any]) -> Iterator[Tensor]:
+            activated, summed = torch.empty_like(residual, dtype=kernels.operand_dtype), torch.empty_like(residual)
+            first = kernels.linear(x, kernels.pack(up, bias, spec.is_gated), activated, norm, spec.activation)
+            second = kernels.linear(x.to(kernels.operand_dtype), kernels.pack(down), summed, None, IDENTITY, True)
+            for rows in self._sizes.rows:
+                activated.fill_(torch.nan)
+                summed.copy_(residual)
+                for op, out in ((first, activated), (second, summed)):
+                    op(rows)
+                    yield out[:rows]
+
+        self._compare("matmul", multiply(self._kernels), multiply(self._plain))
+
+    def _check_experts(self) -> None:
+        most = max(self._sizes.rows)
+        weights, x = [self._random_matrix(_WIDTH) for _ in range(_NUM_EXPERTS)], self._random(most, self._depth)
+        shares, experts = self._random(most, _NUM_EXPERTS).topk(_EXPERTS_PER_TOKEN)
+        routes = Routes(experts.int(), shares)
+
+        def multiply(kernels: Kernels[Any]) -> Iterator[Tensor]:
+            out = x.new_empty(most, _EXPERTS_PER_TOKEN, _WIDTH, dtype=kernels.operand_dtype)
+            op = kernels.expert_linear(x.to(kernels.operand_dtype), list(map(kernels.pack, weights)), routes, out)
+            for rows in self._sizes.rows:
+                out.fill_(torch.nan)
+                op(rows)
+                yield out[:rows]
+
+        self._compare("matmul for experts", multiply(self._kernels), multiply(self._plain))
+
+    def _attention_layers(self) -> Iterator[AttentionLayer]:
+        """One layer for each of this rank's combinations of head counts and window."""
+        spec, sharding = self._spec, Sharding(self._spec, self._tp)
+        kinds = {}
+        for index, layer in enumerate(spec.layers):
+            heads = sharding.heads(index)[self._rank]
+            kinds[len(heads.queries), len(heads.kv), layer.window] = layer.rotary
+        for (num_heads, num_kv_heads, window), rotary in kinds.items():
+            norms = self._random_norm(spec.head_size), self._random_norm(spec.head_size)
+            angles = 3 * self._random(sum(self._sizes.lengths), len(rotary.frequencies) if rotary else 0)
+            yield AttentionLayer(
+                num_heads=num_heads,
+                num_kv_heads=num_kv_heads,
+                head_size=spec.head_size,
+                scale=spec.head_size**-0.5,
+                window=window and min(window, self._sizes.max_window),
+                soft_cap=spec.attention_soft_cap and _SOFT_CAP,
+                sinks=self._random(num_heads) if spec.names.sinks else None,
+                query_key_norms=norms if spec.names.query_key_norms else None,
+                rotation=torch.cat([angles.cos(), angles.sin()], dim=1) if rotary else None,
+            )
+
+    def _check_attention(self, layer: AttentionLayer) -> None:
+        lengths, width = self._sizes.lengths, (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_size
+        shape = CacheShape(self._page_size, (layer.window,), 0)
+        shape = replace(shape, num_pages=len(lengths) * shape.pages_for(max(lengths) + 1))
+        steps = [[range(length) for length in lengths], [range(length, length + 1) for length in lengths]]
+        inputs = [(self._random(sum(map(len, step)), width), self._describe_step(step, shape)) for step in steps]
+
+        def attend(kernels: Kernels[Any]) -> Iterator[Tensor]:
+            cache = PagedCache(lay_out_page([layer], kernels, self._page_size), shape, self._device)
+            for qkv, batch in inputs:
+                qkv = qkv.to(kernels.operand_dtype, copy=True)
+                out = qkv.new_full((len(qkv), layer.num_heads * layer.head_size), torch.nan)
+                kernels.attention(qkv, layer, cache.view(0, batch), out)(len(qkv))
+                yield out
+
+        self._compare("attention", attend(self._kernels), attend(self._plain))
+
+    def _describe_step(self, step: list[range], shape: CacheShape) -> Batch:
+        """`step` has the positions of two sequences. Each has half of the pages, in reverse order."""
+
+        def on_device(values: object) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=self._device)
+
+        first, second = step
+        positions, table_length = on_device([*first, *second]), shape.num_pages // 2
+        starts, max_length = on_device([0, len(first), len(positions)]), table_length * shape.page_size
+        return Batch(
+            token_ids=torch.zeros_like(positions),
+            positions=positions,
+            table_starts=on_device([[0] * len(first) + [table_length] * len(second)]),
+            wants_logits=torch.ones_like(positions),
+            page_tables=on_device([*reversed(range(shape.num_pages))]),
+            sequences=Sequences(starts, on_device([2]), max_length, is_decode=len(positions) == 2),
+        )
+
+    def _compare(self, kernel: str, found: Iterator[Tensor], expected: Iterator[Tensor]) -> None:
+        for own, plain in zip(found, expected, strict=True):
+            error = float(((own - plain).norm(dim=-1) / plain.norm(dim=-1)).max())
+            if not error <= _TOLERANCE[self._dtype]:
+                how = f"by {error:.1%}" if error < torch.inf else "and is not finite"
+                raise EngineError(f"its {kernel} differs from plain torch's {how}, in a test of {len(own)} rows")
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._device)
+
+    def _random_matrix(self, width: int) -> Tensor:
+        return self._random(width, self._depth) / math.sqrt(self._depth)
+
+    def _random_norm(self, width: int) -> Norm:
+        is_centred = self._spec.has_layer_norms
+        bias = 0.1 * self._random(width) if is_centred else None
+        return Norm(1 + 0.1 * self._random(width), bias, self._spec.norm_epsilon, is_centred)
