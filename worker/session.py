@@ -103,7 +103,8 @@ class Session:
 
     def _agree_on_style(self) -> bool:
         """Whether to split by rows. That pays wherever a collective copies data, and it rules out exact results."""
-        if not isinstance(self._collectives, Distributed):
+        spec = self.shard.config.spec
+        if not isinstance(self._collectives, Distributed) or isinstance(spec, FallbackSpec) or spec.reorders_inputs:
             return False
         is_exact = self.shard.backend.is_exact and self.shard.config.exact is not False
         return not all(vote for (vote,) in self._collectives.all_reduce_words([is_exact]))

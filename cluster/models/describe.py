@@ -1,5 +1,7 @@
 """From a config to a spec, or to a refusal that names what we cannot run."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -7,6 +9,7 @@ import transformers
 from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.cluster.models.families import FAMILIES
 from shardstep.cluster.models.files import ModelFiles
+from shardstep.cluster.models.quantization import describe_quantization
 from shardstep.cluster.models.rotary import merge_rope_scaling, stable_positions
 from shardstep.engine.model.fallback import outline_modules, read_config
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
@@ -14,7 +17,6 @@ from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # The check at load sees only short prompts, and some of these take effect only after thousands of tokens.
 _UNSUPPORTED = (
-    "quantization_config",
     "is_encoder_decoder",
     "add_cross_attention",
     "use_bidirectional_attention",
@@ -36,9 +38,16 @@ def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpe
         config = read_config(str(files.folder), trust_remote_code and not has_family, files.config_overrides)
         is_mended = merge_rope_scaling(config, stored)
         _refuse_unsupported(config, files.name)
+        quantization = describe_quantization(files, config)
         # transformers may have chosen another type than the stored one.
         if family := FAMILIES.get(config.model_type):
-            return family(config).checked(), config
+            unit = math.lcm(*(scheme.group_size or 1 for scheme in quantization.schemes)) if quantization else 1
+            return replace(family(config).checked(), quantization=quantization, mlp_unit=unit), config
+        if quantization:
+            raise ShardstepError(
+                f"{files.name} is not supported, because of its quantization_config ({quantization.name}): "
+                f"{config.model_type} runs on transformers' own modules, which take only unquantised checkpoints."
+            )
         return _describe_fallback(config, files, trust_remote_code, is_mended), config
     except ShardstepError:
         raise

@@ -10,10 +10,14 @@ from typing import Any
 from shardstep.cluster.api.errors import ShardstepError, brief, describe
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+MODELOPT_CONFIG = "hf_quant_config.json"
 _RAW_VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken")
 """transformers builds a tokeniser from these only where there is no tokenizer.json. A model's code may do so anyway."""
 VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
-ESSENTIALS = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
+ESSENTIALS = (
+    *("config.json", "generation_config.json", MODELOPT_CONFIG),
+    *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
+)
 """Where a repository has one of these, the model would answer differently without it."""
 DESCRIPTIONS = (
     *ESSENTIALS,
@@ -22,7 +26,7 @@ DESCRIPTIONS = (
     "additional_chat_templates/*.jinja",
     *("config.[0-9]*.json", "tokenizer.[0-9]*.json"),  # For certain versions of transformers.
 )
-"""What transformers may read for a config and a tokeniser."""
+"""What may be read for a config and a tokeniser."""
 
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".safetensors")
 _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")

@@ -39,6 +39,8 @@ class ResolvedModel:
             return asked
         if stored == "bfloat16":
             return "bfloat16"
+        if stored == "float16" and not on_gpus and isinstance(self.spec, ModelSpec) and self.spec.quantization:
+            return "bfloat16"  # float32 would double the embedding and the cache, to keep bits that the codes lack.
         # float16 has no native kernels, and only float32 holds its values exactly.
         return "float16" if on_gpus and stored == "float16" else "float32"
 

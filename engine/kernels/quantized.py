@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-Code = Literal["int8", "e4m3", "int4", "e2m1"]
+from shardstep.engine.spec.quantization import Code as Code
 
 _INT4_VALUES = tuple(range(-8, 8))
 _E2M1_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
@@ -33,6 +32,8 @@ class Quantized:
     """[width, group] in int8, for the integer codes only."""
     factors: Tensor | None = None
     """[width] in float32, for formats that have a scale for the whole tensor too."""
+    order: Tensor | None = None
+    """[depth]: the input that each place along the depth is for. Backends get none: see engine/model/gathers.py."""
 
     def __len__(self) -> int:
         return len(self.codes)

@@ -1,7 +1,9 @@
 """Slices of the tensors in safetensors files."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -11,6 +13,38 @@ from shardstep.engine.errors import EngineError
 from shardstep.engine.system import progress
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_MAPPINGS_OF_A_FILE = 32  # Each one parses the header again.
+_MIN_MAPPING_BYTES = 4 << 20
+
+
+class _MappedFile:
+    """The pages that have been read count as this process's memory for as long as their mapping lasts.
+
+    So the file is mapped anew now and then, and each old mapping ends with the last tensor that views it.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._open()
+
+    def list_names(self) -> list[str]:
+        return list(self._file.keys())
+
+    def get_slice(self, name: str) -> Any:
+        if self._file is None:
+            self._open()
+        stored = self._file.get_slice(name)
+        self._bytes_left -= math.prod(stored.get_shape()) * _element_bytes(stored.get_dtype())
+        if self._bytes_left < 0:
+            self._file = None
+        return stored
+
+    def _open(self) -> None:
+        try:
+            self._file: Any = safe_open(self._path, framework="pt")
+            self._bytes_left = max(os.path.getsize(self._path) // _MAPPINGS_OF_A_FILE, _MIN_MAPPING_BYTES)
+        except (OSError, SafetensorError) as error:
+            raise EngineError(f"Cannot read the weights in {self._path}: {error}") from error
 
 
 class Checkpoint:
@@ -20,50 +54,68 @@ class Checkpoint:
         self, paths: Sequence[str], optional_prefixes: Sequence[str] = (), index: Mapping[str, int] | None = None
     ) -> None:
         """`index` says which of the paths has each tensor. A copy in another file is then left alone."""
-        self._slices: dict[str, Any] = {}
+        self._places: dict[str, tuple[_MappedFile, str]] = {}
         index, sources = index or {}, dict[str, str]()
 
         def shorten(name: str) -> str:
             return name.removeprefix(next((prefix for prefix in optional_prefixes if name.startswith(prefix)), ""))
 
         for number, path in enumerate(paths):
-            try:
-                file: Any = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise EngineError(f"Cannot read the weights in {path}: {error}") from error
-            for name in file.keys():  # noqa: SIM118 (it is not a dict)
+            file = _MappedFile(path)
+            for name in file.list_names():
                 if ".lora_A." in name:
                     raise EngineError(f"{path} holds a PEFT adapter ({name}). Save what merge_and_unload() returns.")
                 if index.get(name, number) != number:
                     continue
                 if sources.setdefault(name, path) != path:
                     raise EngineError(f"{sources[name]} and {path} both hold {name}, and the index names neither.")
-                self._slices[shorten(name)] = file.get_slice(name)
+                self._places[shorten(name)] = file, name
         self._misplaced = {shorten(name): paths[number] for name, number in index.items() if name not in sources}
+        self._names = sorted({*self._places, *self._misplaced})
 
     def __contains__(self, name: str) -> bool:
-        return name in self._slices or name in self._misplaced
+        return name in self._places or name in self._misplaced
 
-    def read(self, name: str, shape: tuple[int, ...], run: range | None = None, axis: int = 0) -> Tensor:
-        """Returns the range `run` along one axis of a tensor. It raises unless the whole tensor has that `shape`."""
-        if name not in self._slices:
+    def list_suffixes(self, module: str) -> set[str]:
+        """The rest of the name of each tensor in that module, such as `.weight`."""
+        start, stop = (bisect_left(self._names, module + character) for character in "./")  # Neighbours in ASCII.
+        return {name.removeprefix(module) for name in self._names[start:stop]}
+
+    def view(self, name: str, dtypes: Collection[str], shape: tuple[int, ...] | None = None) -> Tensor:
+        """A whole tensor. It raises unless that has one of those safetensors types, and that shape."""
+        if name not in self._places:
             raise self.explain_missing(name)
-        stored = self._slices[name]
-        if stored.get_dtype() not in _FLOAT_TYPES:
-            raise EngineError(f"The tensor {name} is {stored.get_dtype()}; quantised checkpoints are not supported.")
-        if tuple(stored.get_shape()) != shape:
+        file, stored_name = self._places[name]
+        stored = file.get_slice(stored_name)
+        if stored.get_dtype() not in dtypes:
+            raise EngineError(
+                f"The tensor {name} is {stored.get_dtype()}; the config calls for {' or '.join(dtypes)}. A quantised "
+                "checkpoint needs the quantization_config that it was written with."
+            )
+        if shape is not None and tuple(stored.get_shape()) != shape:
             raise EngineError(f"The tensor {name} has shape {stored.get_shape()}; the config calls for {list(shape)}.")
         progress.tick()
-        whole: Tensor = stored[:]
+        whole: Tensor = stored[...]
+        return whole
+
+    def read(self, name: str, shape: tuple[int, ...], run: range | None = None, axis: int = 0) -> Tensor:
+        """Returns the range `run` along one axis of a tensor of floats, whose whole must have that `shape`."""
+        whole = self.view(name, _FLOAT_TYPES, shape)
         return whole if run is None else whole[(*[slice(None)] * axis, slice(run.start, run.stop, run.step))]
 
     def read_all(self) -> dict[str, Tensor]:
-        return {name: stored[...] for name, stored in self._slices.items()}
+        return {name: file.get_slice(stored_name)[...] for name, (file, stored_name) in self._places.items()}
 
     def explain_missing(self, name: str) -> EngineError:
         if name in self._misplaced:
             file = os.path.basename(self._misplaced[name])
             return EngineError(f"The index places {name} in {file}, which does not hold it. Save the model again.")
-        is_fused = any(stored.endswith("experts.gate_up_proj") for stored in self._slices)
+        is_fused = any(stored.endswith("experts.gate_up_proj") for stored in self._places)
         hint = " If it was saved with save_original_format=False, save it again without." if is_fused else ""
+        if name.endswith(".weight") and (others := self.list_suffixes(name.removesuffix(".weight")) - {".bias"}):
+            hint = f" It has {', '.join(sorted(others))} instead, which only a quantization_config could explain."
         return EngineError(f"The checkpoint has no tensor {name}, which its config calls for.{hint}")
+
+
+def _element_bytes(dtype: str) -> int:
+    return {"64": 8, "32": 4, "16": 2}.get(dtype[-2:], 1)

@@ -11,6 +11,7 @@ from shardstep.engine.cache.paged import PagedCache
 from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.collectives.interface import Collectives, Solo
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, CacheView, Kernels, Matrix, Norm, Op, Routes
+from shardstep.engine.model.gathers import add_gathers
 from shardstep.engine.model.weights import AttentionWeights, MlpWeights, Weights
 from shardstep.engine.spec.model import IDENTITY, Activation, Experts
 from shardstep.engine.spec.sharding import Split
@@ -39,7 +40,7 @@ class Decoder(Generic[Matrix]):
     ) -> None:
         self._weights = weights
         self._sharding = weights.sharding
-        self._kernels = kernels
+        self._kernels = add_gathers(kernels, weights.sharding.spec)
         self._collectives = collectives
         self._spec = spec = weights.sharding.spec
         self._rows = rows

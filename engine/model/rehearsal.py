@@ -1,15 +1,17 @@
 """A dry run of loading, which finds a checkpoint's faults from its headers alone."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from shardstep.engine.kernels.plain.kernels import PlainKernels
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.weights import WeightLoader
+from shardstep.engine.spec.matrices import MatrixShare
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 from shardstep.engine.spec.sharding import Sharding
-from shardstep.engine.system.device import CPU
 
 
 class _EmptyRuns(Checkpoint):
@@ -19,11 +21,14 @@ class _EmptyRuns(Checkpoint):
         return super().read(name, shape, range(0), axis)
 
 
-class _NoKernels:
-    device = CPU
+class _EmptyShares(WeightLoader[Any]):
+    """Reads none of a matrix's columns, and packs nothing."""
 
-    def pack(self, *_: object, **__: object) -> None:
-        """Nothing is kept."""
+    def _pack(self, share: MatrixShare) -> None:
+        share = replace(share, parts=tuple(part._replace(columns=range(0)) for part in share.parts))
+        self._stored.read(share)
+        if share.has_bias:
+            self._bias(share)
 
 
 def rehearse_load(spec: ModelSpec | FallbackSpec, paths: Sequence[str], index: Mapping[str, int]) -> None:
@@ -31,5 +36,4 @@ def rehearse_load(spec: ModelSpec | FallbackSpec, paths: Sequence[str], index: M
     if isinstance(spec, FallbackSpec):
         Checkpoint(paths, (), index)
         return
-    kernels: Any = _NoKernels()
-    WeightLoader(_EmptyRuns(paths, spec.names.prefixes, index), Sharding(spec, 1), 0, kernels).load()
+    _EmptyShares(_EmptyRuns(paths, spec.names.prefixes, index), Sharding(spec, 1), 0, PlainKernels("float32")).load()

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from shardstep.engine.kernels.interface import Kernels, Matrix, Norm
-from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.model.checkpoint import Checkpoint
-from shardstep.engine.spec.matrices import MatrixShare, Part, RankMatrices
+from shardstep.engine.model.gathers import add_gathers
+from shardstep.engine.model.stored import StoredMatrices
+from shardstep.engine.spec.matrices import MatrixShare, RankMatrices
 from shardstep.engine.spec.sharding import Sharding
 
 
@@ -50,16 +51,17 @@ class WeightLoader(Generic[Matrix]):
         self._checkpoint = checkpoint
         self._sharding = sharding
         self._rank = rank
-        self._kernels = kernels
+        self._kernels = add_gathers(kernels, sharding.spec)
+        self._stored = StoredMatrices(checkpoint, sharding.spec, kernels.device)
         self._matrices = RankMatrices(sharding, rank)
 
     def load(self) -> Weights[Matrix]:
         spec, names, matrices = self._spec, self._spec.names, self._matrices
-        is_kept_as_head = spec.has_tied_head and f"{names.embedding}.weight" not in self._checkpoint
+        is_kept_as_head = spec.has_tied_head and names.embedding not in self._stored
         is_tied, table_name = self._is_head_tied(), names.head if is_kept_as_head else names.embedding
         embedding = self._pack(matrices.vocabulary("head" if is_tied else "embedding", table_name))
         position_name = names.position_embedding
-        return Weights(
+        weights = Weights(
             sharding=self._sharding,
             embedding=embedding,
             position_embedding=self._pack(matrices.positions(position_name)) if position_name else None,
@@ -67,23 +69,13 @@ class WeightLoader(Generic[Matrix]):
             layers=[(self._attention(layer), self._mlp(layer)) for layer in range(len(spec.layers))],
             final_norm=self._norm(names.final_norm),
         )
+        self._stored.check_format()
+        return weights
 
     def _pack(self, share: MatrixShare) -> Matrix:
         """Every matrix goes this way. A table that is both the embedding and the head has the role of the head."""
-        return self._kernels.pack(self._read(share), self._bias(share) if share.has_bias else None, share.is_gated)
-
-    def _read(self, share: MatrixShare) -> Tensor | Quantized:
-        """The values of any share, as [width, inputs]. They may be a view of the checkpoint's files."""
-        parts = [self._columns(share, part)[:, share.inputs.start : share.inputs.stop] for part in share.parts]
-        return parts[0] if len(parts) == 1 else torch.cat([part.to(self._kernels.device) for part in parts])
-
-    def _columns(self, share: MatrixShare, part: Part) -> Tensor:
-        read = self._checkpoint.read
-        if share.stack:
-            return read(part.name, (share.stack[1], share.depth, part.width), part.columns, axis=2)[share.stack[0]].T
-        if share.is_transposed:
-            return read(f"{part.name}.weight", (share.depth, part.width), part.columns, axis=1).T
-        return read(f"{part.name}.weight", (part.width, share.depth), part.columns)
+        bias = self._bias(share) if share.has_bias else None
+        return self._kernels.pack(self._stored.read(share), bias, share.is_gated)
 
     def _bias(self, share: MatrixShare) -> Tensor:
         if not share.stack:
@@ -97,11 +89,14 @@ class WeightLoader(Generic[Matrix]):
 
         As in transformers, a stored head that differs from the embedding is then used.
         """
-        spec, run = self._spec, self._sharding.vocabulary[self._rank]
-        names = [f"{name}.weight" for name in (spec.names.embedding, spec.names.head)]
-        if not spec.has_tied_head or not all(name in self._checkpoint for name in names):
+        spec, names = self._spec, (self._spec.names.embedding, self._spec.names.head)
+        if not spec.has_tied_head or not all(name in self._stored for name in names):
             return spec.has_tied_head
-        embedding, head = (self._checkpoint.read(name, (spec.vocab_size, spec.hidden_size), run) for name in names)
+        if any(map(self._stored.is_quantized, names)):
+            return False
+        # All of the rows decide, so that every rank gives its table the same role.
+        shape, run = (spec.vocab_size, spec.hidden_size), range(spec.vocab_size)
+        embedding, head = (self._checkpoint.read(f"{name}.weight", shape, run) for name in names)
         return torch.equal(embedding, head)
 
     def _attention(self, layer: int) -> AttentionWeights[Matrix]:

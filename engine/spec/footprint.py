@@ -9,6 +9,7 @@ from shardstep.engine.spec.memory import RANK_OVERHEAD_BYTES, CacheBudget, count
 from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec, dtype_bytes
 from shardstep.engine.spec.pages import CacheDType, head_bytes
 from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.spec.weight_bytes import count_weight_bytes
 
 _GPU_STEP_BYTES = 2 << 30  # A pool measures this: CUDA's context, a step's buffers, the graphs and a reserve.
 
@@ -27,7 +28,7 @@ class Footprint:
         sharding = Sharding(spec, tp)
         layers = [sharding.heads(layer) for layer in range(len(spec.layers))]
         heads = [[(len(layer[rank].queries), len(layer[rank].kv)) for layer in layers] for rank in range(tp)]
-        weight_bytes = [sharding.weight_bytes(rank, dtype) for rank in range(tp)]
+        weight_bytes = [count_weight_bytes(sharding, rank, dtype) for rank in range(tp)]
         return cls(sharding.layer_groups, head_bytes(spec.head_size, dtype, cache_dtype), heads, weight_bytes)
 
     @classmethod

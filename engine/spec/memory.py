@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shardstep.engine.errors import EngineError
 from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec, dtype_bytes
 from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.spec.weight_bytes import count_weight_bytes
 
 RANK_OVERHEAD_BYTES = 300 << 20  # The interpreter, torch and a step's buffers.
 _MAX_PAGES = 2**31 - 2  # Page tables are int32, and there is a spare page.
@@ -28,7 +29,7 @@ def check_weights_fit(
     if isinstance(spec, FallbackSpec):
         weight_bytes = spec.num_parameters * dtype_bytes(dtype)
     else:
-        weight_bytes = sum(Sharding(spec, tp).weight_bytes(rank, dtype) for rank in ranks)
+        weight_bytes = sum(count_weight_bytes(Sharding(spec, tp), rank, dtype) for rank in ranks)
     needed = weight_bytes + len(ranks) * RANK_OVERHEAD_BYTES
     if needed > free_bytes:
         raise EngineError(

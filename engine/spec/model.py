@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from shardstep.engine.spec.quantization import Quantization, Scheme
+
 DType = Literal["bfloat16", "float16", "float32"]
 ActivationKind = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "soft_cap", "clamped_silu"]
 
@@ -81,6 +83,10 @@ class WeightNames:
     is_transposed: bool = False
     """Whether a layer's matrices are stored as [input, output]."""
 
+    def spell_out(self, name: str) -> list[str]:
+        """The whole names by which a config may know a module."""
+        return [name] if name == self.head else [prefix + name for prefix in self.prefixes]
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -106,10 +112,24 @@ class ModelSpec:
     has_mlp_bias: bool = False
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
+    quantization: Quantization | None = None
+    """None unless the checkpoint is quantised."""
+    mlp_unit: int = 1
+    """The size of a group of quantised inputs. A split by rows puts the edges of the MLP's shares between groups."""
 
     @property
     def windows(self) -> tuple[int | None, ...]:
         return tuple(layer.window for layer in self.layers)
+
+    @property
+    def reorders_inputs(self) -> bool:
+        """A group's inputs then lie all along a matrix's depth, so the matrix cannot be split by rows."""
+        return self.quantization is not None and any(scheme.is_reordered for scheme in self.quantization.schemes)
+
+    def find_scheme(self, name: str) -> Scheme | None:
+        """How that matrix is stored, if it is quantised."""
+        is_embedding = name in (self.names.embedding, self.names.position_embedding)
+        return self.quantization and self.quantization.find(self.names.spell_out(name), is_embedding)
 
     def checked(self) -> "ModelSpec":
         """Raises ValueError, in the words of a config, unless the conditions hold on which the kernels rely."""

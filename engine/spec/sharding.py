@@ -14,12 +14,13 @@ from itertools import accumulate, pairwise
 
 from shardstep.engine.errors import EngineError
 from shardstep.engine.spec.layer_groups import LayerGroups, group_layers
-from shardstep.engine.spec.model import DType, ModelSpec, dtype_bytes
+from shardstep.engine.spec.model import ModelSpec
 
 Split = list[range]
 """The range of some axis that each rank holds, in rank order."""
 
 _COLUMN_UNIT = 16  # A cache line of fp32, so that two ranks do not write to the same line.
+_MAX_IMBALANCE = 1.1  # The largest share of an MLP, as a multiple of the mean.
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,14 @@ class Sharding:
         return self._columns(self.spec.max_positions)
 
     def mlp(self, layer: int) -> Split:
-        return self._columns(self.spec.layers[layer].mlp_size)
+        """If whole groups would give uneven shares, halves of groups are tried, and so on. Those cost more scales."""
+        size, unit = self.spec.layers[layer].mlp_size, self.spec.mlp_unit if self.splits_rows else 1
+        while unit >= _COLUMN_UNIT:
+            split = _split_in_units(size, unit, self.tp)
+            if all(split) and max(map(len, split)) <= _MAX_IMBALANCE * size / self.tp:
+                return split
+            unit //= 2
+        return self._columns(size)
 
     def attention(self, layer: int) -> Split:
         """Each rank's columns of the attention's output."""
@@ -81,26 +89,8 @@ class Sharding:
             for queries in _split(queries_per_kv, len(ranks), slot)
         ]
 
-    def weight_bytes(self, rank: int, dtype: DType) -> int:
-        """The size of a rank's matrices, from the spec alone. Norms, routers and padding add a little."""
-        spec = self.spec
-        columns = len(self.vocabulary[rank]) * (1 if spec.has_tied_head else 2)
-        columns += len(self.positions[rank]) if spec.names.position_embedding else 0
-        depth = 0  # The summed input sizes of the matrices that write to the hidden state.
-        for index, layer in enumerate(spec.layers):
-            heads, copies = self.heads(index)[rank], layer.experts.count if layer.experts else 1
-            columns += (len(heads.queries) + 2 * len(heads.kv)) * spec.head_size
-            columns += copies * len(self.mlp(index)[rank]) * (2 if spec.is_gated else 1)
-            if self.splits_rows:
-                depth += len(self.attention(index)[rank]) + copies * len(self.mlp(index)[rank])
-            else:
-                depth += spec.num_heads * spec.head_size + copies * layer.mlp_size
-        width = spec.hidden_size if self.splits_rows else len(self.hidden[rank])
-        return (columns * spec.hidden_size + depth * width) * dtype_bytes(dtype)
-
     def _columns(self, width: int) -> Split:
-        unit = _COLUMN_UNIT if width >= 4 * _COLUMN_UNIT * self.tp else 1
-        return [range(run.start * unit, min(run.stop * unit, width)) for run in _split(-(-width // unit), self.tp)]
+        return _split_in_units(width, _COLUMN_UNIT if width >= 4 * _COLUMN_UNIT * self.tp else 1, self.tp)
 
 
 def scaled(run: range, factor: int) -> range:
@@ -109,6 +99,10 @@ def scaled(run: range, factor: int) -> range:
 
 def shifted(run: range, offset: int) -> range:
     return range(run.start + offset, run.stop + offset)
+
+
+def _split_in_units(width: int, unit: int, parts: int) -> Split:
+    return [range(run.start * unit, min(run.stop * unit, width)) for run in _split(-(-width // unit), parts)]
 
 
 def _split(count: int, parts: int, rotation: int = 0) -> Split:

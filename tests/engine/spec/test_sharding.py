@@ -6,6 +6,7 @@ import transformers
 from shardstep.cluster.models.families import llama
 from shardstep.engine.errors import EngineError
 from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.spec.weight_bytes import count_weight_bytes
 
 SPEC = llama(
     transformers.LlamaConfig(hidden_size=576, num_attention_heads=9, num_key_value_heads=3, num_hidden_layers=6)
@@ -28,7 +29,7 @@ def test_every_tp_up_to_the_head_count_covers_each_head_and_id_once(heads, kv_he
 def test_the_spare_kv_group_moves_from_layer_to_layer():
     sharding = Sharding(SPEC, 2)
     assert [[len(share.kv) for share in sharding.heads(layer)] for layer in range(3)] == [[2, 1], [1, 2], [2, 1]]
-    assert sharding.weight_bytes(0, "bfloat16") == sharding.weight_bytes(1, "bfloat16")
+    assert count_weight_bytes(sharding, 0, "bfloat16") == count_weight_bytes(sharding, 1, "bfloat16")
 
 
 def test_an_impossible_split_is_refused_with_the_sizes_that_work():
