@@ -12,7 +12,7 @@ from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
 from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.resolve import resolve_model
-from shardstep.cluster.startup import _check_before_fetching, check_options
+from shardstep.cluster.startup import check_options
 from shardstep.engine.sampling.grammars import Grammars
 from support import models
 from support.models import EOS, edit_json, rope
@@ -33,7 +33,7 @@ def assert_refused(folder, cause, **options):
     with pytest.raises(ShardstepError, match=cause) as caught:
         model = resolve_model(folder, Options(**options))
         check_options(model, Options(**options))
-        _check_before_fetching(model, Options(**options))
+        check_options(model, Options(**options))
         model.files.fetch_weights()
     assert "\n" not in str(caught.value)
 
