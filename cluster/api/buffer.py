@@ -59,13 +59,15 @@ class ChoiceLog:
     top_logprobs: Alternatives = field(default_factory=Alternatives)
     timestamps: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    stop_string: str | None = None
+    """The one that ended the choice. Only the driver's own buffers have it."""
 
 
 class ResultBuffer:
     """The writer never waits for a reader. A slow reader gets fewer and larger chunks."""
 
-    def __init__(self, request_id: str, sampling: Sampling, num_choices: int) -> None:
-        self.request_id = request_id
+    def __init__(self, request_id: str, sampling: Sampling, num_choices: int, num_prompt_tokens: int = 0) -> None:
+        self.request_id, self.num_prompt_tokens = request_id, num_prompt_tokens
         self.logs = [ChoiceLog() for _ in range(num_choices)]
         self.summary: Summary | None = None
         """Set when the request ends."""

@@ -22,7 +22,8 @@ class Stops:
         marked = list(strings)
         for name, mark in mark_of_name.items():
             marked = [string.replace(name, mark) for string in marked]
-        self.strings = tuple(sorted({*strings, *marked}))
+        self._as_given = dict(zip((*marked, *strings), (*strings, *strings), strict=True))
+        self.strings = tuple(sorted(self._as_given))
         self._first_characters = {string[0] for string in self.strings}
         self._last_characters = {string[-1] for string in self.strings}
 
@@ -32,6 +33,11 @@ class Stops:
         if not any(text[end - 1] in self._last_characters and text.endswith(self.strings, 0, end) for end in ends):
             return None
         return min(at for stop in self.strings if (at := text.find(stop, max(num_old - len(stop) + 1, 0))) >= 0)
+
+    def name_match(self, text: str, at: int, num_old: int) -> str:
+        """The one that `find` found, as it was given. Of several that begin there, the shortest sorts first."""
+        matches = (stop for stop in self.strings if at + len(stop) > num_old and text.startswith(stop, at))
+        return self._as_given[next(matches)]
 
     def find_beginning(self, text: str) -> int:
         """Where the longest end of the text begins that could still become one."""
@@ -49,6 +55,7 @@ class StopFinder:
     def __init__(self, stops: Stops) -> None:
         self._stops = stops
         self._held = ""
+        self.matched: str | None = None
 
     def add(self, token_id: int, text: str, may_stop: bool = True) -> tuple[str, bool]:
         """Takes a token and its text. Returns the text that is safe to give out, and whether a stop string follows."""
@@ -58,6 +65,7 @@ class StopFinder:
         num_old, text = len(self._held), self._held + text + stops.marks.get(token_id, "")
         # Only a stop string that ends in the new text counts: one that came too early to stop is let through.
         found = stops.find(text, num_old) if may_stop else None
+        self.matched = None if found is None else stops.name_match(text, found, num_old)
         cut = stops.find_beginning(text) if found is None else found
         self._held = text[cut:] if found is None else ""
         return text[:cut].translate(stops.unmark), found is not None

@@ -33,7 +33,7 @@ class ResultWriter:
 
     def __init__(self, request: Request, command: Admit, tokenizer: Tokenizer, meter: Meter, submitted: float) -> None:
         sampling = request.sampling
-        self.buffer = ResultBuffer(request.request_id, sampling, command.num_choices)
+        self.buffer = ResultBuffer(request.request_id, sampling, command.num_choices, command.num_prompt_tokens)
         self._command, self._meter, self._submitted = command, meter, submitted
         skips_special = sampling.skip_special_tokens is not False
         self._decode = partial(tokenizer.decode, skip_special_tokens=skips_special)
@@ -75,7 +75,7 @@ class ResultWriter:
         text = "" if reason == "stop" else state.detokenizer.add(sample.token_id)
         text, has_stopped = state.stop_finder.add(sample.token_id, text, len(log.token_ids) + 1 >= self._min_tokens)
         if has_stopped:
-            reason = "stop"
+            reason, log.stop_string = "stop", state.stop_finder.matched
             on_stop_string()
         elif reason:
             text += state.flush()
