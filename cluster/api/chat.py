@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+REASONING_ALIASES = ("reasoning", "thinking")
+"""Other names for a message's `reasoning_content`, which some clients send and some templates read."""
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -42,6 +45,9 @@ class Chat:
         if isinstance(self.tool_choice, str):
             return self.tool_choice == "required"
         return "allowed_tools" not in self.tool_choice or self.tool_choice["allowed_tools"]["mode"] == "required"
+
+    def involves_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in each or each["role"] == "tool" for each in self.messages)
 
     def texts(self) -> Iterator[str]:
         """Every text of the messages, and the tools and the template's arguments as JSON."""

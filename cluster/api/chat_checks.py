@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import AfterValidator, BeforeValidator, Field
 from typing_extensions import TypedDict
 
-from shardstep.cluster.api.chat import Chat
+from shardstep.cluster.api.chat import REASONING_ALIASES, Chat
 from shardstep.cluster.api.errors import InvalidRequest, brief, describe
 from shardstep.cluster.api.results import ToolCall
 from shardstep.cluster.api.sizes import MAX_NESTING, MAX_TOOLS, check_prompt_size, is_too_deep
@@ -24,7 +24,6 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 _TOOL_SHAPE = '{"type": "function", "function": {"name": ...}}'
 _MESSAGE_KEYS = ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id")
 _ROLE_WITH_KEY = {"reasoning_content": "assistant", "tool_calls": "assistant", "tool_call_id": "tool"}
-_REASONING_ALIASES = ("reasoning", "thinking")  # As in vLLM's replies, and in transformers' messages.
 
 
 def check_chat(chat: Chat) -> Chat:
@@ -142,7 +141,7 @@ def _tidy_message(message: object) -> object:
     if not isinstance(message, dict):
         return message
     tidy = {key: value for key, value in message.items() if key in ("role", "content") or not _is_empty(value)}
-    for alias in _REASONING_ALIASES:
+    for alias in REASONING_ALIASES:
         if alias in tidy and tidy.setdefault("reasoning_content", tidy[alias]) != tidy.pop(alias):
             raise InvalidRequest(f"A message has both {alias} and reasoning_content, and they differ.")
     for key in tidy:

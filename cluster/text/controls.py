@@ -1,8 +1,9 @@
 """A model's control tokens, and tokenising in which only chosen occurrences of them count.
 
 Control tokens are the special tokens, and the other added tokens with which the chat template marks turns, such as
-DeepSeek's tokens for the user and the assistant, or Qwen's `<tool_response>`. Other added tokens are ordinary
-vocabulary. That includes `<think>` and `</think>`, since replies hold them and come back as messages.
+DeepSeek's tokens for the user and the assistant, or Qwen's `<tool_response>`. In a chat that involves tools, so are
+those that mark tools, calls and results. Other added tokens are ordinary vocabulary. That includes `<think>` and
+`</think>`, since replies hold them and come back as messages.
 """
 
 import re
@@ -16,7 +17,8 @@ from shardstep.cluster.text.template import ChatTemplate
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any, template: ChatTemplate) -> None:
+    def __init__(self, tokenizer: Any, template: ChatTemplate, tool_sample: str | None = None) -> None:
+        """`tool_sample` is what the template writes around tools, or None for the chats that involve none."""
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._added = dict(tokenizer.added_tokens_decoder)
@@ -24,7 +26,8 @@ class ControlTokens:
         self.id_of: dict[str, int] = {
             token.content: token_id
             for token_id, token in self._added.items()
-            if token.content.strip() and (token.special or token_id in special_ids or _marks_turns(token, template))
+            if token.content.strip()
+            and (token.special or token_id in special_ids or _marks_turns(token.content, template, tool_sample))
         }
         self.ids = frozenset(self.id_of.values()) - {tokenizer.unk_token_id}
         """The control tokens' ids, except the unknown token's, which any text may give."""
@@ -96,11 +99,12 @@ class ControlTokens:
         return backend, aliases, {backend.token_to_id(token.content): token_id for token_id, token in ordinary.items()}
 
 
-def _marks_turns(token: Any, template: ChatTemplate) -> bool:
-    name = token.content
+def _marks_turns(name: str, template: ChatTemplate, tool_sample: str | None) -> bool:
     is_markup = re.search(r"\w", name) and re.search(r"[^\w\s\N{LOWER ONE EIGHTH BLOCK}]", name)
     if not is_markup or re.search("think|thought|reason", name, re.IGNORECASE):
         return False
+    if tool_sample is not None and (name in tool_sample or "tool" in name.lower()):
+        return True
     # The source also shows the markers of rarer turns, but only this form tells them from tags in its prose.
     return name in template.sample or (
         name.startswith(("<|", "<\N{FULLWIDTH VERTICAL LINE}")) and name in template.source

@@ -1,18 +1,24 @@
 """A model's chat template, and the form in which it takes messages."""
 
+import inspect
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from jinja2.defaults import DEFAULT_NAMESPACE
 
-from shardstep.cluster.api.errors import InvalidOption
+from shardstep.cluster.api.chat import REASONING_ALIASES, Chat
+from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
 from shardstep.cluster.api.options import read_text
 
-Message = dict[str, Any]
+Message = Mapping[str, Any]
 
 _COMMON_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "observation")
+_RESERVED = ("messages", "conversations", "self", "raise_exception", "strftime_now", *DEFAULT_NAMESPACE)
 _FIRST, _SECOND, _UNREAD = "firstprobe", "secondprobe", "unreadprobe"
 
 
@@ -31,29 +37,39 @@ def replace_chat_template(tokenizer: Any, path: str) -> None:
         return
 
 
-class ChatTemplate:
-    """Wraps a tokeniser of transformers. What its template takes is found by trying it, once for each role."""
+def as_text(content: str | list[dict[str, str]]) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self.source = str(tokenizer.get_chat_template())
-        self._quoted_words = frozenset(re.findall(r"""["'](\w+)(?=["'])""", self.source))
+
+class ChatTemplate:
+    """One template of a tokeniser of transformers. What it takes is found by trying it, once for each role."""
+
+    def __init__(self, tokenizer: Any, source: str) -> None:
+        self._tokenizer, self.source = tokenizer, source
+        self.words = frozenset(re.findall(r"\w+", source))
+        self._quoted_words = frozenset(re.findall(r"""["'](\w+)(?=["'])""", source))
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, *_RESERVED} - {"documents"}
+        self._reserved |= {*tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *tokenizer.special_tokens_map}
         self._forms = lru_cache(maxsize=None)(self._try_forms)
 
-    def render(self, messages: list[Message], continue_last: bool = False, opens_turn: bool = True) -> str:
-        ending = {"add_generation_prompt": opens_turn and not continue_last, "continue_final_message": continue_last}
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **ending))
+    def adapt(self, chat: Chat) -> Chat:
+        """The chat with the roles that the template knows, and with only the arguments that it reads."""
+        given = chat.template_args or {}
+        if taken := sorted(self._reserved & given.keys()):
+            raise InvalidRequest(f"template_args cannot set {taken[0]}, which the renderer sets.", "template_args")
+        roles = {} if "developer" in self._quoted_words else {"developer": "system"}
+        messages = [{**message, "role": roles.get(message["role"], message["role"])} for message in chat.messages]
+        return replace(chat, messages=messages, template_args={name: given[name] for name in self.words & given.keys()})
 
-    def adapt(self, message: Message) -> Message:
-        """The message with a role that the template knows, and with its content in a form that the template shows."""
-        role, content = message["role"], message["content"]
-        role = "system" if role == "developer" and role not in self._quoted_words else role
-        takes_text, takes_parts = self._forms(role if self.knows(role) else "user")
-        if isinstance(content, list) and not takes_parts:
-            content = "\n".join(part["text"] for part in content)
-        if isinstance(content, str) and not takes_text:
-            content = [{"type": "text", "text": content}]
-        return message | {"role": role, "content": content}
+    def render(self, chat: Chat) -> str:
+        return self._render_as_given(replace(chat, messages=list(map(self._fit_message, chat.messages))))
+
+    def try_render(self, chat: Chat) -> str:
+        """Empty if the template refuses the chat."""
+        try:
+            return self.render(chat)
+        except Exception:  # A template may raise any exception.
+            return ""
 
     def knows(self, role: str) -> bool:
         return role in _COMMON_ROLES or role in self._quoted_words
@@ -63,6 +79,28 @@ class ChatTemplate:
         """What the template writes around a message of each common role."""
         contents = ("a", [{"type": "text", "text": "a"}])
         return "\n".join(self._try(role, content=each, name="a") for role in _COMMON_ROLES for each in contents)
+
+    def _render_as_given(self, chat: Chat) -> str:
+        text = self._tokenizer.apply_chat_template(
+            chat.messages,
+            tools=chat.tools,
+            chat_template=self.source,
+            tokenize=False,
+            add_generation_prompt=chat.add_generation_prompt and not chat.continue_last,
+            continue_final_message=chat.continue_last,
+            **chat.template_args or {},
+        )
+        return str(text)
+
+    def _fit_message(self, message: Message) -> Message:
+        """The message with its content in a form that the template shows, and its reasoning where that reads it."""
+        role, content = message["role"], message["content"]
+        takes_text, takes_parts = self._forms(role if self.knows(role) else "user")
+        content = content if takes_parts else as_text(content)
+        if isinstance(content, str) and not takes_text:
+            content = [{"type": "text", "text": content}]
+        names = self.words.intersection(REASONING_ALIASES) if "reasoning_content" in message else ()
+        return {**message, "content": content, **dict.fromkeys(names, message.get("reasoning_content"))}
 
     def _try_forms(self, role: str) -> tuple[bool, bool]:
         """Whether this role's content may be text, and whether it may be several parts."""
@@ -80,7 +118,7 @@ class ChatTemplate:
             chat = [{"role": other, "content": content} for other in before + after]
             chat.insert(len(before), {"role": role, **fields})
             try:
-                return self.render(chat)
+                return self._render_as_given(Chat(chat))
             except Exception:  # A template may raise any exception.
                 continue
         return ""

@@ -1,7 +1,7 @@
 """A model's tokeniser and chat template, behind the few calls that the driver makes."""
 
 import re
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from shardstep.cluster.api.chat import Chat
@@ -22,6 +22,7 @@ class Tokenizer:
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._size = 0 if tokenizer is None else len(tokenizer)
+        self._chat_encoder = cache(partial(ChatEncoder, tokenizer))
         if self._backend is not None:
             # A tokenizer.json can ask for truncation and padding, which would silently change a prompt.
             self._backend.no_truncation()
@@ -37,12 +38,21 @@ class Tokenizer:
             raise InvalidRequest("This model has no chat template, so a prompt must be text or token ids.", "prompt")
         try:
             if isinstance(prompt, Chat):
-                return self._chats.encode(prompt)
+                source = self.template_source(bool(prompt.tools))
+                return self._chat_encoder(source, prompt.involves_tools()).encode(prompt)
             return self._encode_text(prompt, add_special_tokens)
+        except InvalidRequest:
+            raise
         except Exception as error:  # A template may raise any exception, for example at an unknown role.
             raise InvalidRequest(
                 f"The model's tokeniser or chat template refused the prompt: {describe(error)}", "prompt"
             ) from error
+
+    def template_source(self, has_tools: bool) -> str:
+        """The chat template's text, which is empty if there is none. Some models have a second one for tools."""
+        if self._tokenizer is None or not self._tokenizer.chat_template:
+            return ""
+        return str(self._tokenizer.get_chat_template(tools=[] if has_tools else None))
 
     def spans(self, text: str) -> list[tuple[int, int]] | None:
         """Where each token of a text prompt begins and ends in it. None if the tokeniser does not keep track."""
@@ -84,10 +94,6 @@ class Tokenizer:
     @cached_property
     def _is_byte_level(self) -> bool:
         return self._backend is not None and "ByteLevel" in str(self._backend.decoder)
-
-    @cached_property
-    def _chats(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer)
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         # Text that has been through a template starts with a BOS of its own.
