@@ -23,7 +23,7 @@ enum CodeKind { NOT_QUANTIZED, CODE_INT8, CODE_E4M3, CODE_INT4, CODE_E2M1 };
 enum ScaleType { SCALE_FLOAT16, SCALE_BFLOAT16, SCALE_FLOAT32 };
 
 // A weight is (its code's value - its group's zero) * its group's scale * its column's factor.
-// A strip is a run of groups, and a group is [scales | zeros, if any | words of codes], each for all the strip's columns.
+// A strip is a run of groups. A group is [scales | zeros, if any | words of codes], each for all the strip's columns.
 // The words are [depth][column], and hold four or eight consecutive depths from the low bits up. int8 codes are stored
 // plus 128, and int4 codes plus 8. A group is padded to whole words. The last group ends at the first multiple of
 // INPUT_BLOCK that holds it, if that is sooner. The last strip is padded to the full width.

@@ -52,7 +52,9 @@ struct ByteDot {
     // The longest block in which those sums cannot overflow. Each takes half of the products.
     static constexpr int MAX_BLOCK = SUMS_HALVES && 2 * OFFSET * 127 * (INPUT_BLOCK / 2) > INT16_MAX ? 16 : INPUT_BLOCK;
 
-    static INLINE Words unpack(Words words, int part) { return Code::bytes(words, part) ^ (IS_SIGNED ? 0x80808080 : 0); }
+    static INLINE Words unpack(const uint32_t *words, int part) {
+        return Code::bytes((Words)load(words), part) ^ (IS_SIGNED ? 0x80808080 : 0);
+    }
 
     // The assembly keeps each sum in its register, for the reason given at `add_product`.
     static INLINE Ints add(Words codes, Words inputs, Ints sum) {
@@ -62,12 +64,13 @@ struct ByteDot {
         asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(inputs));
 #elif LANES == 4 && defined(__ARM_FEATURE_DOTPROD)
         sum = (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)inputs);
+#elif (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
+        const Shorts pairs = multiply_pairs<IS_SIGNED>(codes, inputs);
+        if (SUMS_HALVES) asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs));
+        else asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(add_halves(pairs)));
 #else
         const Shorts pairs = multiply_pairs<IS_SIGNED>(codes, inputs);
         sum = SUMS_HALVES ? (Ints)((Shorts)sum + pairs) : sum + add_halves(pairs);
-#if (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
-        asm volatile("" : "+v"(sum));
-#endif
 #endif
         return sum;
     }

@@ -1,41 +1,8 @@
 // Reading a quantised Matrix: the scales and zeros of a group, and what the codes in a word stand for.
 // abi.h has the layout.
 #pragma once
+#include "simd_integers.h"
 #include "strips.h"
-
-typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-
-INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
-
-// LANES values of a narrower type, one in each lane.
-template <class Narrow>
-INLINE Ints load_widened(const char *from) {
-#if LANES == 16 && defined(__AVX512F__)
-    if constexpr (sizeof(Narrow) == 1) return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
-    return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
-#elif LANES == 8 && defined(__AVX2__)
-    if constexpr (sizeof(Narrow) == 1) return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from));
-    return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from));
-#else
-    Ints wide;
-    UNROLL for (int i = 0; i < LANES; i++) wide[i] = ((const Narrow *)from)[i];
-    return wide;
-#endif
-}
-
-INLINE Vec load_float16(const char *from) {
-#if LANES == 16 && defined(__AVX512F__)
-    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
-#elif LANES == 8 && defined(__F16C__)
-    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
-#elif LANES == 4 && defined(__aarch64__)
-    return (Vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)from)));
-#else
-    const Words bits = (Words)load_widened<uint16_t>(from);
-    return (Vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
-#endif
-}
 
 // One group of one strip. `v` counts the strip's vectors of columns.
 struct Group {
@@ -47,13 +14,19 @@ struct Group {
         : Group(matrix.quantization, (const char *)matrix.words + strip * matrix.quantization.strip_bytes) {}
 
     INLINE void advance() { start += format.group_bytes; }
-    INLINE Group in_later_strip(long count) const { return {format, start + count * format.strip_bytes}; }
     INLINE const uint32_t *words() const { return (const uint32_t *)(start + format.header_bytes); }
 
-    INLINE Vec scales(int v) const {
-        if (format.scale_type == SCALE_FLOAT16) return load_float16(start + 2 * LANES * v);
-        if (format.scale_type == SCALE_FLOAT32) return load(start + 4 * LANES * v);
-        return (Vec)((Words)load_widened<uint16_t>(start + 2 * LANES * v) << 16);
+    template <int Count>
+    INLINE void load_scales(int first, Vec (&scales)[Count]) const {
+        const char *halves = start + 2 * LANES * first;
+        if (format.scale_type == SCALE_FLOAT16) {
+            UNROLL for (int v = 0; v < Count; v++) scales[v] = load_float16(halves + 2 * LANES * v);
+        } else if (format.scale_type == SCALE_BFLOAT16) {
+            UNROLL for (int v = 0; v < Count; v++)
+                scales[v] = low_halves((Vec)load_widened<uint16_t>(halves + 2 * LANES * v));
+        } else {
+            UNROLL for (int v = 0; v < Count; v++) scales[v] = load(start + 4 * LANES * (first + v));
+        }
     }
 
     INLINE Ints zeros(int v) const {

@@ -5,7 +5,7 @@
 // sums are scaled and added in order of depth, so the bits do not depend on the shape of the tile.
 #pragma once
 #include "inputs.h"
-#include "quantized_task.h"
+#include "product.h"
 
 constexpr int PANEL_DEPTH = 128;
 
@@ -17,9 +17,9 @@ void expand_panel(Group group, long first_depth, long depth, Vec *panel) {
     Vec zeros[STRIP_VECTORS];
     UNROLL for (int v = 0; v < STRIP_VECTORS; v++) zeros[v] = to_floats(group.zeros(v));
     for (long d = 0; d < depth; d += Code::PER_WORD, words += STRIP_WIDTH, panel += PARTS * STRIP_VECTORS)
-        _Pragma("GCC unroll 1") for (int v = 0; v < STRIP_VECTORS; v++) {
+        NO_UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
             const Words codes = (Words)load(words + v * LANES);
-            prefetch(words + v * LANES + PANEL_DEPTH / Code::PER_WORD * STRIP_WIDTH);
+            prefetch((const char *)(words + v * LANES) + FETCH_DISTANCE);
             UNROLL for (int part = 0; part < PARTS; part++)
                 if constexpr (Format::PER_WORD == 2) panel[part * STRIP_VECTORS + v] = Code::pair(codes, part);
                 else panel[part * STRIP_VECTORS + v] = Code::value(codes, part) - zeros[v];
@@ -29,7 +29,7 @@ void expand_panel(Group group, long first_depth, long depth, Vec *panel) {
 template <class Format, int Count>
 __attribute__((noinline)) void add_panel(Rows x, const Vec *panel, long depth, const Vec *scales, Vec *sums) {
     constexpr int VECTORS = tile_vectors(Count);
-    _Pragma("GCC unroll 1") for (int first = 0; first < STRIP_VECTORS; first += VECTORS) {
+    NO_UNROLL for (int first = 0; first < STRIP_VECTORS; first += VECTORS) {
         const uint32_t *columns[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = (const uint32_t *)(panel + first + v);
         Tile<Format, Count, VECTORS> tile;
@@ -45,33 +45,39 @@ __attribute__((noinline)) void add_panel(Rows x, const Vec *panel, long depth, c
 template <class Format>
 class FloatProduct : public Product {
     const Matrix &matrix;
+    const RowTiles tiles;
     const Rows x;
     void (*const expand)(Group, long, long, Vec *);
 
   public:
     template <class Code>
     FloatProduct(const Linear &op, Selection rows, Code)
-        : matrix(op.matrix), x(prepare_inputs(op, rows, Format::PER_STEP == 2)), expand(expand_panel<Code, Format>) {}
+        : matrix(op.matrix), tiles{rows.count}, x(prepare_inputs(op, rows, Format::PER_STEP == 2)),
+          expand(expand_panel<Code, Format>) {}
 
-    void add(const QuantizedTask &task, RowTiles tiles, TileSums *sums) const override {
+    void add(Work work, int, TileSums *sums) const override {
         const long group_size = matrix.quantization.group_size;
-        Group group(matrix, task.first_strip);
+        Vec panel[PANEL_DEPTH / Format::PER_WORD * STRIP_VECTORS], scales[STRIP_VECTORS];
+        Group group(matrix, work.strip);
         for (long start = 0; start < matrix.depth; start += group_size, group.advance()) {
             const long size = std::min(group_size, matrix.depth - start);
-            for (long first = 0; first < size; first += PANEL_DEPTH)
-                for (int strip = 0; strip < task.num_strips; strip++) {
-                    const Group own = group.in_later_strip(strip);
-                    const long depth = std::min<long>(PANEL_DEPTH, size - first);
-                    Vec panel[PANEL_DEPTH / Format::PER_WORD * STRIP_VECTORS], scales[STRIP_VECTORS];
-                    expand(own, first, depth, panel);
-                    for (int v = 0; v < STRIP_VECTORS; v++) scales[v] = own.scales(v);
-                    for (int nth = 0, tile = task.first_tile; tile < task.end_tile; nth++, tile++) {
-                        const Rows inputs = {row_of(x, tiles.first_row(tile)) + (start + first) / Format::PER_STEP, x.stride};
-                        with_rows(tiles.size(tile), [&](auto count) {
-                            add_panel<Format, count>(inputs, panel, depth, scales, sums[nth + strip]);
-                        });
-                    }
-                }
+            for (long line = 0; line < matrix.quantization.header_bytes; line += 64)
+                prefetch(group.start + line + FETCH_DISTANCE);
+            group.load_scales(0, scales);
+            for (long first = 0; first < size; first += PANEL_DEPTH) {
+                const long depth = std::min<long>(PANEL_DEPTH, size - first);
+                expand(group, first, depth, panel);
+                add_tiles(work, start + first, panel, depth, scales, sums);
+            }
+        }
+    }
+
+  private:
+    void add_tiles(Work work, long first_depth, const Vec *panel, long depth, const Vec *scales, TileSums *sums) const {
+        for (int tile = work.first_tile; tile < work.end_tile; tile++, sums++) {
+            const Rows inputs = {row_of(x, tiles.first_row(tile)) + first_depth / Format::PER_STEP, x.stride};
+            const auto add_tile = [&](auto count) { add_panel<Format, count>(inputs, panel, depth, scales, *sums); };
+            with_rows(tiles.size(tile), add_tile);
         }
     }
 };

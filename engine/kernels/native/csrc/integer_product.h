@@ -6,110 +6,56 @@
 #pragma once
 #include "byte_dot.h"
 #include "norm.h"
-#include "quantized_task.h"
+#include "product.h"
 
-struct InputBlock {
-    int8_t values[INPUT_BLOCK];  // in the order in which `Code::bytes` gives the weights
-    float scale;
-    // What takes the codes' offset out of a dot product: -offset * the sum of the values. If the matrix has zeros, the
-    // offset differs by column, so this is just minus the sum.
-    int32_t correction;
-};
-
-template <class Code, int Size>
-INLINE void round_block(const float *x, int offset, InputBlock &block) {
-    int32_t largest_bits = 0, rounded[Size], sum = 0;  // Compared as bits, a NaN is the largest, and so is not lost.
-    for (int i = 0; i < Size; i++) largest_bits = std::max(largest_bits, ((const int32_t *)x)[i] & INT32_MAX);
-    float largest;
-    memcpy(&largest, &largest_bits, 4);
-    const float inverse = largest > 1e-30f ? 127 / largest : 0;
-    for (int i = 0; i < Size; i += LANES)
-        store(rounded + i, (Vec)((Words)(load(x + i) * inverse + 0x1.8p23f) - (Words)splat(0x1.8p23f)));
-    for (int i = 0; i < Size; i++) sum += (int8_t)rounded[i];
-    for (int word = 0; word < Size; word += 8)
-        UNROLL for (int i = 0; i < 8; i++)
-            block.values[word + i] = rounded[word + (Code::PER_WORD == 8 ? i % 4 * 2 + i / 4 : i)];
-    block.scale = largest * (Code::UNIT / 127), block.correction = -offset * sum;
-}
-
-// Adds one block of Count rows x Vectors of a strip's vectors, from `first` on, to `sums`. The integer sums fill the
-// registers, so the float sums stay in the L1 cache.
-template <class Code, int Count, int Vectors>
-INLINE void add_block(const InputBlock *x, long x_stride, int size, Group group, const uint32_t *words, int first,
-                      Vec *sums) {
-    typedef ByteDot<Code> Dot;
-    Ints dots[Count][Vectors] = {};
-    const auto correct = [&]() __attribute__((always_inline)) {
-        if (group.format.has_zeros) {
-            UNROLL for (int v = 0; v < Vectors; v++) {
-                const Ints offsets = group.zeros(first + v) + Dot::OFFSET;
-                UNROLL for (int row = 0; row < Count; row++) dots[row][v] += offsets * x[row * x_stride].correction;
-            }
-        } else {
-            UNROLL for (int row = 0; row < Count; row++)
-                UNROLL for (int v = 0; v < Vectors; v++) dots[row][v] += x[row * x_stride].correction;
-        }
-    };
-    if (!Dot::SUMS_HALVES) correct();
-    const int8_t *values = x->values, *end = values + size;
-    _Pragma("GCC unroll 1") do {
-        UNROLL for (int part = 0; part < Code::PER_WORD / 4; part++, values += 4) {
-            asm volatile("" ::: "memory");  // Reload the words: keeping them for the next part would spill the sums.
-            Words codes[Vectors];
-            UNROLL for (int v = 0; v < Vectors; v++) codes[v] = Dot::unpack((Words)load(words + (first + v) * LANES), part);
-            UNROLL for (int row = 0; row < Count; row++) {
-                const Words inputs = Words{} + *(const uint32_t *)(values + row * x_stride * sizeof(InputBlock));
-                UNROLL for (int v = 0; v < Vectors; v++) dots[row][v] = Dot::add(codes[v], inputs, dots[row][v]);
-            }
-        }
-        words += STRIP_WIDTH;
-    } while (values < end);
-    if (Dot::SUMS_HALVES) {
-        UNROLL for (int row = 0; row < Count; row++)
-            UNROLL for (int v = 0; v < Vectors; v++) dots[row][v] = add_halves((Shorts)dots[row][v]);
-        correct();
-    }
-    Vec scales[Vectors];
-    UNROLL for (int v = 0; v < Vectors; v++) scales[v] = group.scales(first + v);
-    UNROLL for (int row = 0; row < Count; row++) {
-        const Vec input_scale = splat(x[row * x_stride].scale);
-        UNROLL for (int v = 0; v < Vectors; v++) {
-            Vec &sum = sums[row * STRIP_VECTORS + first + v];
-            sum = multiply_add(to_floats(dots[row][v]), scales[v] * input_scale, sum);
-        }
-    }
-}
-
-template <class Code>
+template <class Code, int BlockSize>
 class IntegerProduct : public Product {
+    typedef ByteDot<Code> Dot;
+
+    struct InputBlock {
+        int8_t values[BlockSize];  // in the order in which `Code::bytes` gives the weights
+        float scale;
+        int32_t sum, correction;  // The correction takes Dot::OFFSET out of a dot product.
+    };
+
+    // Memory to prefetch while a tile computes: from `next` on, `step` bytes for each block.
+    struct Prefetch {
+        const char *next;
+        long step;
+    };
+
     const Matrix &matrix;
-    const int block_size = matrix.quantization.group_size % INPUT_BLOCK ? 16 : ByteDot<Code>::MAX_BLOCK;
-    const long num_blocks = ceil_div(matrix.depth, block_size);
-    const long stride = num_blocks | 1;  // An odd stride spreads the rows of a tile over the sets of the L1 cache.
-    InputBlock *blocks;                  // [row][block]
+    const long num_blocks = ceil_div(matrix.depth, BlockSize);
+    const RowTiles tiles;
+    InputBlock *blocks;  // [tile][block][row of the tile]
 
   public:
-    static bool takes(const Matrix &matrix) { return matrix.is_bf16 && matrix.quantization.group_size % 16 == 0; }
-
-    IntegerProduct(const Linear &op, Selection rows) : matrix(op.matrix) {
+    IntegerProduct(const Linear &op, Selection rows) : matrix(op.matrix), tiles{rows.count} {
         static thread_local Scratch all_rows;
-        blocks = (InputBlock *)all_rows.floats(rows.count * stride * sizeof(InputBlock) / 4);
-        parallel_rows(rows.count, [&](int row) { round_row(op, row_of(op.x, rows.input(row)), blocks + row * stride); });
+        blocks = (InputBlock *)all_rows.floats(rows.count * num_blocks * sizeof(InputBlock) / 4);
+        parallel_for(tiles.count, [&](int tile) {
+            const int first = tiles.first_row(tile), count = tiles.size(tile);
+            for (int row = 0; row < count; row++)
+                round_row(op, row_of(op.x, rows.input(first + row)), blocks + first * num_blocks + row, count);
+        });
     }
 
-    void add(const QuantizedTask &task, RowTiles tiles, TileSums *sums) const override {
-        const long num_lines = ceil_div(matrix.quantization.strip_bytes, 64 * std::max(num_blocks, 1l) * task.num_tiles());
-        LineFetcher ahead = {Group(matrix, task.next_strip).start, tiles.count > 1 ? num_lines : 0};
-        for (int tile = task.first_tile; tile < task.end_tile; tile++, sums++, ahead.next += 64 * num_lines * num_blocks)
-            with_rows(tiles.size(tile), [&](auto count) {
-                add_tile<count>(blocks + tiles.first_row(tile) * stride, task.first_strip, task.num_strips, ahead, sums);
-            });
+    // A lone tile prefetches its own strip. Several tiles share the prefetching of the next.
+    void add(Work work, int next_strip, TileSums *sums) const override {
+        const long num_steps = std::max(num_blocks, 1l) * (work.end_tile - work.first_tile);
+        const long step = ceil_div(matrix.quantization.strip_bytes, num_steps);
+        const Group own(matrix, work.strip);
+        const char *next = tiles.count == 1 ? own.start + FETCH_DISTANCE : Group(matrix, next_strip).start;
+        for (int tile = work.first_tile; tile < work.end_tile; tile++, sums++, next += step * num_blocks) {
+            const InputBlock *x = blocks + tiles.first_row(tile) * num_blocks;
+            with_rows(tiles.size(tile), [&](auto count) { add_tile<count>(x, own.start, {next, step}, *sums); });
+        }
     }
 
   private:
-    void round_row(const Linear &op, const float *x, InputBlock *out) const {
+    void round_row(const Linear &op, const float *x, InputBlock *out, long stride) const {
         static thread_local Scratch one_row;
-        const long depth = matrix.depth, padded_depth = num_blocks * block_size;
+        const long depth = matrix.depth, padded_depth = num_blocks * BlockSize;
         if (op.norm.weight || depth < padded_depth) {
             float *padded = one_row.floats(padded_depth);
             if (op.norm.weight) normalise(op.norm, x, depth, padded);
@@ -117,32 +63,78 @@ class IntegerProduct : public Product {
             std::fill(padded + depth, padded + padded_depth, 0.0f);
             x = padded;
         }
-        const int offset = matrix.quantization.has_zeros ? 1 : ByteDot<Code>::OFFSET;
-        for (long block = 0; block < num_blocks; block++, x += block_size)
-            if (block_size == 16) round_block<Code, 16>(x, offset, out[block]);
-            else round_block<Code, INPUT_BLOCK>(x, offset, out[block]);
+        for (long block = 0; block < num_blocks; block++) round_block(x + block * BlockSize, out[block * stride]);
     }
 
-    // Count rows x some strips, which take turns after each block. Not inlined, so that it has all the registers.
-    template <int Count>
-    __attribute__((noinline)) void add_tile(const InputBlock *x, int first_strip, int num_strips, LineFetcher ahead,
-                                            TileSums *sums) const {
-        constexpr int SPARE = ByteDot<Code>::IS_SIGNED && !HAS_BYTE_DOT ? 2 : 1;  // registers for a vector of codes
-        constexpr int ROOM = (REGISTERS - 2) / (Count + SPARE), VECTORS = ROOM >= 4 ? 4 : ROOM >= 2 ? 2 : 1;
-        const Quantization format = matrix.quantization;
-        const int size = block_size;
-        const long x_stride = stride, block_words = size / Code::PER_WORD * STRIP_WIDTH;
-        const long group_words = format.group_size / size * block_words;
-        Group group(format, Group(matrix, first_strip).start);
-        long offset = 0;
-        for (const InputBlock *end = x + num_blocks; x < end; x++) {
-            ahead.fetch();
-            _Pragma("GCC unroll 1") for (int strip = 0; strip < num_strips; strip++) {
-                const Group own = group.in_later_strip(strip);
-                _Pragma("GCC unroll 1") for (int first = 0; first < STRIP_VECTORS; first += VECTORS)
-                    add_block<Code, Count, VECTORS>(x, x_stride, size, own, own.words() + offset, first, sums[strip]);
-            }
-            if ((offset += block_words) == group_words) offset = 0, group.advance();
+    static INLINE void round_block(const float *x, InputBlock &block) {
+        Ints sizes = {}, sums = {};
+        UNROLL for (int i = 0; i < BlockSize; i += LANES) {
+            const Ints size = (Ints)load(x + i) & INT32_MAX;  // Compared as bits, a NaN is the largest and is not lost.
+            sizes = size > sizes ? size : sizes;
         }
+        const float largest = ((Vec)(Ints{} + max_lanes(sizes)))[0], inverse = largest > 1e-30f ? 127 / largest : 0;
+        UNROLL for (int i = 0; i < BlockSize; i += LANES) {
+            const Ints rounded = to_nearest(load(x + i) * inverse);
+            store_bytes(block.values + i, rounded);
+            sums += rounded;
+        }
+        if (Code::PER_WORD == 8) put_even_bytes_first<BlockSize>(block.values);
+        block.scale = largest * (Code::UNIT / 127);
+        block.sum = sum_lanes(to_floats(sums)), block.correction = -Dot::OFFSET * block.sum;
+    }
+
+    // Count rows x a strip. Not inlined, so that it has all the registers to itself.
+    template <int Count>
+    __attribute__((noinline)) void add_tile(const InputBlock *x, const char *strip, Prefetch ahead, Vec *sums) const {
+        constexpr int FOR_CODES = Dot::IS_SIGNED && !HAS_BYTE_DOT ? 2 : 1;  // registers for each vector of columns
+        constexpr int ROOM = (REGISTERS - 2) / (Count + FOR_CODES), VECTORS = ROOM >= 4 ? 4 : ROOM >= 2 ? 2 : 1;
+        constexpr long BLOCK_WORDS = BlockSize / Code::PER_WORD * STRIP_WIDTH;
+        const Quantization format = matrix.quantization;
+        const long group_words = format.group_size / BlockSize * BLOCK_WORDS;
+        Group group(format, strip);
+        long offset = 0;
+        for (const InputBlock *end = x + num_blocks * Count; x < end; x += Count, ahead.next += ahead.step) {
+            for (long i = 0; i < ahead.step; i += 64) prefetch(ahead.next + i);
+            NO_UNROLL for (int first = 0; first < STRIP_VECTORS; first += VECTORS)
+                add_block<Count, VECTORS>(x, group, offset, first, sums);
+            if ((offset += BLOCK_WORDS) == group_words) offset = 0, group.advance();
+        }
+    }
+
+    // One block of Count rows x Vectors of a strip's vectors, from `first` on. The integer sums fill the registers, so
+    // the float sums stay in the L1 cache. The code has no loop, because GCC spills integer sums that a loop carries.
+    template <int Count, int Vectors>
+    static INLINE void add_block(const InputBlock *x, Group group, long offset, int first, Vec *sums) {
+        constexpr int PARTS = Code::PER_WORD / 4;
+        const uint32_t *words = group.words() + offset + first * LANES;
+        Ints dots[Count][Vectors];
+        UNROLL for (int row = 0; row < Count; row++)
+            UNROLL for (int v = 0; v < Vectors; v++) dots[row][v] = Ints{} + (Dot::SUMS_HALVES ? 0 : x[row].correction);
+        UNROLL for (int step = 0; step < BlockSize / 4; step++) {
+            asm volatile("" ::: "memory");  // Load words and inputs only now: holding them would spill the sums.
+            Words codes[Vectors];
+            UNROLL for (int v = 0; v < Vectors; v++)
+                codes[v] = Dot::unpack(words + step / PARTS * STRIP_WIDTH + v * LANES, step % PARTS);
+            UNROLL for (int row = 0; row < Count; row++) {
+                const Words inputs = Words{} + ((const uint32_t *)x[row].values)[step];
+                UNROLL for (int v = 0; v < Vectors; v++) dots[row][v] = Dot::add(codes[v], inputs, dots[row][v]);
+            }
+        }
+        asm volatile("" ::: "memory");
+        const auto scale_and_add = [&](auto has_zeros) __attribute__((always_inline)) {
+            Vec scales[Vectors];
+            group.load_scales(first, scales);
+            UNROLL for (int v = 0; v < Vectors; v++) {
+                const Ints zeros = has_zeros ? group.zeros(first + v) : Ints{};
+                UNROLL for (int row = 0; row < Count; row++) {
+                    Ints dot = Dot::SUMS_HALVES ? add_halves((Shorts)dots[row][v]) + x[row].correction : dots[row][v];
+                    if (has_zeros) dot -= zeros * x[row].sum;
+                    Vec &sum = sums[row * STRIP_VECTORS + first + v];
+                    sum = multiply_add(to_floats(dot), scales[v] * x[row].scale, sum);
+                }
+            }
+        };
+        if (!std::is_same_v<Code, E2m1Code> && group.format.has_zeros) scale_and_add(std::true_type{});
+        else scale_and_add(std::false_type{});
     }
 };

@@ -15,7 +15,9 @@ void read_quantized_column(const Matrix &matrix, long column, const Put &put) {
     const float factor = format.factors ? format.factors[column] : 1;
     Group group(matrix, column / STRIP_WIDTH);
     for (long start = 0; start < matrix.depth; start += format.group_size, group.advance()) {
-        const float scale = group.scales(v)[lane], zero = group.zeros(v)[lane];
+        Vec scales[1];
+        group.load_scales(v, scales);
+        const float scale = scales[0][lane], zero = group.zeros(v)[lane];
         const long size = std::min<long>(format.group_size, matrix.depth - start);
         for (long d = 0; d < size; d++) {
             const Words word = Words{} + group.words()[d / Code::PER_WORD * STRIP_WIDTH + column % STRIP_WIDTH];
