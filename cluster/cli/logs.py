@@ -4,7 +4,11 @@ import json
 import logging
 import re
 from datetime import UTC, datetime
+from typing import Any
 
+from shardstep.cluster.cli.log_queue import QueuedStream
+
+_STDERR = 2
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _LIBRARIES = {"uvicorn": logging.ERROR, "opentelemetry": logging.WARNING, "asyncio": logging.ERROR}
 
@@ -21,11 +25,12 @@ class _Json(logging.Formatter):
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
+            **getattr(record, "fields", {}),
         }
         return json.dumps(fields | ({"exception": self.formatException(record.exc_info)} if record.exc_info else {}))
 
 
-_handler = logging.StreamHandler()
+_handler: "logging.StreamHandler[Any]" = logging.StreamHandler()
 
 
 def start_logs() -> None:
@@ -34,6 +39,17 @@ def start_logs() -> None:
     for name, level in (_LIBRARIES | {"py.warnings": logging.WARNING, "shardstep": logging.INFO}).items():
         logging.getLogger(name).addHandler(_handler)
         logging.getLogger(name).setLevel(level)
+    logging.getLogger("shardstep.startup").setLevel(logging.WARNING)  # Only a server reports each phase of its start.
+
+
+def start_server_logs(has_access_log: bool) -> None:
+    def describe_loss(num_lines: int) -> str:
+        message = f"{num_lines:,} lines of the log were dropped, because stderr was not being read."
+        return _handler.format(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None)) + "\n"
+
+    logging.getLogger("shardstep.startup").setLevel(logging.NOTSET)
+    logging.getLogger("shardstep.access").disabled = not has_access_log
+    _handler.setStream(QueuedStream(_STDERR, describe_loss))
 
 
 def choose_format(name: str) -> None:

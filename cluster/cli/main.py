@@ -30,7 +30,7 @@ from shardstep.cluster.cli.flags import (
     refuse_pool_flags,
     sampling_flags,
 )
-from shardstep.cluster.cli.logs import start_logs
+from shardstep.cluster.cli.logs import start_logs, start_server_logs
 
 if TYPE_CHECKING:
     from shardstep.cluster.api.frontend import Frontend
@@ -93,7 +93,15 @@ def generate(prompt: str, chat: bool, server: str | None, **flags: Any) -> None:
 @model_argument
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=50051, show_default=True, help="0 takes a free one.")
-@click.option("--http-port", type=click.IntRange(0, 65535), help="Serve OpenAI's HTTP, /health and /metrics there too.")
+@click.option("--http-port", type=click.IntRange(0, 65535), help="Serve the HTTP APIs, /health and /metrics there too.")
+@click.option(
+    "--cors-origin",
+    "cors_origins",
+    metavar="ORIGIN",
+    multiple=True,
+    help="Let web pages from this origin, such as https://example.com, call the HTTP port. * is any. May be repeated.",
+)
+@click.option("--access-log/--no-access-log", default=True, help="Log a line for each call. Default: on.")
 @click.option("--tls-cert", type=FILE, help="The server's certificate chain, in PEM.")
 @click.option("--tls-key", type=FILE, help="Its key.")
 @click.option("--tls-client-ca", type=FILE, help="Let in only clients with a certificate from this authority.")
@@ -104,7 +112,7 @@ def generate(prompt: str, chat: bool, server: str | None, **flags: Any) -> None:
 @pool_flags
 @log_flags
 def serve(host: str, port: int, http_port: int | None, drain_timeout: float, **flags: Any) -> None:
-    """Serve a model over gRPC, and over OpenAI's HTTP.
+    """Serve a model over gRPC, and over HTTP with OpenAI's and Anthropic's APIs.
 
     SIGTERM lets running requests finish; Ctrl-C or a second signal ends them at once. Traces are sent if
     OTEL_EXPORTER_OTLP_ENDPOINT is set.
@@ -121,7 +129,8 @@ def serve(host: str, port: int, http_port: int | None, drain_timeout: float, **f
     from shardstep.cluster.transport.tls import Tls
 
     tls = Tls.checked(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])
-    listen_config = ListenConfig(host, port, http_port, tls, Keys.load(flags["api_keys_file"]))
+    listen_config = ListenConfig(host, port, http_port, tls, Keys.load(flags["api_keys_file"]), flags["cors_origins"])
+    start_server_logs(flags["access_log"])
     serve_pool(read_options(flags), listen_config, drain_timeout)
 
 

@@ -12,6 +12,7 @@ import uvloop
 
 from shardstep.cluster.api.errors import ShardstepError, Unavailable
 from shardstep.cluster.api.options import Options
+from shardstep.cluster.cli.tables import format_size
 from shardstep.cluster.driver import Driver
 from shardstep.cluster.serve.common.listen_config import ListenConfig
 from shardstep.cluster.serve.common.tracing import choose_protocol
@@ -24,9 +25,11 @@ def serve_pool(options: Options, listen_config: ListenConfig, drain_timeout: flo
     choose_protocol()
     if warning := listen_config.check():
         logger.warning("%s", warning)
+    logger.info("Starting %s with tp=%d and replicas=%d.", options.model, options.tp, options.replicas)
     # The pool comes first: it forks, and forking beside a live gRPC server can abort.
     with Driver(options) as driver:
         warm_up(driver)
+        _log_pool(driver)
         logger.info("Ready after %s.", driver.phases)
         with suppress(ValueError, OSError):  # Each HTTP stream takes a descriptor, and the usual limit is 1,024.
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -36,6 +39,24 @@ def serve_pool(options: Options, listen_config: ListenConfig, drain_timeout: flo
             raise ShardstepError("The pool has failed, so the server has stopped.")
     if signal.SIGINT in signals:
         raise KeyboardInterrupt
+
+
+def _log_pool(driver: Driver) -> None:
+    layout, status = driver.layout, driver.status()
+    logger.info(
+        "The model is %s in %s, with a context of %s tokens. Results are %s.",
+        driver.model_name,
+        layout.config.dtype,
+        f"{layout.max_context:,}",
+        "exact" if status.exact else "not exact",
+    )
+    for worker in status.workers:
+        logger.info(
+            "Replica %d, rank %d: process %d on %s, device %s, %s kernels; %s of weights and up to %s of cache.",
+            *(worker.replica, worker.rank, worker.pid, worker.node, worker.device, worker.kernels),
+            *(format_size(worker.weight_bytes), format_size(worker.cache_bytes)),
+        )
+    logger.info("The cache of a replica holds %s tokens.", f"{driver.fleet.shown[0].cache_tokens:,}")
 
 
 async def _serve(driver: Driver, listen_config: ListenConfig, drain_timeout: float) -> list[signal.Signals]:

@@ -46,13 +46,13 @@ def show_plan(plan: "PoolPlan") -> Group:
             rank.rank,
             span(rank.query_heads),
             span(rank.kv_heads),
-            _size(rank.weight_bytes),
-            _size(rank.cache_bytes),
+            format_size(rank.weight_bytes),
+            format_size(rank.cache_bytes),
             f"{plan.cache_tokens:,}",
         )
         for rank in plan.ranks
     )
-    room = f"{_size(plan.memory_bytes)} on {'each GPU' if plan.device == 'cuda' else 'one host'}"
+    room = f"{format_size(plan.memory_bytes)} on {'each GPU' if plan.device == 'cuda' else 'one host'}"
     verdict = (
         f"The model fits. The longest request is {plan.longest_request:,} tokens, of a context of {plan.max_context:,}."
     )
@@ -79,8 +79,8 @@ def show_status(status: Status) -> Group:
             each.pid,
             each.device,
             each.kernels,
-            _size(each.weight_bytes),
-            _size(each.cache_bytes),
+            format_size(each.weight_bytes),
+            format_size(each.cache_bytes),
         )
         for each in status.workers
     )
@@ -125,6 +125,6 @@ def _draw_latency(runs: "list[Figures]") -> Text:
     return Text(figure.build().string(colorless=True), no_wrap=True)
 
 
-def _size(num_bytes: int) -> str:
+def format_size(num_bytes: int) -> str:
     power = min(max((num_bytes.bit_length() - 1) // 10, 1), 3)
     return f"{num_bytes / 1024**power:,.1f} {'KMG'[power - 1]}iB"

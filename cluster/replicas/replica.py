@@ -68,7 +68,7 @@ class Replica:
 
     def start(self, can_do_without: Callable[[], bool], on_wait: Callable[[], object]) -> None:
         """Returns when a new group has loaded. The arguments are those of the launcher's `reserve`."""
-        self.phases = Phases()
+        self.phases = Phases(self.log_prefix)
         if self.launcher.reconnect():
             self.phases.end("ray")
         while True:

@@ -13,6 +13,7 @@ from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.api.handle import Handle
 from shardstep.cluster.driver import Driver
+from shardstep.cluster.serve.common.access_log import AccessRecord
 from shardstep.cluster.serve.common.fairness import FairExecutor, KeyBudget
 from shardstep.cluster.serve.common.keys import Keys
 from shardstep.cluster.serve.common.metrics import Metrics
@@ -30,6 +31,7 @@ class Caller:
     """Stands for the caller's API key. Each owner has its own request ids, cached prefixes and share of the server."""
     route: str
     headers: Mapping[str, str]
+    access: AccessRecord
 
 
 class Gateway:
@@ -54,9 +56,10 @@ class Gateway:
         unit = "bytes of large requests that are arriving or wait to be tokenised"
         self._arriving_bytes = KeyBudget(_MAX_ARRIVING_BYTES, len(keys), unit, "Try again later.")
 
-    def authenticate(self, route: str, headers: Mapping[str, str]) -> Caller:
+    def authenticate(self, route: str, headers: Mapping[str, str], access: AccessRecord) -> Caller:
         with self._counting_refusals():
-            return Caller(self._keys.owner_of(headers.get("authorization")), route, headers)
+            owner = self._keys.owner_of(headers.get("authorization"), headers.get("x-api-key"))
+        return Caller(owner, route, headers, access)
 
     @contextmanager
     def holding(self, resource: AbstractContextManager[None]) -> Iterator[None]:
@@ -107,6 +110,8 @@ class Gateway:
             finally:
                 handle.cancel()
                 record_outcome(handle)
+                if summary := handle.buffer.summary:
+                    caller.access.add_request(summary)
                 if self._handles.get(key) is handle:
                     del self._handles[key]
 

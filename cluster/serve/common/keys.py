@@ -53,15 +53,21 @@ class Keys:
             keys += [_check_server_key(entry, f"{unit} {number} of {source}") for number, entry in numbered]
         return cls(keys)
 
-    def owner_of(self, authorization: str | None) -> str:
+    def owner_of(self, authorization: str | None, api_key: str | None = None) -> str:
         """Compares digests of one length with those of all keys, so the time taken reveals nothing about a key."""
         if not self._digests:
             return ""
         scheme, _, key = (authorization or "").strip().partition(" ")
-        offered = _digest(key.strip())
-        matches = [number for number, digest in enumerate(self._digests) if hmac.compare_digest(digest, offered)]
-        if not matches or scheme.lower() != "bearer":
-            raise KeyRefused("The API key is missing or wrong. Send it as `authorization: Bearer KEY`.")
+        matches = [
+            number
+            for offered in (_digest(key.strip() if scheme.lower() == "bearer" else ""), _digest(api_key or ""))
+            for number, digest in enumerate(self._digests)
+            if hmac.compare_digest(digest, offered)
+        ]
+        if not matches:
+            raise KeyRefused(
+                "The API key is missing or wrong. Send it as `authorization: Bearer KEY` or as `x-api-key: KEY`."
+            )
         return f"key {matches[0]}"
 
 

@@ -1,6 +1,7 @@
 """Where a server listens, and whom it lets in."""
 
 import ipaddress
+import re
 import socket
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from shardstep.cluster.serve.common.keys import Keys
 from shardstep.cluster.transport.tls import Tls
 
 _BACKLOG = 1 << 14
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+])(:[0-9]+)?")  # As a browser sends it.
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class ListenConfig:
     http_port: int | None = None
     tls: Tls = field(default_factory=Tls)
     keys: Keys = field(default_factory=Keys)
+    cors_origins: tuple[str, ...] = ()
 
     def check(self) -> str | None:
         """Finds a taken port before the model loads. Returns a warning if the server will be exposed."""
@@ -25,6 +28,14 @@ class ListenConfig:
             raise InvalidOption("--tls-client-ca needs --tls-cert and --tls-key.")
         if self.port and self.port == self.http_port:
             raise InvalidOption(f"gRPC and HTTP cannot share the port {self.port}.")
+        if self.cors_origins and self.http_port is None:
+            raise InvalidOption("--cors-origin needs --http-port.")
+        for origin in self.cors_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise InvalidOption(
+                    f"--cors-origin must be * or an origin in lower case and without a path, such as "
+                    f"http://localhost:3000, not {origin!r}."
+                )
         for port in {self.port, self.port if self.http_port is None else self.http_port}:
             with self.listen(port) as listener:
                 is_local = ipaddress.ip_address(listener.getsockname()[0].partition("%")[0]).is_loopback

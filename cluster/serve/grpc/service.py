@@ -7,12 +7,14 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable, error_of
 from shardstep.cluster.api.results import Chunk
+from shardstep.cluster.serve.common.access_log import REQUEST_ID_HEADER, AccessRecord
 from shardstep.cluster.serve.common.connection_limits import STALLED_READER_SECONDS, UPLOAD_SECONDS
 from shardstep.cluster.serve.common.gateway import Caller, Gateway
 from shardstep.cluster.serve.grpc.connections import GrpcConnections
@@ -47,26 +49,39 @@ class GenerationService:
         }
 
     async def _handle(self, name: str, request_type: Any, method: Any, _: object, context: "Context") -> Any:
-        """Checks the key, and turns our errors into statuses."""
+        """Checks the key, turns our errors into statuses, and writes the access log."""
         metadata: Any = context.invocation_metadata() or ()
+        route, headers = f"{SERVICE_NAME}/{name}", dict(metadata)
+        host = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")  # From ipv4:HOST:PORT.
+        access = AccessRecord(f"gRPC {name}", host, headers.get(REQUEST_ID_HEADER))
+        context.set_trailing_metadata(own_id := ((REQUEST_ID_HEADER, access.request_id),))
+        code = grpc.StatusCode.UNKNOWN
         try:
-            caller = self._gateway.authenticate(f"{SERVICE_NAME}/{name}", dict(metadata))
+            caller = self._gateway.authenticate(route, headers, access)
             with self._gateway.holding(self._connections.carrying_call(context.peer(), caller.owner)):
-                return await method(request_type.FromString(await _read_message(context)), caller, context)
+                reply = await method(request_type.FromString(await _read_message(context)), caller, context)
+            code = grpc.StatusCode.OK
+            return reply
         except DecodeError:
             code, message = grpc.StatusCode.INVALID_ARGUMENT, f"The message is no valid {request_type.__name__}."
         except ShardstepError as error:
-            (code, trailers), message = status_of(error), str(error)
-            context.set_trailing_metadata(trailers)
+            (code, trailers), message, access.error = status_of(error), str(error), error.code
+            context.set_trailing_metadata((*trailers, *own_id))
         except TimeoutError:
             code, message = grpc.StatusCode.CANCELLED, "The client stopped reading."
+        except asyncio.CancelledError:
+            code = grpc.StatusCode.CANCELLED
+            raise
+        finally:
+            access.write(code.name, is_routine=name == "GetStatus" and code == grpc.StatusCode.OK)
         await context.abort(code, message[:_MAX_STATUS_CHARACTERS])
 
     async def _generate(self, request: pb.GenerateRequest, caller: Caller, context: "Context") -> None:
         has_grammar = bool(request.sampling.json_schema or request.sampling.regex)
         make = partial(convert.request_from_proto, request)
         async with self._gateway.submit(make, caller, request.ByteSize(), has_grammar) as handle:
-            await context.send_initial_metadata(((convert.CHOICES_HEADER, str(len(handle.buffer.logs))),))
+            num_choices = convert.CHOICES_HEADER, str(len(handle.buffer.logs))
+            await context.send_initial_metadata((num_choices, (REQUEST_ID_HEADER, caller.access.request_id)))
             async with _timed_writes(context) as write:
                 async for chunk in handle:
                     await write(await self._encode(chunk, caller))

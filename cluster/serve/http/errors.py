@@ -52,6 +52,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         refusal = InvalidRequest(f"{error.detail}: {request.method} {brief(request.scope['path'])}.")
         return Response(to_json(error_body(refusal)), error.status_code, error.headers, "application/json")
     ours = error if isinstance(error, ShardstepError) else ShardstepError("The server has a fault.")
+    request.state.access.error = ours.code
     return json_response(error_body(ours), _STATUS_TYPE_AND_CODE[type(ours)][0])
 
 

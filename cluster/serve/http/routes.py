@@ -40,7 +40,7 @@ class _Handlers:
         self._gateway, self._model, self._created = gateway, gateway.model_name, int(time.time())
 
     async def complete(self, url: str, request: Request) -> ASGIApp:
-        caller = self._gateway.authenticate(f"POST {url}", request.headers)
+        caller = self._gateway.authenticate(f"POST {url}", request.headers, request.state.access)
 
         async def respond(_: Scope, receive: Receive, send: Send) -> None:
             with self._gateway.holding(request.state.carrying_call(caller.owner)):
@@ -50,7 +50,7 @@ class _Handlers:
         return respond
 
     async def models(self, request: Request) -> Response:
-        self._gateway.authenticate("GET /v1/models", request.headers)
+        self._gateway.authenticate("GET /v1/models", request.headers, request.state.access)
         self._check_model(name := request.path_params.get("name"))
         model = {"id": self._model, "object": "model", "created": self._created, "owned_by": "shardstep"}
         return json_response(model if name else {"object": "list", "data": [model]})

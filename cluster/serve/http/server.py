@@ -11,6 +11,7 @@ from shardstep.cluster.serve.common.connection_limits import IDLE_SECONDS, STALL
 from shardstep.cluster.serve.common.gateway import Gateway
 from shardstep.cluster.serve.common.listen_config import ListenConfig
 from shardstep.cluster.serve.http.connections import HttpConnections
+from shardstep.cluster.serve.http.middleware import add_middleware
 from shardstep.cluster.serve.http.routes import make_app
 
 
@@ -26,7 +27,7 @@ class HttpServer:
             self._listener.setsockopt(level, option, value)
         self.url = f"{'https' if tls.cert else 'http'}://{config.address(self._listener.getsockname()[1])}"
         settings = uvicorn.Config(
-            make_app(gateway),
+            add_middleware(make_app(gateway), config.cors_origins),
             lifespan="off",
             ws="none",
             log_config=None,

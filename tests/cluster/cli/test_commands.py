@@ -42,7 +42,12 @@ def command(*arguments, environment=None):
 def served(model, *extra, environment=None):
     flags = [model, "--tp", 2, "--port", 0, "--logits-processors", "support.processors:slow"]
     with command("serve", *flags, *extra, environment=environment) as process:
-        address = next(line.split()[-1] for line in process.stderr if "Serving on" in line)
+        process.start_log = ""
+        for line in process.stderr:
+            process.start_log += line
+            if "Serving on" in line:
+                break
+        address = line.split()[-1]
         with Client(address) as client:
             yield process, client, address
 
@@ -74,6 +79,9 @@ def test_generate_streams_a_chat_answer_and_tries_no_address_but_loopback(tmp_pa
 
 def test_serve_listens_on_loopback_only_and_drains_on_sigterm(tiny):
     with served(tiny("llama")) as (process, client, address), grpc.insecure_channel(address) as channel:
+        phases = re.findall(r"Phase ([\w-]+), ", process.start_log)
+        assert (phases[0], phases[-1]) == ("config", "warm-up") and "load" in phases
+        assert re.search(r"context of 256 tokens.*rank 1: process \d+ .* [KM]iB of weights", process.start_log, re.S)
         family = descendants(process)
         sockets = [
             each
@@ -96,6 +104,7 @@ def test_serve_listens_on_loopback_only_and_drains_on_sigterm(tiny):
             client.submit("a")
         assert handle.result().choices[0].finish_reason == "length"
         assert process.wait(30) == 0
+        assert re.search("gRPC Generate status=OK .* completion_tokens=60", process.stderr.read())
         assert not any(map(is_alive, family))
 
 
