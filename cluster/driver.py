@@ -67,8 +67,8 @@ class Driver(Frontend):
 
     _start = start
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._admitter.tokenize(check_prompt(prompt))
+    def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
+        return self._admitter.tokenize(check_prompt(prompt), add_special_tokens)
 
     def release(self, request_id: str, owner: str = "") -> None:
         self.dispatcher.release((owner, request_id))

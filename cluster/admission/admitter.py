@@ -46,7 +46,7 @@ class Admitter:
         if "temperature" not in given and sampling.do_sample is False:
             sampling = replace(sampling, temperature=0.0)
         token_ids = self.tokenize(request.prompt)
-        max_length = self._max_length(len(token_ids), sampling, "max_tokens" in given)
+        max_length = self._max_length(len(token_ids), sampling, "max_tokens" in given and not request.clips_max_tokens)
         command = Admit(
             sequence_id=0,
             token_ids=array("i", token_ids),
@@ -60,13 +60,13 @@ class Admitter:
         )
         return replace(request, sampling=sampling), command
 
-    def tokenize(self, prompt: str | list[int] | Chat) -> list[int]:
+    def tokenize(self, prompt: str | list[int] | Chat, add_special_tokens: bool = True) -> list[int]:
         if isinstance(prompt, Chat) and len(prompt.messages) > self.max_context:
             raise self._too_long(f"{len(prompt.messages):,} messages")
         size = sum(map(len, prompt.texts())) if isinstance(prompt, Chat) else len(prompt)
         if not isinstance(prompt, list) and size > self.max_context * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{size:,} characters")
-        token_ids = self.tokenizer.encode(prompt)
+        token_ids = self.tokenizer.encode(prompt, add_special_tokens)
         if not token_ids:
             raise InvalidRequest("The prompt is empty: it gives no tokens.", "prompt")
         self._check_ids("The prompt", token_ids)
@@ -78,9 +78,8 @@ class Admitter:
     def _max_length(self, num_prompt: int, sampling: Sampling, has_own_max_tokens: bool) -> int:
         for limit, name in ((self.max_context, "context"), (self.max_cached, "cache")):
             if num_prompt >= limit:
-                raise ContextExceeded(
-                    f"The prompt has {num_prompt:,} tokens; the {name} holds {limit:,}, output included.", "prompt"
-                )
+                message = f"The prompt has {num_prompt:,} tokens; the {name} holds {limit:,}, output included."
+                raise ContextExceeded(message, "prompt", num_prompt, limit - 1)
         stated = self.defaults.max_length or 0
         wanted = (
             num_prompt + sampling.max_tokens if sampling.max_tokens else stated if stated > num_prompt else math.inf

@@ -33,6 +33,8 @@ class Request:
     hold: float | None
     owner: str = ""
     """The owner stands for an API key. Each owner has its own request ids and its own cached prefixes."""
+    clips_max_tokens: bool = False
+    """Whether a `max_tokens` that the cache cannot hold is lowered, and not refused."""
 
 
 def check_request(

@@ -26,6 +26,11 @@ class InvalidRequest(ShardstepError):
 class ContextExceeded(InvalidRequest):
     """The prompt leaves no room for an answer. OpenAI's clients shorten a conversation when they are told so."""
 
+    def __init__(self, message: str = "", param: str | None = None, num_tokens: int = 0, max_tokens: int = 0) -> None:
+        super().__init__(message, param)
+        self.num_tokens, self.max_tokens = num_tokens, max_tokens
+        """The prompt's length and the most that would do, or 0 if it was refused before it was tokenised."""
+
 
 class Overloaded(ShardstepError):
     """The queue is full. Try again later."""

@@ -12,6 +12,7 @@ from shardstep.cluster.batch.rows import Row
 from shardstep.cluster.driver import Driver
 from shardstep.cluster.openai.encoding import to_json
 from shardstep.cluster.openai.replies import Reply
+from shardstep.cluster.openai.reply_format import ReplyHead
 from shardstep.engine.core.sampling import Sampling
 
 
@@ -37,7 +38,7 @@ class LineWriter:
             return line | {"error": fault}
         assert row.call
         prompt_ids = [self.driver.tokenize(prompt) if row.call.needs_prompt_ids else [] for prompt in row.prompts]
-        reply = Reply(row.call, self.driver.model_name, self.driver.tokenizer, key, self.created)
+        reply = Reply(row.call, ReplyHead(self.driver.model_name, self.driver.tokenizer, key, self.created))
         body = reply.whole(results, list(zip(row.prompts, prompt_ids, strict=True)))
         return line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}}
 

@@ -78,6 +78,10 @@ class Tokenizer:
             return bytes.fromhex(piece[3:5])
         return str(piece).replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
+    def token_names(self, token_ids: list[int]) -> list[str]:
+        """As the vocabulary spells them."""
+        return list(self._tokenizer.convert_ids_to_tokens(token_ids))
+
     def to_json(self) -> str | None:
         return None if self._backend is None else str(self._backend.to_str())
 

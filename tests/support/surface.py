@@ -10,9 +10,12 @@ from shardstep.cluster.api.options import OPTIONS
 from shardstep.cluster.api.results import Choice, Error, Timings, ToolCall, Usage, Worker
 from shardstep.cluster.cli.bench import Figures
 from shardstep.cluster.cli.main import commands
-from shardstep.cluster.openai import calls
+from shardstep.cluster.openai import bodies, calls
 from shardstep.cluster.plan import PoolPlan, RankPlan
 from shardstep.cluster.serve.http.routes import make_app
+from shardstep.cluster.translations.conversation import SHARED_FIELDS
+from shardstep.cluster.translations.messages import request as messages
+from shardstep.cluster.translations.responses import request as responses
 from shardstep.proto.v1 import generation_pb2 as pb
 from support.clients import scrape
 
@@ -32,7 +35,10 @@ def describe(service):
         for route in make_app(service._gateway).routes
         for method in sorted(route.methods - {"HEAD"})
     ]
-    routes += [f"http field {name}" for name in (*calls._SAMPLING_FIELDS, *calls._HARMLESS, *calls._NEUTRAL)]
+    names = (*calls.HTTP_SAMPLING_FIELDS, *calls.IGNORED_FIELDS, *calls._NEUTRAL, *bodies.ChatBody.model_fields)
+    routes += [f"http field {name}" for name in dict.fromkeys(names)]
+    for api, taken in (("responses", responses.FIELDS), ("messages", messages.FIELDS)):
+        routes += [f"http {api} field {name}" for name in sorted(taken - SHARED_FIELDS)]
     metrics = [f"metric {name}" for name in metric_names(service)]
     metrics += [f"metric {name}" for name in scrape(service) if " " in name and "_bucket" not in name]
     return [*_python(), *(f"option {name}" for name in OPTIONS), *_commands(), *_grpc(), *routes, *metrics]

@@ -44,7 +44,8 @@ class Gateway:
     def __init__(self, driver: Driver, keys: Keys) -> None:
         self._driver, self._keys = driver, keys
         driver.has_remote_callers = True
-        self.model_name, self.tokenizer = driver.model_name, driver.tokenizer
+        self.served_names, self.tokenizer = driver.served_names, driver.tokenizer
+        self.accepted_names = (*driver.served_names, driver.options.model, driver.model_name)
         self.max_context, self.max_queue = driver.layout.max_context, driver.options.max_queue
         self.status, self.tokenize = driver.status, driver.tokenize
         self.metrics = driver.dispatcher.meter = Metrics(driver)

@@ -1,23 +1,25 @@
-"""The answer to one OpenAI call, whole or as server-sent events."""
+"""The answer to one call of any API, whole or as server-sent events."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
-from uuid import uuid4
 
 from starlette.types import Receive, Send
 
-from shardstep.cluster.api.checks import check_request
-from shardstep.cluster.api.errors import ShardstepError, Unavailable, error_of
+from shardstep.cluster.api.chat import Chat
+from shardstep.cluster.api.checks import Request, check_request
+from shardstep.cluster.api.errors import ContextExceeded, ShardstepError, Unavailable, error_of
 from shardstep.cluster.api.handle import Handle
 from shardstep.cluster.api.results import Choice, Error, Usage
 from shardstep.cluster.api.waking import from_any_thread
-from shardstep.cluster.openai.calls import Call, naming_fields
-from shardstep.cluster.openai.encoding import json_pieces, to_json
-from shardstep.cluster.openai.replies import Echo, Reply
+from shardstep.cluster.openai.calls import Call
+from shardstep.cluster.openai.encoding import json_pieces
+from shardstep.cluster.openai.fields import Json, naming_fields
+from shardstep.cluster.openai.logprobs import SharedPrompt
+from shardstep.cluster.openai.reply_format import Echo, ReplyFormat
 from shardstep.cluster.serve.common.gateway import Caller, Gateway
 from shardstep.cluster.serve.http.errors import error_body
 
@@ -30,28 +32,47 @@ _EVENT_HEADERS = [
 ]
 _BLOCK_BYTES = 1 << 18
 _FEW_TOKENS = 16
+_KEEP_ALIVE_SECONDS = 15.0  # Agents give up on a stream that is silent for long, as in a slow prefill.
+
+
+@dataclass(frozen=True)
+class ReceivedCall:
+    call: Call
+    reply: ReplyFormat
+    key: str
+    """The id of the call's first request."""
+    num_bytes: int
 
 
 class Answer:
     """The call's requests last only while its client stays connected. A long reply is written as the client reads."""
 
-    def __init__(self, gateway: Gateway, caller: Caller, call: Call, num_bytes: int, send: Send) -> None:
-        self._gateway, self._caller, self._call, self._num_bytes, self._send = gateway, caller, call, num_bytes, send
-        self._call_id = uuid4().hex
-        self._reply = Reply(call, gateway.model_name, gateway.tokenizer, self._call_id, int(time.time()))
+    def __init__(self, gateway: Gateway, caller: Caller, received: ReceivedCall, path: str, send: Send) -> None:
+        self._gateway, self._caller, self._path, self._send = gateway, caller, path, send
+        self._call, self._reply, self._key, self._num_bytes = (
+            received.call,
+            received.reply,
+            received.key,
+            received.num_bytes,
+        )
         self._emitting = asyncio.Lock()
+        self._is_silent = True
 
     async def run(self, receive: Receive) -> None:
-        with naming_fields(self._call.field_names):
-            await _run_together([self._answer(), _await_disconnect(receive)], asyncio.FIRST_COMPLETED)
+        await _run_together([self._answer(), _await_disconnect(receive)], asyncio.FIRST_COMPLETED)
 
     async def _answer(self) -> None:
-        echoes: list[Echo] = [(prompt, []) for prompt in self._call.prompts]
-        if self._call.needs_prompt_ids:
-            echoes = await self._gateway.prepare(self._tokenize, self._caller, self._num_bytes)
         async with AsyncExitStack() as opened:
-            handles = [await self._submit(number, ids or prompt, opened) for number, (prompt, ids) in enumerate(echoes)]
+            try:
+                handles, echoes = await self._submit_all(opened)
+            except ContextExceeded as error:
+                if not (self._call.streams and self._reply.streams_context_errors):
+                    raise
+                await self._begin_stream(self._reply.begin([], []))
+                return await self._end_stream(self._fail(error))
+            first_events = self._reply.begin([handle.buffer for handle in handles], echoes)
             if self._call.streams:
+                await self._begin_stream(first_events)
                 return await self._stream(handles, echoes)
             usages = [await _await_usage(handle) for handle in handles]
         num_tokens = sum(usage.completion_tokens + self._call.echoes * usage.prompt_tokens for usage in usages)
@@ -61,30 +82,60 @@ class Answer:
         await self._start([(b"content-type", b"application/json"), *length])
         await self._send_blocks(block, pieces, num_tokens, is_last=True)
 
+    async def _submit_all(self, opened: AsyncExitStack) -> tuple[list[Handle], list[Echo]]:
+        echoes: list[Echo] = [(prompt, []) for prompt in self._call.prompts]
+        with naming_fields(self._call.field_names):
+            if self._call.needs_prompt_ids:
+                echoes = await self._gateway.prepare(self._tokenize, self._caller, self._num_bytes)
+            return [await self._submit(number, echo, opened) for number, echo in enumerate(echoes)], echoes
+
     def _tokenize(self) -> list[Echo]:
         echoes = [(prompt, self._gateway.tokenize(prompt)) for prompt in self._call.prompts]
         self._call.check_reply_size([len(token_ids) for _, token_ids in echoes], self._gateway.max_context)
         return echoes
 
-    async def _submit(self, number: int, prompt: Any, opened: AsyncExitStack) -> Handle:
-        call = self._call
-        request_id = f"{self._call_id}-{number}" if number else self._call_id
-        make = partial(check_request, prompt, call.sampling, request_id, call.priority, None, None)
-        has_grammar = bool(call.sampling.json_schema or call.sampling.regex)
+    async def _submit(self, number: int, echo: Echo, opened: AsyncExitStack) -> Handle:
+        call, (prompt, token_ids) = self._call, echo
+        request_id, is_chat = f"{self._key}-{number}" if number else self._key, isinstance(prompt, Chat)
+
+        def make() -> Request:
+            given = prompt if is_chat else token_ids or prompt  # Only a chat's reply is parsed.
+            request = check_request(given, call.sampling, request_id, call.priority, None, None)
+            return replace(request, clips_max_tokens=call.clips_max_tokens)
+
+        has_grammar = bool(call.sampling.json_schema or call.sampling.regex or (is_chat and prompt.tools))
         return await opened.enter_async_context(self._gateway.submit(make, self._caller, self._num_bytes, has_grammar))
 
-    async def _stream(self, handles: list[Handle], echoes: list[Echo]) -> None:
+    async def _begin_stream(self, events: list[Json]) -> None:
         await self._start(_EVENT_HEADERS)
-        ending = b""
+        await self._emit(lambda: events)
+
+    async def _stream(self, handles: list[Handle], echoes: list[Echo]) -> None:
+        relays = map(self._relay, range(len(handles)), handles, echoes)
+        keeping_alive = asyncio.create_task(self._keep_alive())
         try:
-            for index in range(len(handles[0].buffer.logs) if self._call.is_chat else 0):
-                await self._emit(partial(self._reply.role_event, index))
-            await _run_together(map(self._relay, range(len(handles)), handles, echoes), asyncio.FIRST_EXCEPTION)
-            if self._call.streams_usage:
-                await self._emit(partial(self._reply.last_event, [await _await_usage(handle) for handle in handles]))
+            await _run_together(relays, asyncio.FIRST_EXCEPTION)
+            last_events = self._reply.end([await _await_usage(handle) for handle in handles])
         except ShardstepError as error:
-            ending = b"data: " + to_json(error_body(error)) + b"\n\n"
-        await self._send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+            last_events = self._fail(error)
+        finally:
+            keeping_alive.cancel()
+        await self._end_stream(last_events)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            self._is_silent = True
+            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+            if self._is_silent and not self._emitting.locked():
+                await self._emit(self._reply.keep_alive)
+
+    def _fail(self, error: ShardstepError) -> list[Json]:
+        self._caller.access.error = error.code
+        return self._reply.fail(error_body(error, self._path))
+
+    async def _end_stream(self, events: list[Json]) -> None:
+        body = b"".join(_event_pieces(lambda: events)) + self._reply.stream_end
+        await self._send({"type": "http.response.body", "body": body})
 
     async def _relay(self, number: int, handle: Handle, echo: Echo) -> None:
         try:
@@ -99,11 +150,13 @@ class Answer:
             # A prompt's logprobs come with the end of its request, and its echo needs them first.
             usage = await _await_usage(handle)
             scored = await self._encode(handle.result, num_echoed + usage.completion_tokens)
-        prompt = await self._encode(partial(self._reply.share, echo, scored), num_echoed)
+        prompt = await self._encode(
+            partial(SharedPrompt, self._gateway.tokenizer, *echo, self._call.echoes, scored), num_echoed
+        )
 
         async def emit(chunk: Choice) -> None:
-            event = partial(self._reply.event, number * len(handle.buffer.logs) + chunk.index, chunk, prompt)
-            await self._emit(event, len(chunk.token_ids) + (num_echoed if scored else 0))
+            events = partial(self._reply.events, number * len(handle.buffer.logs) + chunk.index, chunk, prompt)
+            await self._emit(events, len(chunk.token_ids) + (num_echoed if scored else 0))
 
         if scored:
             for choice in scored.choices:
@@ -112,16 +165,17 @@ class Answer:
         async for chunk in handle:
             if chunk.finish_reason in ("error", "cancelled"):
                 await _await_usage(handle)
-            if chunk.text or chunk.finish_reason or chunk.logprobs:
-                await emit(chunk)
+            await emit(chunk)
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def _emit(self, make_event: Callable[[], object], num_tokens: int = 0) -> None:
-        pieces = _event_pieces(make_event)
+    async def _emit(self, make_events: Callable[[], list[Json]], num_tokens: int = 0) -> None:
+        pieces = _event_pieces(make_events)
         async with self._emitting:  # The events of several prompts share one body.
-            await self._send_blocks(await self._encode(partial(_next_block, pieces), num_tokens), pieces, num_tokens)
+            if block := await self._encode(partial(_next_block, pieces), num_tokens):
+                self._is_silent = False
+                await self._send_blocks(block, pieces, num_tokens)
 
     async def _send_blocks(self, block: bytes, rest: Iterator[bytes], num_tokens: int, is_last: bool = False) -> None:
         while len(block) >= _BLOCK_BYTES:
@@ -136,10 +190,12 @@ class Answer:
         return await self._gateway.encode_reply(encode, self._caller)
 
 
-def _event_pieces(make_event: Callable[[], object]) -> Iterator[bytes]:
-    yield b"data: "
-    yield from json_pieces(make_event())
-    yield b"\n\n"
+def _event_pieces(make_events: Callable[[], list[Json]]) -> Iterator[bytes]:
+    """An event that has a type is also named by it, since the anthropic package reads only named events."""
+    for event in make_events():
+        yield f"event: {event['type']}\ndata: ".encode() if "type" in event else b"data: "
+        yield from json_pieces(event)
+        yield b"\n\n"
 
 
 def _next_block(pieces: Iterator[bytes]) -> bytes:

@@ -10,7 +10,8 @@ import grpc
 import httpx2
 import pytest
 
-from shardstep import Client, InvalidOption, InvalidRequest
+from shardstep import Client, InvalidRequest
+from shardstep.cluster.api.errors import InvalidOption
 from shardstep.cluster.cli import log_queue, logs
 from shardstep.cluster.serve.common.listen_config import ListenConfig
 from shardstep.proto.v1 import generation_pb2 as pb
@@ -48,7 +49,8 @@ def test_a_call_is_logged_with_its_clients_id_and_its_tokens(http, logged):
 @pytest.mark.parametrize("offered", ["a status=200", "a" * 129, 'a"', "", b"\xe9"])
 def test_a_caller_cannot_forge_a_line_or_a_field(http, logged, offered):
     reply = http.get("/a%0Ashardstep:%20GET%20status=200", headers={"x-request-id": offered})
-    assert len(request_id := reply.headers["x-request-id"]) == 32
+    request_id = reply.headers["x-request-id"]
+    assert len(request_id) == 32
     message = logged(request_id=request_id, status=404).getMessage()
     assert message.isprintable() and message.count("status=") == 1
 

@@ -163,7 +163,7 @@ def test_a_reply_over_the_limit_is_refused_before_anything_runs(api, model, pool
 @pytest.mark.parametrize(
     ("fields", "cause", "param"),
     [
-        ({"tools": [{"type": "function"}]}, "'tools' is not supported", "tools"),
+        ({"tools": [{"type": "function"}]}, "A tool must be", "tools"),
         ({"temprature": 0}, "Did you mean temperature", "temprature"),
         ({"best_of": 3}, "best_of", "best_of"),
         ({"verbosity": "low"}, 'It may be "medium"', "verbosity"),

@@ -11,9 +11,11 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from shardstep import InvalidRequest, Sampling
 from shardstep.cluster.api.results import Choice, Result
 from shardstep.cluster.openai import logprobs
-from shardstep.cluster.openai.calls import COMPLETIONS, read_call
+from shardstep.cluster.openai.bodies import COMPLETIONS
+from shardstep.cluster.openai.calls import read_call
 from shardstep.cluster.openai.encoding import Deferred, deferred_list, json_pieces, to_json
 from shardstep.cluster.openai.replies import Reply
+from shardstep.cluster.openai.reply_format import ReplyHead
 from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder, Stops
 from shardstep.cluster.text.tokenizer import Tokenizer
@@ -53,10 +55,10 @@ def answer(tokenizer, prompt, output, stop=(), echo=False):
     fields = {"token_ids": output, "logprobs": [-1.0] * len(output), "top_logprobs": [{}] * len(output)}
     choice = Choice(index=0, text="".join(chunk.text for chunk in chunks), finish_reason="stop", **fields)
     scores = {"prompt_logprobs": [-1.0] * len(prompt_ids), "prompt_top_logprobs": [{}] * len(prompt_ids)}
-    result, reply = Result(request_id="", choices=[choice], **scores), Reply(call, "", tokenizer, "", 0)
+    result, reply = Result(request_id="", choices=[choice], **scores), Reply(call, ReplyHead("", tokenizer, "", 0))
     (whole,) = json.loads(to_json(reply.whole([result], [(prompt, prompt_ids)])))["choices"]
-    shared = reply.share((prompt, prompt_ids), result)
-    events = [json.loads(to_json(reply.event(0, chunk, shared)))["choices"][0] for chunk in chunks]
+    shared = logprobs.SharedPrompt(tokenizer, prompt, prompt_ids, echo, result)
+    events = [json.loads(to_json(reply.events(0, chunk, shared)))[0]["choices"][0] for chunk in chunks]
     assert "".join(event["text"] for event in events) == whole["text"]
     for name, column in whole["logprobs"].items():
         assert [cell for event in events for cell in event["logprobs"][name]] == column
@@ -102,7 +104,7 @@ def test_an_echo_is_encoded_once_for_all_choices_and_the_reply_is_never_whole_in
     fields = {"text": "a", "token_ids": [64], "logprobs": [-1.0], "top_logprobs": [top], "finish_reason": "length"}
     scores = {"prompt_logprobs": [-1.0] * 640, "prompt_top_logprobs": [top] * 640}
     result = Result(request_id="", choices=[Choice(index=index, **fields) for index in range(64)], **scores)
-    reply = Reply(call, "", tokenizer, "", 0).whole([result], [(prompt, tokenizer.encode(prompt))])
+    reply = Reply(call, ReplyHead("", tokenizer, "", 0)).whole([result], [(prompt, tokenizer.encode(prompt))])
     tracemalloc.start()
     try:
         size, peak = sum(map(len, json_pieces(reply))), tracemalloc.get_traced_memory()[1]

@@ -1,0 +1,1 @@
+"""/v1/messages, in Anthropic's shapes: what Claude Code speaks."""
