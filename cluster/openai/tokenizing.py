@@ -23,7 +23,7 @@ class _Flags(BaseModel):
     add_special_tokens: Flag = True
 
 
-def answer_tokenize(body: Json, tokenize: Tokenize, tokenizer: Tokenizer, max_context: int) -> Json:
+def answer_tokenize(tokenize: Tokenize, tokenizer: Tokenizer, max_context: int, body: Json) -> Json:
     flags, prompt = _Flags.model_validate(body), body.get("prompt")
     if "messages" in body:
         refuse_the_rest(
@@ -41,7 +41,7 @@ def answer_tokenize(body: Json, tokenize: Tokenize, tokenizer: Tokenizer, max_co
     return {"count": len(token_ids), "max_model_len": max_context, "tokens": token_ids, "token_strs": names}
 
 
-def answer_detokenize(body: Json, tokenize: Tokenize, tokenizer: Tokenizer, max_context: int) -> Json:
+def answer_detokenize(tokenize: Tokenize, tokenizer: Tokenizer, max_context: int, body: Json) -> Json:
     refuse_the_rest(body, {"model", "tokens"}, {})
     tokens, most = body.get("tokens"), max(max_context, _MAX_DETOKENIZED)
     if not isinstance(tokens, list) or (tokens and isinstance(tokens[0], dict)):

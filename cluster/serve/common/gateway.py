@@ -45,7 +45,7 @@ class Gateway:
         self._driver, self._keys = driver, keys
         driver.has_remote_callers = True
         self.served_names, self.tokenizer = driver.served_names, driver.tokenizer
-        self.accepted_names = (*driver.served_names, driver.options.model, driver.model_name)
+        self.accepted_names = (*driver.served_names, driver.model_name)
         self.max_context, self.max_queue = driver.layout.max_context, driver.options.max_queue
         self.status, self.tokenize = driver.status, driver.tokenize
         self.metrics = driver.dispatcher.meter = Metrics(driver)

@@ -35,15 +35,15 @@ ReadCall = Callable[[Json], tuple[Call, MakeReply]]
 
 def make_app(gateway: Gateway) -> Starlette:
     handlers = _Handlers(gateway)
-    text = {"tokenize": gateway.tokenize, "tokenizer": gateway.tokenizer, "max_context": gateway.max_context}
-    posts = {
+    text = gateway.tokenize, gateway.tokenizer, gateway.max_context
+    posts: dict[str, Callable[[Request], object]] = {
         COMPLETIONS: partial(handlers.generate, partial(_read_openai, COMPLETIONS)),
         CHAT: partial(handlers.generate, partial(_read_openai, CHAT)),
         RESPONSES: partial(handlers.generate, read_responses),
         MESSAGES: partial(handlers.generate, read_messages),
         COUNT_TOKENS: partial(handlers.compute, handlers.count_tokens),
-        TOKENIZE: partial(handlers.compute, partial(answer_tokenize, **text)),
-        DETOKENIZE: partial(handlers.compute, partial(answer_detokenize, **text)),
+        TOKENIZE: partial(handlers.compute, partial(answer_tokenize, *text)),
+        DETOKENIZE: partial(handlers.compute, partial(answer_detokenize, *text)),
     }
     routes = [
         *(Route(path, handler, methods=["POST"]) for path, handler in posts.items()),

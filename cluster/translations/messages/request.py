@@ -21,7 +21,7 @@ FIELDS = {
     *("anthropic_version", "anthropic_beta", "betas", "server_timeout_minutes"),
     *SHARED_FIELDS,
 }
-_NEUTRAL = {"mcp_servers": ([],)}
+_NEUTRAL: Json = {"mcp_servers": ([],)}
 _NAMES = {
     "stop": "stop_sequences",
     "max_reasoning_tokens": "thinking.budget_tokens",
