@@ -9,6 +9,7 @@ logger = logging.getLogger("shardstep.startup")
 _DONE = {
     "config": "read the model's config and tokeniser",
     "ray": "connected to Ray",
+    "kernels": "prepared the kernels",
     "fetch": "fetched or found the weights",
     "placement": "reserved room for the ranks",
     "actors": "started the ranks",

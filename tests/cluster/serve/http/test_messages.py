@@ -136,9 +136,9 @@ def test_a_refusal_has_anthropics_shape_and_names_its_cause(create, fields, caus
 
 
 def test_other_faults_have_anthropics_shape_too(create, http):
-    with pytest.raises(anthropic.NotFoundError, match=r"not_found_error.*no model \\?'claude"):
+    with pytest.raises(anthropic.NotFoundError, match=r"no model 'claude'.*not_found_error"):
         create(**HI | {"model": "claude"})
-    with pytest.raises(anthropic.APIStatusError, match=r"api_error.*planted"):
+    with pytest.raises(anthropic.APIStatusError, match=r"planted.*api_error|api_error.*planted"):
         create(**HI, extra_body={"processor_args": {"fail": {"message": "planted"}}})
     assert http.post("/v1/messages/batches").json()["error"]["type"] == "not_found_error"
 

@@ -100,9 +100,10 @@ def test_every_served_name_is_listed_and_the_model_value_is_taken_too(pool, monk
         assert client.post("/tokenize", json={"model": "three", "prompt": "a"}).status_code == 404
 
 
-WORDS = st.sampled_from(
-    ["type", "role", "content", "text", "name", "input", "id", "call_id", "output", "arguments", "tools", "format", "schema", "namespace", "tool_use_id", "thinking", "user", "assistant", "system", "message", "function", "function_call", "function_call_output", "custom", "tool_use", "tool_result", "reasoning", "json_schema", "input_schema", "allowed_tools", "mode", "enabled", "effort", "auto", "�"]
-)
+KNOWN = """type role content text name input id call_id output arguments tools format schema namespace tool_use_id
+thinking user assistant system message function function_call function_call_output custom tool_use tool_result reasoning
+json_schema input_schema allowed_tools mode enabled effort auto \ud800"""
+WORDS = st.sampled_from(KNOWN.split())
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(0, 2) | WORDS,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=4),
