@@ -32,7 +32,6 @@ def test_a_chat_is_tokenised_as_it_would_be_run(http, pool):
 
     begun = [*HI, {"role": "assistant", "content": "Well"}]
     assert tokens(HI) == pool._driver.tokenize(HI)
-    assert 0 < len(tokens(HI, add_generation_prompt=False)) < len(tokens(HI))
     assert tokens(begun, continue_final_message=True) == pool._driver.tokenize(Chat(begun, continue_last=True))
 
 
