@@ -26,11 +26,13 @@ class Conversation:
         self._messages: list[Json] = []
 
     def add_texts(self, role: str, texts: list[str]) -> None:
-        texts = [text for text in texts if text]
+        """Empty text counts only where it is all of the user's turn."""
+        texts, last_role = [text for text in texts if text], self._messages[-1]["role"] if self._messages else "system"
+        if not texts and (role != "user" or last_role == "tool"):
+            return
         if role in ("system", "developer"):
-            role = "system" if not self._messages or self._messages[-1]["role"] == "system" else "user"
-        if texts or (role == "user" and not self._messages):
-            self._last(role)["content"] += texts
+            role = "system" if last_role == "system" else "user"
+        self._last(role)["content"] += texts
 
     def add_reasoning(self, text: str) -> None:
         if text:

@@ -77,7 +77,7 @@ class GenerationService:
         await context.abort(code, message[:_MAX_STATUS_CHARACTERS])
 
     async def _generate(self, request: pb.GenerateRequest, caller: Caller, context: "Context") -> None:
-        has_grammar = bool(request.sampling.json_schema or request.sampling.regex)
+        has_grammar = bool(request.sampling.json_schema or request.sampling.regex or request.chat.tools)
         make = partial(convert.request_from_proto, request)
         async with self._gateway.submit(make, caller, request.ByteSize(), has_grammar) as handle:
             num_choices = convert.CHOICES_HEADER, str(len(handle.buffer.logs))

@@ -75,7 +75,9 @@ class Answer:
                 await self._begin_stream(first_events)
                 return await self._stream(handles, echoes)
             usages = [await _await_usage(handle) for handle in handles]
-        num_tokens = sum(usage.completion_tokens + self._call.echoes * usage.prompt_tokens for usage in usages)
+        num_tokens = sum(
+            usage.completion_tokens + self._call.needs_prompt_ids * usage.prompt_tokens for usage in usages
+        )
         pieces = json_pieces(self._reply.whole((handle.result() for handle in handles), echoes))
         block = await self._encode(partial(_next_block, pieces), num_tokens)
         length = [(b"content-length", b"%d" % len(block))] if len(block) < _BLOCK_BYTES else []
@@ -185,7 +187,7 @@ class Answer:
 
     async def _encode(self, encode: Callable[[], T], num_tokens: int) -> T:
         """Encoding many logprobs, or a long echo, takes too long for the event loop."""
-        if num_tokens <= _FEW_TOKENS or (self._call.sampling.logprobs is None and not self._call.echoes):
+        if num_tokens <= _FEW_TOKENS or (self._call.sampling.logprobs is None and not self._call.needs_prompt_ids):
             return encode()
         return await self._gateway.encode_reply(encode, self._caller)
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from shardstep.cluster.api.sizes import check_prompt_size
+from shardstep.cluster.api.sizes import check_prompt_size, is_too_deep
 from shardstep.cluster.openai.bodies import thinking_switches
 from shardstep.cluster.openai.calls import Call
+from shardstep.cluster.openai.encoding import to_json
 from shardstep.cluster.openai.fields import Json, malformed, refuse_the_rest, typed_field, without_nulls
 from shardstep.cluster.openai.reply_format import MakeReply
 from shardstep.cluster.translations.conversation import SHARED_FIELDS, Conversation, read_as_chat, unsupported
@@ -68,7 +69,9 @@ def _read_conversation(body: Json) -> list[Json]:
     for message in messages:
         match message:
             case {"role": "user" | "assistant" | "system" as role, "content": str() | list() as content}:
-                for block in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+                for block in (
+                    content if content and isinstance(content, list) else [{"type": "text", "text": content or ""}]
+                ):
                     _add_block(role, block, conversation)
             case _:
                 raise malformed(
@@ -121,7 +124,10 @@ def _read_tool(tool: object) -> Json:
         case {"type": kind} if kind not in (None, "custom"):
             raise unsupported(kind, "A tool", "tools")
         case {"name": str() as name, "input_schema": dict() as schema, **rest}:
-            function = {"name": name, "description": rest.get("description"), "parameters": schema}
+            description, examples = rest.get("description"), rest.get("input_examples")
+            if examples and not is_too_deep([examples]):
+                description = f"{description or ''}\nExamples of input: {to_json(examples).decode()}".lstrip()
+            function = {"name": name, "description": description, "parameters": schema}
             return {"type": "function", "function": without_nulls(function | {"strict": rest.get("strict")})}
     raise malformed("tools", "an object with a name and an input_schema", tool, "A tool")
 

@@ -35,9 +35,12 @@ class Toolbox:
                 raise unsupported(kind, "A tool", "tools")
         for tool in self.served:
             match tool:
-                case {"type": "namespace", "name": str() as namespace, "tools": [*members]}:
+                case {"type": "namespace", "name": str() as namespace, "tools": [*members], **rest}:
                     for member in members:
                         self._add(member, namespace)
+                    if members and isinstance(about := rest.get("description"), str) and about:
+                        first = self.functions[-len(members)]["function"]  # Templates have no place for it but this.
+                        first["description"] = f"About {namespace}: {about}\n{first.get('description', '')}".rstrip()
                 case _:
                     self._add(tool, None)
 
