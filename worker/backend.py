@@ -113,13 +113,12 @@ def _native(config: GroupConfig, device: torch.device, num_threads: int) -> Back
 
 
 def _triton(config: GroupConfig, device: torch.device) -> Backend:
-    _refuse_int8_cache(config)
     _check_triton(device)
     from shardstep.engine.kernels.triton.kernels import TritonKernels
 
     if device == CPU:
         _refuse_exact(config)
-    kernels = TritonKernels(config.dtype, device, bool(config.exact), config.compile)
+    kernels = TritonKernels(config.dtype, device, bool(config.exact), config.compile, config.cache_dtype)
     name = f"triton ({'interpreter' if device == CPU else torch.cuda.get_device_name(device)})"
     return Backend(name, kernels, bool(config.exact), can_be_captured=True)
 
@@ -135,7 +134,7 @@ def _flash(version: FlashVersion, config: GroupConfig, device: torch.device) -> 
             raise EngineError("it splits a decode's keys by the model's longest context, which leaves the GPU idle")
     elif config.attention == "auto":
         raise EngineError("the model's heads are not known until it has loaded")
-    package = version.load(*describe_gpu(device))
+    package = version.load(*describe_gpu(device), may_fetch=config.attention == version.name)
     _check_triton(device)
     from shardstep.engine.kernels.flash.kernels import FlashKernels
 

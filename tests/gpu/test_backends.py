@@ -62,14 +62,20 @@ def test_auto_takes_the_fastest_that_fits_and_says_why(choose, situation, name, 
     assert reason in " ".join(chosen.passed_over) and bool(chosen.passed_over) == bool(reason)
 
 
-def test_a_prebuilt_flash_attention_counts(choose):
+def test_a_prebuilt_flash_attention_is_fetched_only_when_it_is_named(choose):
+    fetched = []
+
     def get_kernel(repo_id, *, revision=None, version=None):
+        fetched.append(repo_id)
         if repo_id != "kernels-community/flash-attn2" or version is None:
             raise FileNotFoundError("no build for this system")
         return STAND_INS["flash_attn"]
 
-    chosen = choose(installed={"kernels": SimpleNamespace(get_kernel=get_kernel)})
-    assert chosen.name == "flash_attention_2" and "no build for this system" in chosen.passed_over[0]
+    installed = {"kernels": SimpleNamespace(get_kernel=get_kernel)}
+    assert choose(installed).name == "triton (GPU)" and not fetched
+    assert choose(installed, attention="flash_attention_2").name == "flash_attention_2"
+    with pytest.raises(EngineError, match="no build for this system"):
+        choose(installed, attention="flash_attention_3")
 
 
 @pytest.mark.parametrize(

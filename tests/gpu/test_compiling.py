@@ -11,6 +11,7 @@ from pathlib import Path
 from shardstep.engine import kernels
 
 SCRIPT = Path(__file__).parents[1] / "support" / "compile_kernels.py"
+TARGETS = {"sm80": False, "sm90": True, "sm100": True, "gfx942": False}  # Whether each has FP8 tensor cores.
 
 
 def launched_kernels():
@@ -24,7 +25,7 @@ def test_every_kernel_compiles_in_bf16_and_fp16_within_the_shared_memory():
     def compile_for(target):
         return json.loads(subprocess.check_output([sys.executable, "-P", SCRIPT, target], env=environment))
 
-    with ThreadPoolExecutor(3) as threads:
-        for report in threads.map(compile_for, ["sm80", "sm90", "gfx942"]):
-            assert set(report["shared"]) == launched_kernels()
+    with ThreadPoolExecutor(len(TARGETS)) as threads:
+        for target, report in zip(TARGETS, threads.map(compile_for, TARGETS), strict=True):
+            assert launched_kernels() - set(report["shared"]) == (set() if TARGETS[target] else {"_quantize_inputs"})
             assert 0 < max(report["shared"].values()) <= report["limit"]

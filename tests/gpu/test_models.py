@@ -60,7 +60,7 @@ def test_triton_matches_the_reference(tiny, family, tp):
 def test_flash_attention_serves_padded_steps(tmp_path, monkeypatch, attention):
     package = flash_package(FLASH[attention])
     is_real = package is sys.modules.get(FLASH[attention].module)
-    monkeypatch.setattr(FlashVersion, "load", lambda *_: package)
+    monkeypatch.setattr(FlashVersion, "load", lambda *_, **__: package)
     monkeypatch.setattr(backend, "describe_gpu", lambda _: (9, False))
     folder = models.save(models.make_model("gemma2", **FAMILIES["gemma2"][1] | {"head_dim": 16}), tmp_path)
     options = SMALL_STEPS | {"page_size": None if attention == "flash_attention_2" else 4, "max_batch_requests": 4}

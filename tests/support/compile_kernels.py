@@ -15,15 +15,21 @@ from triton.runtime.jit import JITFunction
 
 from shardstep.engine.kernels.flash.kernels import _locate_keys
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes, SamplerBuffers, Sequences
+from shardstep.engine.kernels.quantized import NIBBLE_VALUES, Quantized
 from shardstep.engine.kernels.triton.kernels import TritonKernels
 from shardstep.engine.kernels.triton.tiles import Gpu
 from shardstep.engine.spec.model import Activation, Rotary
 
 TARGETS = {
     "sm80": (GPUTarget("cuda", 80, 32), Gpu(163 << 10, 108)),
-    "sm90": (GPUTarget("cuda", 90, 32), Gpu(227 << 10, 132)),
+    "sm90": (GPUTarget("cuda", 90, 32), Gpu(227 << 10, 132, has_fp8=True)),
+    "sm100": (GPUTarget("cuda", 100, 32), Gpu(227 << 10, 148, has_fp8=True)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Gpu(64 << 10, 304, is_amd=True)),
 }
+ROWS, WIDE, DEPTH, SILU = 2048, 1 << 15, 512, Activation("silu")
+PLAIN = AttentionLayer(8, 2, 128, 0.1, rotation=torch.empty(ROWS, 128))
+HEAD_NORMS = (Norm(torch.empty(256), None, 1e-6, False),) * 2
+FANCY = replace(PLAIN, head_size=256, window=99, soft_cap=50.0, sinks=torch.empty(8), query_key_norms=HEAD_NORMS)
 
 
 def compile_only(target):
@@ -40,46 +46,86 @@ def compile_only(target):
     return shared
 
 
-def launch_all(gpu, dtype):
-    def floats(*shape):
-        return torch.empty(shape)
+def floats(*shape):
+    return torch.empty(shape)
 
-    def ints(*shape):
-        return torch.empty(shape, dtype=torch.int32)
 
-    def operands(*shape):
-        return torch.empty(shape, dtype=getattr(torch, dtype))
+def ints(*shape):
+    return torch.empty(shape, dtype=torch.int32)
 
-    kernels, exact = (TritonKernels(dtype, torch.device("cpu"), is_exact) for is_exact in (False, True))
-    kernels.gpu = exact.gpu = gpu
-    rows, norm, silu = 2048, Norm(floats(512), floats(512), 1e-5, True), Activation("silu")
-    hidden, routes = floats(rows, 512), Routes(ints(rows, 2), floats(rows, 2))
-    wide, narrow = kernels.pack(operands(1 << 15, 512), is_gated=True), kernels.pack(operands(512, 512), floats(512))
-    # The widest tile of each kind is the one that needs the most shared memory.
-    for count in (1, 64, 256, rows):
-        exact.linear(hidden, wide, operands(rows, 1 << 14), norm, silu)(count)
-    for count in (1, 64, 129):
-        kernels.linear(operands(rows, 512), narrow, hidden, accumulate=True)(count)
-    kernels.route(floats(rows, 8), routes, True)(1)
-    kernels.expert_linear(hidden, [wide] * 2, routes, operands(rows, 2, 1 << 14), norm, silu)(rows)
-    kernels.mix_routes(floats(rows, 2, 512), routes, hidden)(1)
-    kernels.lookup(narrow, ints(rows), 0, hidden)(1)
-    kernels.rotary(ints(rows), Rotary((1.0,) * 64), floats(rows, 128))(1)
-    logits = floats(1, 128256)
-    kernels.sample(SamplerBuffers(logits, logits, torch.empty(1, 8, dtype=torch.float64), ints(1), ints(1, 42)), 0)(1)
-    plain, head_norm = AttentionLayer(8, 2, 128, 0.1, rotation=floats(rows, 128)), Norm(floats(256), None, 1e-6, False)
-    fancy = replace(plain, head_size=256, window=99, soft_cap=50.0, sinks=floats(8), query_key_norms=(head_norm,) * 2)
-    for layer in (plain, fancy):
+
+def quantized(code, width, group_size, has_zeros=False, has_factors=False):
+    codes = torch.empty(width, DEPTH // 2 if code in NIBBLE_VALUES else DEPTH, dtype=torch.uint8)
+    scales = torch.empty(width, triton.cdiv(DEPTH, group_size))
+    zeros = torch.empty_like(scales, dtype=torch.int8) if has_zeros else None
+    return Quantized(code, codes, DEPTH, group_size, scales, zeros, floats(width) if has_factors else None)
+
+
+class Launches:
+    def __init__(self, gpu, dtype):
+        self.dtype = getattr(torch, dtype)
+        self.fast, self.exact, self.int8 = (
+            TritonKernels(dtype, torch.device("cpu"), **options)
+            for options in ({}, {"is_exact": True}, {"cache_dtype": "int8"})
+        )
+        self.fast.gpu = self.exact.gpu = self.int8.gpu = gpu
+        self.hidden, self.routes = floats(ROWS, DEPTH), Routes(ints(ROWS, 2), floats(ROWS, 2))
+        self.norm = Norm(floats(DEPTH), floats(DEPTH), 1e-5, True)
+
+    def operands(self, *shape):
+        return torch.empty(shape, dtype=self.dtype)
+
+    def gated(self, kernels, weight, rows):
+        out = self.operands(ROWS, len(weight) // 2)
+        kernels.linear(self.hidden, kernels.pack(weight, is_gated=True), out, self.norm, SILU)(rows)
+
+    def experts(self, weight, rows):
+        matrices = [self.fast.pack(weight, floats(len(weight)), is_gated=True) for _ in range(2)]
+        out = self.operands(ROWS, 2, len(weight) // 2)
+        self.fast.expert_linear(self.hidden, matrices, self.routes, out, self.norm, SILU)(rows)
+
+    def attention(self, kernels, layer, is_decode=False):
         pages = torch.empty(2, 2 * kernels.page_bytes(layer.head_size, 16), dtype=torch.uint8)
-        cache = CacheView(pages, 16, ints(rows), ints(rows), ints(9), Sequences(ints(9), ints(1), 999, False))
-        kernels.attention(operands(rows, 12 * layer.head_size), layer, cache, operands(rows, 8 * layer.head_size))(9)
-    exact.attention(operands(rows, 12 * 256), fancy, cache, operands(rows, 8 * 256))(9)
-    _locate_keys(cache, 8)
+        cache = CacheView(pages, 16, ints(ROWS), ints(ROWS), ints(9), Sequences(ints(9), ints(1), 999, is_decode))
+        qkv, out = (self.operands(ROWS, heads * layer.head_size) for heads in (12, 8))
+        kernels.attention(qkv, layer, cache, out)(9)
+        return cache
+
+    def every_kernel(self):
+        kernels, hidden, routes, update = self.fast, self.hidden, self.routes, self.operands(ROWS, DEPTH)
+        narrow = kernels.pack(self.operands(DEPTH, DEPTH), floats(DEPTH))
+        for rows in (1, 129):
+            kernels.linear(self.operands(ROWS, DEPTH), narrow, hidden, accumulate=True)(rows)
+        kernels.add_normalised(update, self.norm, range(DEPTH), hidden)(1)
+        kernels.route(floats(ROWS, 8), routes, True)(1)
+        self.experts(self.operands(WIDE, DEPTH), ROWS)
+        kernels.mix_routes(self.operands(ROWS, 2, DEPTH), routes, update)(1)
+        kernels.lookup(narrow, ints(ROWS), 0, hidden)(1)
+        kernels.rotary(ints(ROWS), Rotary((1.0,) * 64), floats(ROWS, 128))(1)
+        logits, draws = floats(1, 128256), torch.empty(1, 8, dtype=torch.float64)
+        kernels.sample(SamplerBuffers(logits, logits, draws, ints(1), ints(1, 42)), 0)(1)
+        _locate_keys(self.attention(kernels, PLAIN), 8)
+
+    def every_tile_and_format(self):
+        # The widest tile of each kind is the one that needs the most shared memory.
+        for rows in (1, 64, 256, ROWS):
+            self.gated(self.exact, self.operands(WIDE, DEPTH), rows)
+        self.gated(self.fast, self.operands(DEPTH, DEPTH), 64)
+        self.gated(self.fast, quantized("e4m3", WIDE, 128), ROWS)
+        self.gated(self.fast, quantized("e4m3", DEPTH, DEPTH), 1)
+        self.gated(self.fast, quantized("int4", DEPTH, 32, has_zeros=True), 1)
+        self.gated(self.exact, quantized("int8", WIDE, 1, has_zeros=True), ROWS)
+        self.experts(quantized("e2m1", DEPTH, 16, has_factors=True), 1)
+        self.fast.lookup(self.fast.pack(quantized("int4", 9, 32)), ints(ROWS), 0, self.hidden)(1)
+        self.attention(self.exact, FANCY)
+        self.attention(self.fast, FANCY, is_decode=True)
+        self.attention(self.int8, PLAIN)
 
 
 if __name__ == "__main__":
     target, gpu = TARGETS[sys.argv[1]]
     shared = compile_only(target)
     for dtype in ("bfloat16", "float16"):
-        launch_all(gpu, dtype)
+        Launches(gpu, dtype).every_kernel()
+    Launches(gpu, "bfloat16").every_tile_and_format()  # Both 16-bit types take the same tiles.
     print(json.dumps({"limit": gpu.shared_bytes, "shared": shared}))

@@ -4,13 +4,15 @@ import threading
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy
 import pytest
 import torch
+import triton.language as tl
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
@@ -103,6 +105,28 @@ def _patch_once_a_launch(function, _patch=interpreter._patch_lang):
     if function.__module__ not in _patched:
         _patched[function.__module__] = _patch(function)
     return _patched[function.__module__]
+
+
+def imitate_tensor_cores(monkeypatch):
+    """Makes the interpreter add up a dot product as a GPU does, 16 terms at a time, and round to e4m3 correctly."""
+
+    def widen(x):
+        is_fp8 = x.dtype == tl.float8e4nv
+        return torch.tensor(x.data).view(torch.float8_e4m3fn).double().numpy() if is_fp8 else x.data.astype(float)
+
+    def dot(a, b, start, *_):
+        a, b, total = widen(a), widen(b), start.data
+        for first in range(0, len(b), 16):
+            total = (total + a[:, first : first + 16] @ b[first : first + 16]).astype(numpy.float32)
+        return TensorHandle(total, tl.float32)
+
+    def convert(x, target, rounding, _convert=interpreter_builder.create_fp_to_fp):
+        if target.scalar == tl.float8e4nv:
+            return TensorHandle(torch.tensor(x.data).to(torch.float8_e4m3fn).view(torch.uint8).numpy(), target.scalar)
+        return _convert(x, target, rounding)
+
+    monkeypatch.setattr(interpreter_builder, "create_dot", dot)
+    monkeypatch.setattr(interpreter_builder, "create_fp_to_fp", convert)
 
 
 InterpretedFunction.run = as_one_kernel(_interpret)

@@ -41,7 +41,7 @@ def make_kernels(backend, dtype, num_threads=2, cache_dtype="auto"):
     if backend in FLASH:
         return FlashKernels(FLASH[backend], flash_package(FLASH[backend]), dtype, DEVICE)
     if backend in GPU_PATH:
-        return TritonKernels(dtype, DEVICE, is_exact=backend == "triton_exact")
+        return TritonKernels(dtype, DEVICE, is_exact=backend == "triton_exact", cache_dtype=cache_dtype)
     if backend not in NATIVE_FOR_QUANTIZED:
         return PlainKernels(dtype, use_sdpa=backend == "sdpa", cache_dtype=cache_dtype)
     from shardstep.engine.kernels.native.kernels import NativeKernels  # The GPU tests must run without cffi.

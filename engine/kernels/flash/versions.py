@@ -39,8 +39,8 @@ class FlashVersion:
             return f"it takes a page_size that is a multiple of {self.page_multiple}, not {needs.page_size}"
         return None
 
-    def load(self, generation: int, is_amd: bool) -> Any:
-        """Returns the installed package, or else a prebuilt one if the `kernels` package is installed."""
+    def load(self, generation: int, is_amd: bool, may_fetch: bool = False) -> Any:
+        """Returns the installed package. Without one, `may_fetch` lets the `kernels` package download a build."""
         # One of flash-attn's two ROCm builds silently ignores soft caps, and the other ignores page tables.
         if is_amd or generation not in self.generations:
             raise EngineError(f"it does not run on {'AMD GPUs' if is_amd else f'compute capability {generation}'}")
@@ -49,6 +49,8 @@ class FlashVersion:
         except (ImportError, OSError) as error:
             is_absent = isinstance(error, ModuleNotFoundError) and error.name == self.module
             cause = f"{self.module} is not installed" if is_absent else f"{self.module} cannot be imported ({error})"
+        if not may_fetch:
+            raise EngineError(cause)
         repository, version = self.prebuilt
         try:
             return importlib.import_module("kernels").get_kernel(repository, version=version)

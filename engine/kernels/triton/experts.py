@@ -1,34 +1,16 @@
-"""Routing, and the matmuls of all experts in one launch.
+"""Routing, and the lists by which one matmul launch serves all experts.
 
 A pair is a token and one of its routes, numbered token * routes + route. `members` is [expert][row], and lists in its
 first `counts[expert]` entries the pairs that go to each expert.
 """
 
-from collections.abc import Sequence
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from shardstep.engine.kernels.interface import Routes
-from shardstep.engine.kernels.plain.layers import PlainMatrix
-from shardstep.engine.kernels.triton.matmul import finish_arguments, store_tile, sum_tile, tile_arguments
-from shardstep.engine.kernels.triton.tiles import Gpu, matmul_tile
-from shardstep.engine.spec.model import Activation
 
 _BLOCK = 1024
-
-
-class ExpertMatrices:
-    """The experts' matrices are separate allocations. The kernel finds each by its offset from the first."""
-
-    def __init__(self, matrices: Sequence[PlainMatrix]) -> None:
-        self.matrices, first = matrices, matrices[0].weight
-        offsets = [(matrix.weight.data_ptr() - first.data_ptr()) // first.itemsize for matrix in matrices]
-        self.offsets = torch.tensor(offsets, device=first.device)
-        biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
-        self.biases = torch.stack(biases) if biases else None
 
 
 def route(scores: Tensor, routes: Routes, normalises: bool) -> None:
@@ -39,21 +21,11 @@ def route(scores: Tensor, routes: Routes, normalises: bool) -> None:
     )  # fmt: skip
 
 
-def multiply_experts(
-    gpu: Gpu, x: Tensor, experts: ExpertMatrices, routes: Routes, out: Tensor, activation: Activation
-) -> None:
-    (rows, num_routes, width), first, num_experts = out.shape, experts.matrices[0], len(experts.matrices)
-    num_pairs = rows * num_routes
-    counts, members = routes.experts.new_empty(num_experts), routes.experts.new_empty(num_experts, rows)
-    _list_members[(num_experts,)](routes.experts, counts, members, rows, num_routes, BLOCK=_BLOCK)
-    num_busy = min(num_pairs, num_experts)
-    tile = matmul_tile(gpu, -(-num_pairs // num_busy), len(first.weight) * num_busy, first.weight.itemsize)
-    _multiply_experts[num_pairs // tile.rows + num_busy, triton.cdiv(len(first.weight), tile.columns)](
-        x, first.weight, experts.offsets, experts.biases, out, counts, members,
-        rows, num_experts, num_routes if x.dim() == 2 else 1, width, x.stride(-2), out.stride(1),
-        EXPERTS=triton.next_power_of_2(num_experts),
-        **tile_arguments(tile, first), **finish_arguments(first, activation, accumulate=False),
-    )  # fmt: skip
+def list_members(routes: Routes, rows: int, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns `counts` and `members` for the experts with those ids."""
+    counts, members = ids.new_empty(len(ids)), ids.new_empty(len(ids), rows)
+    _list_members[(len(ids),)](routes.experts, ids, counts, members, rows, routes.experts.shape[1], BLOCK=_BLOCK)
+    return counts, members
 
 
 def mix_routes(x: Tensor, routes: Routes, out: Tensor) -> None:
@@ -85,50 +57,36 @@ def _route(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _list_members(
-    experts: tl.tensor, counts: tl.tensor, members: tl.tensor, num_rows: tl.tensor, num_routes: tl.tensor,
-    BLOCK: tl.constexpr,
+    experts: tl.tensor, ids: tl.tensor, counts: tl.tensor, members: tl.tensor, num_rows: tl.tensor,
+    num_routes: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program lists the pairs of one expert, in order."""
     expert, count = tl.program_id(0), 0
     for start in range(0, num_rows * num_routes, BLOCK):
         pairs = start + tl.arange(0, BLOCK)
-        is_member = tl.load(experts + pairs, pairs < num_rows * num_routes, -1) == expert
+        is_member = tl.load(experts + pairs, pairs < num_rows * num_routes, -1) == tl.load(ids + expert)
         tl.store(members + expert * num_rows + count + tl.cumsum(is_member.to(tl.int32), 0) - 1, pairs, is_member)
         count += tl.sum(is_member.to(tl.int32))
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def _multiply_experts(
-    x: tl.tensor, weight: tl.tensor, offsets: tl.tensor, bias: tl.tensor, out: tl.tensor, counts: tl.tensor,
-    members: tl.tensor, num_rows: tl.tensor, num_experts: tl.tensor, pairs_per_input: tl.tensor, width: tl.tensor,
-    x_stride: tl.tensor, out_stride: tl.tensor, depth: tl.tensor, limit: tl.tensor, slope: tl.tensor,
-    EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, IS_RAGGED: tl.constexpr,
-    ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr, ACCUMULATES: tl.constexpr,
-) -> None:  # fmt: skip
-    """The experts' tiles lie one after another along the first axis of the grid, which may be longer than they need."""
+@triton.jit
+def find_expert_tile(
+    counts: tl.tensor, members: tl.tensor, num_rows: tl.tensor, num_experts: tl.tensor,
+    EXPERTS: tl.constexpr, ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Returns this program's expert, its pairs, and which of those exist.
+
+    The experts' tiles lie one after another along the first axis of the grid. A program that is left over gets an
+    expert that does not exist.
+    """
     ids = tl.arange(0, EXPERTS)
     num_tiles = tl.cdiv(tl.load(counts + ids, ids < num_experts, 0), ROWS)
     is_passed = tl.cumsum(num_tiles, 0) <= tl.program_id(0)
     expert = tl.sum(is_passed.to(tl.int32))
-    if expert >= num_experts:
-        return
     places = (tl.program_id(0) - tl.sum(tl.where(is_passed, num_tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    is_row = places < tl.load(counts + expert)
-    pairs = tl.load(members + expert * num_rows + places, is_row, 0).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    weight += tl.multiple_of(tl.load(offsets + expert), 16)
-    total, gated = sum_tile(
-        x + pairs // pairs_per_input * x_stride, is_row, weight, columns, width, depth,
-        ROWS, COLUMNS, DEPTH, IS_RAGGED, IS_GATED,
-    )  # fmt: skip
-    if bias is not None:
-        bias += expert * width * (2 if IS_GATED else 1)
-    columns = columns[None, :]
-    store_tile(
-        total, gated, bias, out + pairs[:, None] * out_stride + columns, is_row[:, None] & (columns < width), columns,
-        width, limit, slope, ACTIVATION, IS_GATED, ACCUMULATES,
-    )  # fmt: skip
+    is_pair = places < tl.load(counts + expert, expert < num_experts, 0)
+    return expert, tl.load(members + expert * num_rows + places, is_pair, 0).to(tl.int64), is_pair
 
 
 @triton.jit
@@ -140,5 +98,5 @@ def _mix_routes(
     total = tl.load(out + row * out_stride + columns, columns < width, 0.0).to(tl.float32)
     for place in range(ROUTES):
         pair = row * ROUTES + place
-        total += tl.load(weights + pair) * tl.load(x + pair * width + columns, columns < width, 0.0)
+        total += tl.load(weights + pair) * tl.load(x + pair * width + columns, columns < width, 0.0).to(tl.float32)
     tl.store(out + row * out_stride + columns, total, columns < width)

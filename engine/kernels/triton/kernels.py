@@ -5,32 +5,33 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Op, Routes, SamplerBuffers
 from shardstep.engine.kernels.plain.kernels import PlainKernels
 from shardstep.engine.kernels.plain.layers import PlainMatrix
-from shardstep.engine.kernels.quantized import Quantized
-from shardstep.engine.kernels.triton import attention, experts, matmul, rows, sampling
+from shardstep.engine.kernels.triton import attention, experts, rows, sampling
 from shardstep.engine.kernels.triton.cache_write import write_cache
+from shardstep.engine.kernels.triton.matmul import Multiplier
+from shardstep.engine.kernels.triton.stacking import stack_experts
 from shardstep.engine.kernels.triton.tiles import Gpu
 from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
-
-_LIBRARY_ROWS = 64  # Up to this many rows a matmul is memory-bound, and ours saves the launch of an epilogue.
+from shardstep.engine.spec.pages import CacheDType
 
 
 class TritonKernels(PlainKernels):
     """Matrices and pages are laid out as for the plain kernels."""
 
-    def __init__(self, dtype: DType, device: torch.device, is_exact: bool = False, compiles: bool = False) -> None:
-        super().__init__(dtype, device=device, compiles=compiles)
+    def __init__(
+        self,
+        dtype: DType,
+        device: torch.device,
+        is_exact: bool = False,
+        compiles: bool = False,
+        cache_dtype: CacheDType = "auto",
+    ) -> None:
+        super().__init__(dtype, device=device, compiles=compiles, cache_dtype=cache_dtype)
         self.operand_dtype = self._dtype
         self.gpu = Gpu.of(device)
         self._is_exact = is_exact
-
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, is_gated: bool = False) -> PlainMatrix:
-        if isinstance(weight, Quantized):
-            raise EngineError("The Triton kernels do not take quantised weights.")
-        return super().pack(weight, bias, is_gated)
 
     def linear(
         self,
@@ -41,17 +42,10 @@ class TritonKernels(PlainKernels):
         activation: Activation = IDENTITY,
         accumulate: bool = False,
     ) -> Op:
-        if self._compiles:
+        if self._compiles and isinstance(matrix.weight, Tensor):  # torch.compile would expand a quantised matrix.
             return super().linear(x, matrix, out, norm, activation, accumulate)
-
-        def run(count: int) -> None:
-            inputs = self._normalised(x[:count], norm)
-            if count > _LIBRARY_ROWS and not self._is_exact:
-                matmul.multiply_by_library(inputs, matrix, out[:count], activation, accumulate)
-            else:
-                matmul.multiply(self.gpu, inputs, matrix, out[:count], activation, accumulate)
-
-        return run
+        multiply = Multiplier(self.gpu, self._dtype, self._is_exact).multiply
+        return lambda count: multiply(self._normalised(x[:count], norm), matrix, out[:count], activation, accumulate)
 
     def route(self, scores: Tensor, routes: Routes, normalises: bool) -> Op:
         return lambda count: experts.route(scores[:count], routes, normalises)
@@ -65,10 +59,14 @@ class TritonKernels(PlainKernels):
         norm: Norm | None = None,
         activation: Activation = IDENTITY,
     ) -> Op:
-        located = experts.ExpertMatrices(matrices)
-        return lambda count: experts.multiply_experts(
-            self.gpu, self._normalised(x[:count], norm), located, routes, out[:count], activation
-        )
+        multiplier, stacks = Multiplier(self.gpu, self._dtype, self._is_exact), stack_experts(matrices, self.device)
+
+        def run(count: int) -> None:
+            inputs = self._normalised(x[:count], norm)
+            for stack in stacks:
+                multiplier.multiply_experts(inputs, stack, routes, out[:count], activation)
+
+        return run
 
     def mix_routes(self, x: Tensor, routes: Routes, out: Tensor) -> Op:
         return lambda count: experts.mix_routes(x[:count], routes, out)
@@ -79,7 +77,7 @@ class TritonKernels(PlainKernels):
     def lookup(
         self, table: PlainMatrix, ids: Tensor, first_id: int, out: Tensor, scale: float = 1.0, accumulate: bool = False
     ) -> Op:
-        return lambda count: rows.lookup(table.weight, ids, first_id, out[:count], scale, accumulate)
+        return lambda count: rows.lookup(self.gpu, table.weight, ids, first_id, out[:count], scale, accumulate)
 
     def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor) -> Op:
         frequencies = torch.tensor(rotary.frequencies, device=self.device)
@@ -87,8 +85,8 @@ class TritonKernels(PlainKernels):
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
         def run(count: int) -> None:
-            write_cache(self.gpu, qkv[:count], layer, cache, self._dtype)
-            attention.attend(self.gpu, qkv[:count], layer, cache, out, self._dtype, self._is_exact)
+            write_cache(self.gpu, qkv[:count], layer, cache, self._cache_dtype)
+            attention.attend(self.gpu, qkv[:count], layer, cache, out, self._dtype, self._cache_dtype, self._is_exact)
 
         return run
 

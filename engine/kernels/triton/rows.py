@@ -5,6 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from shardstep.engine.kernels.interface import Norm
+from shardstep.engine.kernels.quantized import Quantized
+from shardstep.engine.kernels.triton.quantized import column_scales, load_weights, weight_arguments
+from shardstep.engine.kernels.triton.tiles import Gpu
 
 _BLOCK = 1024
 
@@ -19,10 +22,12 @@ def normalise(x: Tensor, norm: Norm, out: Tensor, first_column: int = 0, accumul
     )  # fmt: skip
 
 
-def lookup(table: Tensor, ids: Tensor, first_id: int, out: Tensor, scale: float, accumulate: bool) -> None:
+def lookup(
+    gpu: Gpu, table: Tensor | Quantized, ids: Tensor, first_id: int, out: Tensor, scale: float, accumulate: bool
+) -> None:
     _lookup[len(out), triton.cdiv(out.shape[1], _BLOCK)](
-        table, ids, out, first_id, len(table), out.shape[1], out.stride(0), float(scale),
-        BLOCK=_BLOCK, ACCUMULATES=accumulate,
+        ids, out, first_id, len(table), out.stride(0), float(scale),
+        BLOCK=_BLOCK, ACCUMULATES=accumulate, **weight_arguments(gpu, table),
     )  # fmt: skip
 
 
@@ -55,17 +60,24 @@ def _normalise(
 
 @triton.jit(do_not_specialize=["first_id", "num_ids"])
 def _lookup(
-    table: tl.tensor, ids: tl.tensor, out: tl.tensor, first_id: tl.tensor, num_ids: tl.tensor, width: tl.tensor,
-    out_stride: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr, ACCUMULATES: tl.constexpr,
+    ids: tl.tensor, out: tl.tensor, first_id: tl.tensor, num_ids: tl.tensor, out_stride: tl.tensor, scale: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor, weight_stride: tl.tensor,
+    depth: tl.tensor, BLOCK: tl.constexpr, ACCUMULATES: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, step = tl.program_id(0).to(tl.int64), tl.program_id(1)
     index = tl.load(ids + row).to(tl.int64) - first_id
-    # Not a scalar condition joined to a vector's: Triton 3.9's interpreter would make a mask of integers of that.
-    is_held = columns < tl.where((index >= 0) & (index < num_ids), width, 0)
-    values = tl.load(table + index * width + columns, is_held, 0.0).to(tl.float32) * scale
+    if (index < 0) | (index >= num_ids):
+        return
+    indices, columns = index + tl.arange(0, 1), step * BLOCK + tl.arange(0, BLOCK)[None, :]
+    if CODE is None:
+        values = tl.load(weight + index * depth + columns, columns < depth, 0.0).to(tl.float32)
+    else:
+        values = load_weights(weight, scales, zeros, indices, step, weight_stride, depth, BLOCK, True, CODE, GROUP)
+        values *= column_scales(scales, factors, indices, GROUP)[:, None]
+    values *= scale
     if ACCUMULATES:
-        values += tl.load(out + row * out_stride + columns, is_held, 0.0)
-    tl.store(out + row * out_stride + columns, values, is_held)
+        values += tl.load(out + row * out_stride + columns, columns < depth, 0.0)
+    tl.store(out + row * out_stride + columns, values, columns < depth)
 
 
 @triton.jit

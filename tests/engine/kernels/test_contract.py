@@ -25,7 +25,7 @@ def cases(*backends):
 
 every_backend = cases(*BACKENDS)
 every_attention = cases(*BACKENDS, *FLASH)
-every_int8_cache = pytest.mark.parametrize("backend", [marked(name) for name in ("sdpa", "eager")])
+every_int8_cache = pytest.mark.parametrize("backend", [marked(name) for name in ("sdpa", "eager", "triton")])
 exact_backends = cases(*NATIVE, *["triton_exact"] * HAS_GPU)  # The interpreter leaves the order of sums to numpy.
 
 FORMULAS = {
