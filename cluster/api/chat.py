@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 REASONING_ALIASES = ("reasoning", "thinking")
 """Other names for a message's `reasoning_content`, which some clients send and some templates read."""
 

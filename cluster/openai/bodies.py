@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field, InstanceOf
 
-from shardstep.cluster.api.chat import Chat
+from shardstep.cluster.api.chat import REASONING_EFFORTS, Chat
 from shardstep.cluster.api.errors import InvalidRequest, brief
 from shardstep.cluster.api.validation import Flag, must_be
 from shardstep.cluster.openai.fields import Json, malformed, without_nulls
@@ -13,7 +13,6 @@ from shardstep.cluster.openai.fields import Json, malformed, without_nulls
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 CHAT_NAMES = {"prompt": "messages", "template_args": "chat_template_kwargs", "continue_last": "continue_final_message"}
 """From the pool's name for a part of a chat to the body's."""
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _MAX_CHOICE_TEXTS = 1 << 15  # More could not fit in a regex.
 
 
@@ -58,8 +57,8 @@ def _read_structured_outputs(given: object) -> Json:
 
 
 def _check_effort(effort: object) -> object:
-    if effort not in _EFFORTS:
-        raise malformed("reasoning_effort", f"one of {', '.join(_EFFORTS)}", effort)
+    if effort not in REASONING_EFFORTS:
+        raise malformed("reasoning_effort", f"one of {', '.join(REASONING_EFFORTS)}", effort)
     return effort
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from jinja2.defaults import DEFAULT_NAMESPACE
 
-from shardstep.cluster.api.chat import REASONING_ALIASES, Chat
+from shardstep.cluster.api.chat import REASONING_ALIASES, REASONING_EFFORTS, Chat
 from shardstep.cluster.api.errors import InvalidOption, InvalidRequest
 from shardstep.cluster.api.options import read_text
 
@@ -59,7 +59,10 @@ class ChatTemplate:
             raise InvalidRequest(f"template_args cannot set {taken[0]}, which the renderer sets.", "template_args")
         roles = {} if "developer" in self._quoted_words else {"developer": "system"}
         messages = [{**message, "role": roles.get(message["role"], message["role"])} for message in chat.messages]
-        return replace(chat, messages=messages, template_args={name: given[name] for name in self.words & given.keys()})
+        arguments = {name: given[name] for name in self.words & given.keys()}
+        if (effort := arguments.get("reasoning_effort")) in REASONING_EFFORTS:
+            arguments["reasoning_effort"] = self._nearest_efforts.get(effort, effort)
+        return replace(chat, messages=messages, template_args=arguments)
 
     def render(self, chat: Chat) -> str:
         return self._render_as_given(replace(chat, messages=list(map(self._fit_message, chat.messages))))
@@ -79,6 +82,17 @@ class ChatTemplate:
         """What the template writes around a message of each common role."""
         contents = ("a", [{"type": "text", "text": "a"}])
         return "\n".join(self._try(role, content=each, name="a") for role in _COMMON_ROLES for each in contents)
+
+    @cached_property
+    def _nearest_efforts(self) -> dict[str, str]:
+        """Some templates refuse all but a few efforts. Each other becomes the next higher of those, or the highest."""
+        asking = Chat([{"role": "user", "content": "a"}])
+        chats = {effort: replace(asking, template_args={"reasoning_effort": effort}) for effort in REASONING_EFFORTS}
+        taken = [effort for effort, chat in chats.items() if self.try_render(chat)]
+        return {
+            effort: next((higher for higher in REASONING_EFFORTS[place:] if higher in taken), taken[-1])
+            for place, effort in enumerate(REASONING_EFFORTS if taken else ())
+        }
 
     def _render_as_given(self, chat: Chat) -> str:
         text = self._tokenizer.apply_chat_template(

@@ -8,8 +8,10 @@ from shardstep.cluster.api.buffer import ResultBuffer
 from shardstep.cluster.api.results import Choice, ToolCall, Usage
 from shardstep.cluster.openai.encoding import to_json
 from shardstep.cluster.openai.reply_format import ReplyHead
+from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.cluster.translations.messages.request import read_messages
 from shardstep.cluster.translations.responses.request import read_responses
+from support.models import byte_tokenizer
 
 ASK = {"role": "user", "content": "a"}
 SCHEMA = {"type": "object"}
@@ -54,6 +56,17 @@ def test_thinking_sets_the_templates_switch_and_the_budget(thinking, is_on, budg
     call, _ = read_messages({"messages": [ASK], "thinking": thinking, "output_config": {"effort": "low"}})
     assert call.prompts[0].template_args == {"enable_thinking": is_on, "thinking": is_on, "reasoning_effort": "low"}
     assert call.sampling.max_reasoning_tokens == budget
+
+
+@pytest.mark.parametrize(("asked", "given"), [("low", "low"), ("high", "xhigh"), ("max", "xhigh"), ("minimal", "low")])
+def test_an_effort_that_the_template_refuses_becomes_a_near_one(asked, given):
+    raw = byte_tokenizer()
+    raw.chat_template = (
+        "{% if reasoning_effort | default('low') not in ('low', 'medium', 'xhigh') %}{{ raise_exception('No.') }}"
+        "{% endif %}{{ reasoning_effort }} {{ messages[0].content }}"
+    )
+    (chat,) = read_messages({"messages": [ASK], "output_config": {"effort": asked}})[0].prompts
+    assert raw.decode(Tokenizer(raw).encode(chat)) == f"{given} a"
 
 
 def test_anthropics_tool_choice_and_examples_reach_the_chat():
