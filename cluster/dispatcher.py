@@ -16,6 +16,7 @@ from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import Unavailable
 from shardstep.cluster.api.handle import Handle, waitable
 from shardstep.cluster.api.meter import Meter
+from shardstep.cluster.replies.plan import ReplyPlan
 from shardstep.cluster.requests.events import Began, Event, PromptScored, TokenSampled
 from shardstep.cluster.requests.ledger import Ledger
 from shardstep.cluster.requests.open_request import Key, OpenRequest
@@ -60,8 +61,8 @@ class Dispatcher:
                 raise Unavailable(self._refusal)
             self._quota.check_place(owner, num_arriving)
 
-    def open(self, request: Request, command: Admit, submitted: float) -> Handle:
-        writer = ResultWriter(request, command, self._tokenizer, self.meter, submitted)
+    def open(self, request: Request, command: Admit, submitted: float, plan: ReplyPlan | None = None) -> Handle:
+        writer = ResultWriter(request, command, self._tokenizer, self.meter, submitted, plan)
         num_bytes = count_bytes(command, request.sampling.stop or ())
         opened = OpenRequest((request.owner, request.request_id), command, num_bytes, request.hold)
         with self._changing() as ledger:

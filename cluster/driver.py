@@ -63,7 +63,8 @@ class Driver(Frontend):
             )
         submitted = time.monotonic()
         self.dispatcher.check_room(request.owner)
-        return self.dispatcher.open(*self._admitter.resolve(request), submitted)
+        request, command, plan = self._admitter.resolve(request)
+        return self.dispatcher.open(request, command, submitted, plan)
 
     _start = start
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from shardstep.cluster.admission.admitter import Admitter
 from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
+from shardstep.cluster.admission.reply_planner import ReplyPlanner
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, engine_errors_as
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.launch.ray.runtime import Runtime
@@ -73,6 +74,7 @@ def make_admitter(model: "ResolvedModel", layout: PoolLayout, options: Options) 
     max_cached = layout.max_cached
     if max_cached < model.max_context and options.cache_tokens is None:
         logger.warning("The cache holds %d tokens, less than the context of %d.", max_cached, model.max_context)
+    compiler = GrammarCompiler(model.vocabulary)
     return Admitter(
         model.tokenizer,
         model.defaults,
@@ -80,7 +82,8 @@ def make_admitter(model: "ResolvedModel", layout: PoolLayout, options: Options) 
         model.max_context,
         max_cached,
         options.logits_processors,
-        GrammarCompiler(model.vocabulary),
+        compiler,
+        ReplyPlanner(model.syntax, model.tokenizer, compiler),
     )
 
 

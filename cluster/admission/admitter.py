@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
+from shardstep.cluster.admission.reply_planner import PlannedReply, ReplyPlanner
 from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import ContextExceeded, InvalidRequest, describe
 from shardstep.cluster.models.defaults import Defaults
+from shardstep.cluster.replies.plan import ReplyPlan
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.core.messages import Admit
 from shardstep.engine.core.rule import SamplingRule
@@ -38,27 +40,29 @@ class Admitter:
     """The longest sequence that the cache can carry."""
     processors: tuple[str, ...]
     grammar_compiler: GrammarCompiler
+    reply_planner: ReplyPlanner
 
-    def resolve(self, request: Request) -> tuple[Request, Admit]:
-        """The request with its defaults filled in, and its command, which still lacks a sequence id."""
+    def resolve(self, request: Request) -> tuple[Request, Admit, ReplyPlan | None]:
+        """The request with its defaults filled in, its command without a sequence id, and how to parse its replies."""
         given = {name: value for name, value in vars(request.sampling).items() if value is not None}
         sampling = replace(self.defaults.sampling, **{"seed": secrets.randbits(_SEED_BITS), **given})
         if "temperature" not in given and sampling.do_sample is False:
             sampling = replace(sampling, temperature=0.0)
         token_ids = self.tokenize(request.prompt)
         max_length = self._max_length(len(token_ids), sampling, "max_tokens" in given and not request.clips_max_tokens)
+        reply = self.reply_planner.plan(request.prompt, sampling, token_ids)
         command = Admit(
             sequence_id=0,
             token_ids=array("i", token_ids),
             num_prompt_tokens=len(token_ids),
             max_length=_fit_logprobs(len(token_ids), max_length, sampling, "max_tokens" in given),
-            rule=self._rule(sampling, len(token_ids), request.owner),
+            rule=self._rule(sampling, len(token_ids), request.owner, reply),
             num_choices=sampling.n or 1,
             priority=request.priority,
             holds_pages=bool(request.hold),
             owner=request.owner,
         )
-        return replace(request, sampling=sampling), command
+        return replace(request, sampling=sampling), command, reply.plan
 
     def tokenize(self, prompt: str | list[int] | Chat, add_special_tokens: bool = True) -> list[int]:
         if isinstance(prompt, Chat) and len(prompt.messages) > self.max_context:
@@ -66,6 +70,8 @@ class Admitter:
         size = sum(map(len, prompt.texts())) if isinstance(prompt, Chat) else len(prompt)
         if not isinstance(prompt, list) and size > self.max_context * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{size:,} characters")
+        if isinstance(prompt, Chat):
+            self.reply_planner.check_tools(prompt)
         token_ids = self.tokenizer.encode(prompt, add_special_tokens)
         if not token_ids:
             raise InvalidRequest("The prompt is empty: it gives no tokens.", "prompt")
@@ -93,10 +99,10 @@ class Admitter:
             )
         return min(max_length, self.max_cached)
 
-    def _rule(self, sampling: Sampling, num_prompt: int, owner: str) -> SamplingRule:
+    def _rule(self, sampling: Sampling, num_prompt: int, owner: str, reply: PlannedReply) -> SamplingRule:
         self._check_ids("stop_token_ids", sampling.stop_token_ids or ())
         self._check_ids("logit_bias", sampling.logit_bias or ())
-        grammar, grammar_seconds = self.grammar_compiler.grammar_of(sampling)
+        grammar, grammar_seconds = reply.grammar or self.grammar_compiler.grammar_of(sampling)
         # Nothing but EOS can follow a grammar's end.
         eos_ids = () if sampling.ignore_eos and not grammar else self.defaults.eos_token_ids
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
@@ -106,13 +112,14 @@ class Admitter:
             seed=sampling.seed or 0,
             num_alternatives=self._count_alternatives(sampling.logprobs),
             num_prompt_alternatives=self._count_alternatives(sampling.prompt_logprobs),
-            stop_token_ids=array("i", sorted({*eos_ids, *(sampling.stop_token_ids or ())})),
+            stop_token_ids=array("i", sorted({*eos_ids, *reply.end_token_ids, *(sampling.stop_token_ids or ())})),
             min_length=num_prompt + (sampling.min_tokens or 0),
             bias_ids=array("i", sampling.logit_bias or ()),
             bias_values=array("f", (sampling.logit_bias or {}).values()),
             processors=self._processors(sampling.processor_args or {}),
             grammar=grammar,
             grammar_seconds=grammar_seconds,
+            **reply.reasoning_limit,
             cache_salt=f"{owner}\0{sampling.cache_salt}" if sampling.cache_salt else owner,
         )
 

@@ -3,7 +3,10 @@
 import json
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from shardstep.cluster.admission.schemas.narrowing import narrow
 from shardstep.cluster.admission.schemas.probes import explain, grammar_for
@@ -11,7 +14,11 @@ from shardstep.cluster.api.errors import InvalidRequest, describe
 from shardstep.engine.core.sampling import Sampling
 from shardstep.engine.sampling.grammars import Grammars, Vocabulary, fault_of
 
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
 _MAX_CPU_SECONDS = 0.25  # Rank 0 does the same work inside a step.
+_MAX_TOOLS_CPU_SECONDS = 1.0  # Rank 0 keeps such a grammar for the requests that follow.
 _MAX_NARROWING_SECONDS = 0.5  # Of CPU. Narrowing holds the GIL, which slows the driver's other threads.
 _MAX_GRAMMAR_BYTES = 512 << 10
 # With forcing, fixed text that spells an added token, such as <think>, must be that token, which no grammar allows.
@@ -23,36 +30,64 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._grammars = vocabulary and Grammars(vocabulary)
+        self.eos_token_ids = vocabulary.eos_token_ids if vocabulary else ()
         self._lock = threading.Lock()
-        self._check = lru_cache(maxsize=256)(self._time_compiling)
+        self._time_compiling = lru_cache(maxsize=256)(self._time_compiling_afresh)
 
     def grammar_of(self, sampling: Sampling) -> tuple[str, float]:
-        """The grammar and the CPU seconds that it takes to compile. It is empty without a schema or a regex."""
-        if sampling.json_schema is None and sampling.regex is None:
-            return "", 0.0
-        try:
-            rules = _from_regex(sampling.regex) if sampling.regex else _from_schema(str(sampling.json_schema))
-            return (grammar := _HEAD + rules), self._check(grammar)
-        except ValueError as error:
-            field = "regex" if sampling.regex else "json_schema"
-            raise InvalidRequest(f"The {field} cannot be used: {error}", field) from None
+        """As `compile`, for a whole output that fits a schema or a regex. It is empty without either."""
+        rules = self.answer_rules(sampling)
+        with _blaming(sampling):
+            return self.compile(rules) if rules else ("", 0.0)
 
-    def _time_compiling(self, grammar: str) -> float:
+    def answer_rules(self, sampling: Sampling) -> str:
+        if sampling.json_schema is None and sampling.regex is None:
+            return ""
+        with _blaming(sampling):
+            return _from_regex(sampling.regex) if sampling.regex else _from_schema(str(sampling.json_schema))
+
+    def compile(self, rules: str, has_tools: bool = False) -> tuple[str, float]:
+        """The grammar and the CPU seconds that it takes to compile. Raises `ValueError` if it cannot be used."""
+        limit = _MAX_TOOLS_CPU_SECONDS if has_tools else _MAX_CPU_SECONDS
+        return (grammar := _HEAD + rules), self._time_compiling(grammar, limit)
+
+    def check(self, rules: str) -> None:
+        """Raises `ValueError` if these rules could be part of no grammar. It is quicker than `compile`."""
+        from llguidance import LLMatcher
+
+        if fault := LLMatcher.validate_grammar(_HEAD + rules, self.load_tokenizer()):
+            raise ValueError(explain(fault))
+
+    def load_tokenizer(self) -> "LLTokenizer":
+        """The first call indexes the vocabulary. Raises `ValueError` if the model can follow no grammar."""
         if self._grammars is None:
             raise ValueError("that takes a model with a tokenizer.json, or one that converts to it, and an EOS token.")
         try:
             with self._lock:
-                _ = self._grammars.tokenizer  # Its first use indexes the vocabulary, which must not be timed.
+                return self._grammars.tokenizer
         except ValueError as error:
             raise ValueError(f"llguidance cannot read this model's tokeniser: {describe(error)}") from None
+
+    def _time_compiling_afresh(self, grammar: str, limit: float) -> float:
+        self.load_tokenizer()
+        assert self._grammars is not None
         began = time.thread_time()
         matcher = self._grammars.compile(grammar)
         matcher.compute_bitmask()
         if matcher.is_error():
             raise ValueError(explain(fault_of(matcher)))
-        if (seconds := time.thread_time() - began) > _MAX_CPU_SECONDS:
-            raise ValueError(f"it is too costly, at {seconds:.2f} s to compile; the limit is {_MAX_CPU_SECONDS} s.")
+        if (seconds := time.thread_time() - began) > limit:
+            raise ValueError(f"it is too costly, at {seconds:.2f} s to compile; the limit is {limit} s.")
         return seconds
+
+
+@contextmanager
+def _blaming(sampling: Sampling) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        field = "regex" if sampling.regex else "json_schema"
+        raise InvalidRequest(f"The {field} cannot be used: {error}", field) from None
 
 
 def _from_regex(regex: str) -> str:

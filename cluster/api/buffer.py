@@ -1,5 +1,6 @@
 """All that a request has produced so far. One thread writes it, and any number of readers cut chunks from it."""
 
+import json
 import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -136,6 +137,7 @@ class ResultBuffer:
     def read_result(self) -> Result:
         """Only once the request has ended."""
         choices = [Choice(**self._choice_fields(index, _Cursor())) for index in range(len(self.logs))]
+        choices = list(map(_without_half_call, choices))
         return Result(request_id=self.request_id, choices=choices, **self._summary_fields())
 
     def _choice_fields(self, index: int, seen: _Cursor) -> dict[str, Any]:
@@ -156,6 +158,16 @@ class ResultBuffer:
         if self._prompt_alternatives is None:
             return vars(self.summary)
         return vars(self.summary) | {"prompt_top_logprobs": [None, *self._prompt_alternatives.since(0)]}
+
+
+def _without_half_call(choice: Choice) -> Choice:
+    """A choice that was cut short may end inside a call, whose arguments are then no whole JSON."""
+    if choice.tool_calls and choice.finish_reason != "tool_calls":
+        try:
+            json.loads(choice.tool_calls[-1].arguments)
+        except (ValueError, RecursionError):
+            return replace(choice, tool_calls=choice.tool_calls[:-1])
+    return choice
 
 
 def _join_calls(pieces: list[ToolCall]) -> list[ToolCall]:

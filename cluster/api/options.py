@@ -37,6 +37,11 @@ class Options:
         (), "What HTTP calls the model. Replies give the first.", "the hub's name, or the folder's last part"
     )
     chat_template: str | None = _option(None, "A Jinja file that replaces the model's chat template.", min_length=1)
+    response_template: str | None = _option(
+        None,
+        "A JSON file, in transformers' format, that says how the model writes reasoning and tool calls.",
+        min_length=1,
+    )
     config_overrides: Mapping[str, Any] | None = _option(
         None, 'JSON to merge into the config.json of the model, as in {"rope_scaling": ...}.'
     )

@@ -43,7 +43,7 @@ _DECISIVE_OPTIONS = (
     "config_overrides",
     "cache_dtype",
 )
-_DECISIVE_FILES = ("chat_template",)  # These options name files, which may move but not change.
+_DECISIVE_FILES = ("chat_template", "response_template")  # These options name files, which may move but not change.
 
 
 def run_job(spec: JobSpec, open_pool: Callable[[], AbstractContextManager[Driver]]) -> Totals:

@@ -13,6 +13,8 @@ from shardstep.cluster.models.describe import describe_model
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.layout import VOCABULARIES, matches
 from shardstep.cluster.models.rotary import may_be_stretched_twice
+from shardstep.cluster.replies.finding import find_syntax
+from shardstep.cluster.replies.syntax import Syntax
 from shardstep.cluster.text.template import replace_chat_template
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.sampling.grammars import Vocabulary
@@ -32,6 +34,8 @@ class ResolvedModel:
     defaults: Defaults
     vocabulary: Vocabulary | None
     """None if the model cannot follow a grammar."""
+    syntax: Syntax
+    """How the model writes reasoning and tool calls."""
 
     def choose_dtype(self, asked: DType | Literal["auto"], on_gpus: bool) -> DType:
         stored = str(self.config.dtype).removeprefix("torch.")
@@ -69,7 +73,8 @@ def resolve_model(name: str, options: Options) -> ResolvedModel:
     text = tokenizer.to_json()
     eos_ids = tuple(each for each in defaults.eos_token_ids if text and loaded.convert_ids_to_tokens(each))
     vocabulary = Vocabulary(text, spec.vocab_size, eos_ids) if text and eos_ids else None
-    return ResolvedModel(files, spec, config, max_context, tokenizer, defaults, vocabulary)
+    syntax = find_syntax(loaded, options.response_template)
+    return ResolvedModel(files, spec, config, max_context, tokenizer, defaults, vocabulary, syntax)
 
 
 def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:

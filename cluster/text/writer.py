@@ -1,7 +1,6 @@
 """Writing one request's result: its text, its logprobs, its usage and its timings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from shardstep.cluster.api.buffer import Alternatives, ResultBuffer
@@ -9,20 +8,12 @@ from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.api.results import Error, FinishReason, Summary, Timings, Usage
+from shardstep.cluster.replies.plan import ReplyPlan
+from shardstep.cluster.text.choices import ParsedChoice, PlainChoice
 from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder, Stops
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.core.messages import Admit, Sample
-
-
-@dataclass(slots=True)
-class _ChoiceText:
-    detokenizer: Detokenizer
-    stop_finder: StopFinder
-    last_token_at: float | None = None
-
-    def flush(self) -> str:
-        return self.stop_finder.flush() + self.detokenizer.flush()
 
 
 class ResultWriter:
@@ -31,19 +22,30 @@ class ResultWriter:
     It keeps neither the prompt as it was given nor the `Sampling`, which can take many times the command's memory.
     """
 
-    def __init__(self, request: Request, command: Admit, tokenizer: Tokenizer, meter: Meter, submitted: float) -> None:
+    def __init__(
+        self,
+        request: Request,
+        command: Admit,
+        tokenizer: Tokenizer,
+        meter: Meter,
+        submitted: float,
+        plan: ReplyPlan | None = None,
+    ) -> None:
+        """Without a `plan`, the whole output is text."""
         sampling = request.sampling
         self.buffer = ResultBuffer(request.request_id, sampling, command.num_choices, command.num_prompt_tokens)
         self._command, self._meter, self._submitted = command, meter, submitted
         skips_special = sampling.skip_special_tokens is not False
         self._decode = partial(tokenizer.decode, skip_special_tokens=skips_special)
         # A chat's reply is a text of its own, so a tokeniser that marks the start of a word gives it no leading space.
-        self._text_before = () if isinstance(request.prompt, Chat) else command.token_ids
-        self._stops = Stops(sampling.stop or (), tokenizer.special_names if skips_special else {})
+        is_new_text = isinstance(request.prompt, Chat) and not request.prompt.continue_last
+        self._text_before = () if is_new_text else command.token_ids
+        self._plan, self._hidden_names = plan, tokenizer.special_names if skips_special else {}
+        self._stops = Stops(sampling.stop or (), self._hidden_names)
         self._min_tokens, self._has_timestamps = sampling.min_tokens or 0, sampling.timestamps
         self._prompt_logprobs: list[float | None] = [None]  # Nothing predicts the first token.
         self._prompt_alternatives = None if sampling.prompt_logprobs is None else Alternatives()
-        self._texts: dict[int, _ChoiceText] = {}  # Of the choices that have had a token.
+        self._texts: dict[int, PlainChoice] = {}  # Of the choices that have had a token.
         self._num_cached = 0
         self._queued: float | None = None
         self._first_token: float | None = None
@@ -67,27 +69,22 @@ class ResultWriter:
         if self._first_token is None:
             self._first_token = elapsed
             self._meter.note_first_token(elapsed)
-        if (state := self._texts.get(choice)) is None:
-            state = _ChoiceText(Detokenizer(self._decode, self._text_before), StopFinder(self._stops))
-            self._texts[choice] = state
+        state = self._texts.get(choice) or self._begin_choice(choice)
         self._meter.note_token(None if state.last_token_at is None else now - state.last_token_at)
         state.last_token_at = now
-        text = "" if reason == "stop" else state.detokenizer.add(sample.token_id)
-        text, has_stopped = state.stop_finder.add(sample.token_id, text, len(log.token_ids) + 1 >= self._min_tokens)
-        if has_stopped:
-            reason, log.stop_string = "stop", state.stop_finder.matched
+        if state.add(sample.token_id, reason == "stop", len(log.token_ids) + 1 >= self._min_tokens):
+            reason = "stop"
             on_stop_string()
         elif reason:
-            text += state.flush()
+            state.flush(reason)
         with self.buffer.writing():
             log.token_ids.append(sample.token_id)
-            log.texts.append(text)
             if sample.logprob is not None:
                 log.logprobs.append(sample.logprob)
                 log.top_logprobs.append(sample.alternatives)
             if self._has_timestamps:
                 log.timestamps.append(elapsed)
-            log.finish_reason = reason
+            state.write(log, reason)
             if reason and all(each.finish_reason for each in self.buffer.logs):
                 self.end(reason, now)
 
@@ -96,12 +93,20 @@ class ResultWriter:
         with self.buffer.writing() as logs:
             for choice, state in self._texts.items():
                 if not logs[choice].finish_reason:
-                    logs[choice].texts.append(state.flush())
+                    state.flush(reason)
+                    state.write(logs[choice], reason)
+            num_tokens = sum(len(log.token_ids) for log in logs)
+            num_reasoned = sum(state.num_reasoning_tokens for state in self._texts.values())
             summary = Summary(
-                usage=Usage(self._command.num_prompt_tokens, self._num_cached, sum(len(log.token_ids) for log in logs)),
+                usage=Usage(self._command.num_prompt_tokens, self._num_cached, num_tokens, num_reasoned),
                 prompt_logprobs=None if self._prompt_alternatives is None else self._prompt_logprobs,
                 seed=self._command.rule.seed,
                 timings=Timings(self._queued, self._first_token, now - self._submitted),
                 error=error,
             )
             self.buffer.finish(summary, reason, self._prompt_alternatives)
+
+    def _begin_choice(self, choice: int) -> PlainChoice:
+        parts = Detokenizer(self._decode, self._text_before), StopFinder(self._stops)
+        state = ParsedChoice(*parts, self._plan, choice, self._hidden_names) if self._plan else PlainChoice(*parts)
+        return self._texts.setdefault(choice, state)

@@ -12,7 +12,7 @@ from shardstep.engine.core.rule import SamplingRule
 NO_TOKEN = -1
 """What the sampler returns for a row that it cannot sample, or that it puts off to a later step."""
 
-GRAMMAR_FAULT = "The output cannot be held to its json_schema or regex"
+GRAMMAR_FAULT = "The output cannot be held to its json_schema, regex or tools"
 """How the error of such a sample begins."""
 
 FinishReason = Literal["stop", "length", "error"]

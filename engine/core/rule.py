@@ -30,6 +30,12 @@ class _ResolvedFields(NamedTuple):
     """In llguidance's form."""
     grammar_seconds: float = 0.0
     """How long the driver took to compile the grammar. Rank 0 will take as long, inside a step."""
+    reasoning_limit: int = -1
+    """After this many tokens of reasoning, `reasoning_close_ids` are forced. -1 is no limit."""
+    reasoning_open: str = ""
+    """A regex on the output's bytes, with a special token as its id between two 0xFF. Empty if the prompt opened it."""
+    reasoning_close: str = ""
+    reasoning_close_ids: Sequence[int] = ()
     cache_salt: str = ""
     """Only sequences with the same salt share cached prefixes."""
 
@@ -52,7 +58,7 @@ class SamplingRule(_AllFields):
     @property
     def runs_on_host(self) -> bool:
         """Whether rank 0 must see the last token before it can sample the next."""
-        return bool(self.processors or self.grammar)
+        return bool(self.processors or self.grammar or self.reasoning_limit >= 0)
 
     @property
     def has_penalties(self) -> bool:

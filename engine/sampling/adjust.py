@@ -1,4 +1,5 @@
-"""What a request changes in its logits: bias, penalties, banned stop tokens, users' processors, grammar.
+"""What a request changes in its logits: bias, penalties, banned stop tokens, users' processors, grammar, and
+the limit on reasoning.
 
 They apply in that order, as in transformers. Every operation is on single elements, so none depends on the batch.
 Only a user's processor or a grammar makes the host wait for the device.
@@ -16,7 +17,9 @@ from shardstep.engine.core.messages import RequestTag, Segment
 from shardstep.engine.errors import EngineError
 from shardstep.engine.sampling.grammars import Grammars
 from shardstep.engine.sampling.host_budget import HostBudget
+from shardstep.engine.sampling.masks import TokenMasks
 from shardstep.engine.sampling.processors import make_processor
+from shardstep.engine.sampling.reasoning import ReasoningLimits
 from shardstep.engine.system import progress
 from shardstep.engine.system.device import upload
 
@@ -31,7 +34,8 @@ def needs_adjusting(segment: Segment) -> bool:
 class LogitsAdjuster:
     def __init__(self, grammars: Grammars | None) -> None:
         self.budget = HostBudget()
-        self._grammars = grammars
+        self._grammars, self._masks = grammars, TokenMasks()
+        self._reasoning_limits = grammars and ReasoningLimits(grammars)
         self._biases, self._bans = _TokenBiases(), _TokenBiases()
 
     def adjust(self, scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> dict[int, str | None]:
@@ -65,19 +69,27 @@ class LogitsAdjuster:
         pool's first grammar.
         """
         scores = row.cpu() if segment.rule.processors else None
-        if grammars := self._grammars if segment.rule.grammar else None:
-            _ = grammars.tokenizer
+        if self._grammars and (segment.rule.grammar or segment.rule.reasoning_limit >= 0):
+            _ = self._grammars.tokenizer
         try:
             with self.budget.charging(segment.tag):
                 if scores is not None:
                     row.copy_(_process(scores, segment))
-                if grammars:
-                    row.masked_fill_(upload(grammars.banned(segment), row.device), -torch.inf)
+                self._constrain(row, segment)
         except EngineError as error:
             return str(error)
         finally:
             progress.tick()
         return None
+
+    def _constrain(self, row: Tensor, segment: Segment) -> None:
+        bits = self._grammars.allowed(segment) if self._grammars and segment.rule.grammar else None
+        limits = self._reasoning_limits if segment.rule.reasoning_limit >= 0 else None
+        forced = limits.forced_token(segment) if limits else None
+        if forced is not None and (bits is None or bits[forced // 8] >> forced % 8 & 1):
+            row.fill_(-torch.inf)[forced : forced + 1].zero_()
+        elif bits is not None:
+            self._masks.apply(row, bits)
 
 
 class _TokenBiases:

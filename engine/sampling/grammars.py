@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _LEXER_FUEL = 2_000_000  # For one mask. A tenth of it, the default, is too little for nested counts of \w.
 # A lexer keeps every state that it builds, up to about 50 MiB for each second of work. Quick masks build next to none.
 _BUILDING_SECONDS, _MAX_BUILT_SECONDS = 0.002, 10.0
+_MAX_SHARED = 32
 _DEAD_END = "no text can match it."
 
 
@@ -35,21 +36,28 @@ class _Cursor:
     position: int
 
 
-@dataclass
+@dataclass(eq=False)
 class _Compiled:
-    """One request's grammar. Copies of a matcher share its lexer, and so its errors: no other request may have one."""
+    """Copies of a matcher share its lexer, with the states that it has built, and so also its errors."""
 
     start: "LLMatcher"
+    key: tuple[str, str] | None
+    """The cache salt and the grammar by which requests share it. None if it is one request's own."""
     cursors: WeakKeyDictionary[History, _Cursor] = field(default_factory=WeakKeyDictionary)
     built_seconds: float = 0.0
 
 
 class Grammars:
-    """A sequence's matcher follows from its output alone, so after a preemption or a restart it just catches up."""
+    """A sequence's matcher follows from its output alone, so after a preemption or a restart it just catches up.
+
+    An agent sends the same tools with every request, so requests share a compiled grammar. One that meets an error in a
+    shared grammar tries again with its own, and fails only if the error is its own.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._compiled: WeakKeyDictionary[RequestTag, _Compiled] = WeakKeyDictionary()
+        self._shared: dict[tuple[str, str], _Compiled] = {}  # The least recently used comes first.
 
     @cached_property
     def tokenizer(self) -> "LLTokenizer":
@@ -66,28 +74,53 @@ class Grammars:
         limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
         return LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
 
-    def banned(self, segment: Segment) -> NDArray[numpy.bool_]:
-        """For each of the model's ids. Those that the tokeniser lacks are banned."""
-        history, began = segment.history, time.thread_time()
-        if (compiled := self._compiled.get(segment.tag)) is None:
-            compiled = self._compiled[segment.tag] = _Compiled(self.compile(segment.rule.grammar))
-        if (cursor := compiled.cursors.get(history)) is None:
-            cursor = compiled.cursors[history] = _Cursor(compiled.start.deep_copy(), history.num_prompt_tokens)
-        cursor.matcher.consume_tokens(history.token_ids[cursor.position :].tolist())
-        cursor.position = len(history.token_ids)
-        bits = numpy.frombuffer(cursor.matcher.compute_bitmask(), numpy.uint8)
-        if cursor.matcher.is_error():
-            raise EngineError(f"{GRAMMAR_FAULT}: {_explain_midway(fault_of(cursor.matcher))}")
+    def allowed(self, segment: Segment) -> bytes:
+        """A bit for each of the tokeniser's ids, the lowest first."""
+        began = time.thread_time()
+        compiled = self._compiled.get(segment.tag) or self._share(segment)
+        bits, matcher = _advance(compiled, segment.history)
+        if matcher.is_error() and compiled.key:
+            self._drop(compiled)
+            compiled = self._compiled[segment.tag] = _Compiled(self.compile(segment.rule.grammar), None)
+            bits, matcher = _advance(compiled, segment.history)
+        if matcher.is_error():
+            raise EngineError(f"{GRAMMAR_FAULT}: {_explain_midway(fault_of(matcher))}")
         if (seconds := time.thread_time() - began) > _BUILDING_SECONDS:
             compiled.built_seconds += seconds
             self._bound_memory()
-        return ~numpy.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(numpy.bool_)
+        return bits
+
+    def _share(self, segment: Segment) -> _Compiled:
+        key = segment.rule.cache_salt, segment.rule.grammar
+        compiled = self._shared.pop(key, None) or _Compiled(self.compile(segment.rule.grammar), key)
+        self._compiled[segment.tag] = self._shared[key] = compiled
+        if len(self._shared) > _MAX_SHARED:
+            del self._shared[next(iter(self._shared))]
+        return compiled
 
     def _bound_memory(self) -> None:
-        """Drop the largest lexer. Its request compiles its grammar again and catches up."""
-        built = {tag: compiled.built_seconds for tag, compiled in self._compiled.items()}
-        if sum(built.values()) > _MAX_BUILT_SECONDS:
-            del self._compiled[max(built, key=built.__getitem__)]
+        """Drop the largest lexer. Its requests compile their grammar again and catch up."""
+        kept = {*self._compiled.values(), *self._shared.values()}
+        if sum(compiled.built_seconds for compiled in kept) > _MAX_BUILT_SECONDS:
+            self._drop(max(kept, key=lambda compiled: compiled.built_seconds))
+
+    def _drop(self, compiled: _Compiled) -> None:
+        self._shared = {key: each for key, each in self._shared.items() if each is not compiled}
+        for tag in [tag for tag, each in self._compiled.items() if each is compiled]:
+            del self._compiled[tag]
+
+
+def _advance(compiled: _Compiled, history: History) -> tuple[bytes, "LLMatcher"]:
+    if (cursor := compiled.cursors.get(history)) is None:
+        cursor = compiled.cursors[history] = _Cursor(compiled.start.deep_copy(), history.num_prompt_tokens)
+    cursor.matcher.consume_tokens(history.token_ids[cursor.position :].tolist())
+    cursor.position = len(history.token_ids)
+    return cursor.matcher.compute_bitmask(), cursor.matcher
+
+
+def unpack(bits: bytes, size: int) -> NDArray[numpy.bool_]:
+    """Whether each of the model's ids is allowed. Those that the tokeniser lacks are not."""
+    return numpy.unpackbits(numpy.frombuffer(bits, numpy.uint8), count=size, bitorder="little").view(numpy.bool_)
 
 
 def fault_of(matcher: "LLMatcher") -> str:

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from shardstep.engine.core.messages import RequestTag, Segment
 from shardstep.engine.core.rule import SamplingRule
 
-_SHARE = 0.5
+_SHARE = 0.3
 _ORDINARY_SECONDS = 0.0005  # What a row of an everyday grammar may take.
 _MAX_EXTRA_SECONDS = 0.4  # A request that arrives during a step waits this much longer.
 

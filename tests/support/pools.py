@@ -19,6 +19,7 @@ PROCESSORS = [
     "support.processors:slow",
     "support.processors:fail",
     "support.processors:report_collections",
+    "support.scripted:say",
     "transformers:NoRepeatNGramLogitsProcessor",
 ]
 SLOW = Sampling(ignore_eos=True, processor_args={"slow": {"seconds": 0.05}})

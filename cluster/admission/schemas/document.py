@@ -15,11 +15,11 @@ Schema = dict[str, Any] | bool
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _MAX_ENTRIES = 5_000_000  # Bounds the memory of all clauses, in pointers. A clause itself counts as 100.
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
-_UNENFORCEABLE = (
+UNENFORCEABLE = (
     *("if", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 )
-_KINDS: dict[str, tuple[type, ...]] = {
+KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("allOf", "anyOf", "oneOf", "enum", "prefixItems"), (list,)),
     **dict.fromkeys(("properties", "patternProperties"), (dict,)),
     **dict.fromkeys(("additionalProperties", "additionalItems", "propertyNames", "not"), (dict, bool)),
@@ -250,9 +250,9 @@ class Document:
 
     def _check_keywords(self, schema: dict[str, Any]) -> None:
         for keyword, value in schema.items():
-            if keyword in _UNENFORCEABLE:
+            if keyword in UNENFORCEABLE:
                 raise ValueError(f"{keyword}, at {self.pointer_to(schema)}, cannot be enforced. Leave it out.")
-            is_valid = keyword not in _KINDS or type(value) in _KINDS[keyword]
+            is_valid = keyword not in KINDS or type(value) in KINDS[keyword]
             if is_valid and keyword == "type":
                 is_valid = all(name in TYPES for name in ([value] if isinstance(value, str) else value))
             if keyword == "required" and isinstance(value, list):

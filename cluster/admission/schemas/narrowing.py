@@ -21,7 +21,8 @@ _TYPE_OF_KEYWORD = {
     **dict.fromkeys(("properties", "patternProperties", "additionalProperties", "propertyNames"), "object"),
     **dict.fromkeys(("items", "prefixItems"), "array"),
 }
-_NOTHING: dict[str, Any] = {"enum": []}
+NOTHING: dict[str, Any] = {"enum": []}
+"""The schema that no value fits."""
 
 
 def narrow(schema: dict[str, Any], max_cpu_seconds: float) -> dict[str, Any]:
@@ -58,7 +59,7 @@ class _Narrower:
         for _, reference in self._pending:
             if reference["$ref"] not in finite:
                 reference.clear()
-                reference.update(_NOTHING)
+                reference.update(NOTHING)
         options: dict[str, Any] = {"whitespace_flexible": False}
         if self._has_other_keys and not re.search(r"\\u00[01]", json.dumps(written)):  # A constant may need them.
             options |= probes.NO_UNICODE_ESCAPES
@@ -80,7 +81,7 @@ class _Narrower:
         """A schema for the values that fit all of these. Its definition is written later."""
         distinct = {id(schema): schema for schema in schemas if schema is not True and schema != {}}
         if not distinct or any(schema is False for schema in schemas):
-            return _NOTHING if distinct else {}
+            return NOTHING if distinct else {}
         if (key := tuple(sorted(distinct))) not in self._references:
             self._references[key] = {"$ref": f"#/$defs/{len(self._references)}"}
             self._pending.append((list(distinct.values()), self._references[key]))
@@ -107,8 +108,8 @@ class _Narrower:
         constraints = scalars.constraints_on(kind, clause.parts)
         scalar, (least, most) = scalars.enforceable(kind, constraints), clause.bounds("Length")
         if scalars.are_only_lengths(constraints):
-            return scalar if kind != "string" or least <= most else _NOTHING
-        return scalar if self._document.is_satisfiable(scalar) else _NOTHING
+            return scalar if kind != "string" or least <= most else NOTHING
+        return scalar if self._document.is_satisfiable(scalar) else NOTHING
 
     def _values(self, clause: Clause) -> list[Any]:
         return [
@@ -129,7 +130,7 @@ class _Narrower:
     def _array(self, clause: Clause) -> dict[str, Any]:
         least, most = clause.bounds("Items")
         if least > most:
-            return _NOTHING
+            return NOTHING
         if any(clause.stated("uniqueItems")) and most > 1:
             return self._set(clause, least, most)
         *prefix, rest = (self._refer(clause.item(index)) for index in range(clause.num_prefix_items + 1))
@@ -155,14 +156,14 @@ class _Narrower:
         properties = {key: self._refer(clause.member(key)) for key in keys}
         # Whoever parses a union needs its tag, even if the schema makes the tag optional.
         tags = [each.get("propertyName") for each in clause.stated("discriminator") if isinstance(each, dict)]
-        required = [key for key in keys if key in clause.required or (key in tags and properties[key] is not _NOTHING)]
+        required = [key for key in keys if key in clause.required or (key in tags and properties[key] is not NOTHING)]
         written: dict[str, Any] = {"type": "object", "properties": properties, "required": required}
         written |= {"patternProperties": patterns, "additionalProperties": others}
-        has_free_keys = others is not _NOTHING or any(each is not _NOTHING for each in patterns.values())
-        self._has_other_keys |= others is not _NOTHING and bool(keys or patterns)
+        has_free_keys = others is not NOTHING or any(each is not NOTHING for each in patterns.values())
+        self._has_other_keys |= others is not NOTHING and bool(keys or patterns)
         least, most = clause.bounds("Properties")
         if most < max(least, len(required)) or (least > len(keys) and not has_free_keys):
-            return _NOTHING
+            return NOTHING
         if has_free_keys and least > len(required) + 1:
             raise ValueError(
                 f"minProperties of {least} cannot be enforced, since a key that is not declared can repeat."
@@ -179,16 +180,16 @@ class _Narrower:
             more = [*(key for key in listed if isinstance(key, str)), *clause.numeric_keys]
             if listed and not more:
                 raise ValueError("propertyNames lists no text, but the keys of a JSON object are text.")
-            return list(dict.fromkeys(keys + more if is_open or stated else keys)), {}, _NOTHING
+            return list(dict.fromkeys(keys + more if is_open or stated else keys)), {}, NOTHING
         # A pattern that matches only named keys would let a key begin that cannot be finished.
         patterns = {
             pattern: self._refer(_under_pattern(clause, pattern)) for pattern in stated if self._has_key(pattern, keys)
         }
-        others = self._refer(clause.stated("additionalProperties")) if is_open else _NOTHING
-        if (patterns or others is not _NOTHING) and (pattern := self._pattern_of_keys(names, bool(patterns))):
-            return keys, {pattern: others} if self._has_key(pattern, keys) else {}, _NOTHING
-        if patterns and others is not _NOTHING and not probes.has_another_key(None, keys, patterns):
-            others = _NOTHING
+        others = self._refer(clause.stated("additionalProperties")) if is_open else NOTHING
+        if (patterns or others is not NOTHING) and (pattern := self._pattern_of_keys(names, bool(patterns))):
+            return keys, {pattern: others} if self._has_key(pattern, keys) else {}, NOTHING
+        if patterns and others is not NOTHING and not probes.has_another_key(None, keys, patterns):
+            others = NOTHING
         return keys, patterns, others
 
     def _has_key(self, pattern: str, keys: list[str]) -> bool:
@@ -263,4 +264,4 @@ def _can_finish(schema: dict[str, Any], finite: set[str]) -> bool:
             num_keys = sum(_can_finish(each, finite) for each in [*properties.values(), *free])
             is_whole = all(_can_finish(properties[key], finite) for key in required)
             return is_whole and num_keys >= schema.get("minProperties", 0)
-    return schema != _NOTHING
+    return schema != NOTHING

@@ -48,6 +48,13 @@ def is_satisfiable(schema: dict[str, Any]) -> bool:
     return not fault
 
 
+def can_begin_with(grammar: str, *texts: str) -> bool:
+    from llguidance import LLMatcher, LLTokenizer
+
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    return any(matcher.validate_tokens(list(each)) == len(each) for each in map(str.encode, texts))
+
+
 def has_another_key(pattern: str | None, keys: Iterable[str], patterns: Iterable[str] = ()) -> bool:
     """Whether some key matches `pattern`, if there is one, but is none of `keys` and matches none of `patterns`."""
     from llguidance import LLMatcher, LLTokenizer

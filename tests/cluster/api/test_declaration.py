@@ -10,9 +10,11 @@ from google.protobuf.descriptor import FieldDescriptor
 from shardstep import InvalidRequest, Sampling
 from shardstep.cluster.admission.admitter import Admitter, Defaults
 from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
+from shardstep.cluster.admission.reply_planner import ReplyPlanner
 from shardstep.cluster.api.checks import check_request, check_sampling
 from shardstep.cluster.cli.flags import read_sampling, sampling_flags
 from shardstep.cluster.openai.calls import COMPLETIONS, read_call
+from shardstep.cluster.replies.finding import find_syntax
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.cluster.transport.convert import request_from_proto, request_to_proto
 from shardstep.engine.core.sampling import MAX_INT32, PLAIN_DEFAULTS, SAMPLING_FIELDS
@@ -49,7 +51,9 @@ def test_the_proto_has_the_declared_fields_with_their_types_and_can_leave_each_u
 def rule_at_a_rank(sampling):
     """The rule, after it has crossed gRPC, admission and the wire."""
     request = request_from_proto(request_to_proto(check_request([1], sampling, None, 0, None, None)))
-    admitter = Admitter(Tokenizer(None), Defaults(Sampling()), 10, 10, 10, (), GrammarCompiler(None))
+    tokenizer, compiler = Tokenizer(None), GrammarCompiler(None)
+    planner = ReplyPlanner(find_syntax(None, None), tokenizer, compiler)
+    admitter = Admitter(tokenizer, Defaults(Sampling()), 10, 10, 10, (), compiler, planner)
     (command,) = Reader().commands(pack_command(admitter.resolve(request)[1]))
     return command.rule
 

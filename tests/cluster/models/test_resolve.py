@@ -9,6 +9,7 @@ import pytest
 from shardstep import Sampling, ShardstepError
 from shardstep.cluster.admission.admitter import Admitter
 from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
+from shardstep.cluster.admission.reply_planner import ReplyPlanner
 from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.resolve import resolve_model
@@ -100,7 +101,8 @@ def test_a_name_that_is_neither_folder_nor_repository_is_refused(name):
 
 def command_for(folder, prompt="abc", **fields):
     model = resolve_model(folder, Options())
-    admission = Admitter(model.tokenizer, model.defaults, model.spec.vocab_size, 256, 256, (), GrammarCompiler(None))
+    planner = ReplyPlanner(model.syntax, model.tokenizer, compiler := GrammarCompiler(None))
+    admission = Admitter(model.tokenizer, model.defaults, model.spec.vocab_size, 256, 256, (), compiler, planner)
     return admission.resolve(check_request(prompt, Sampling(**fields), None, 0, None, None))[1]
 
 

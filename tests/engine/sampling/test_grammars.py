@@ -13,7 +13,7 @@ from shardstep.engine.core.messages import RequestTag, Segment
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.errors import EngineError
 from shardstep.engine.sampling import grammars as grammars_module
-from shardstep.engine.sampling.grammars import Grammars, Vocabulary
+from shardstep.engine.sampling.grammars import Grammars, Vocabulary, unpack
 from support.models import EOS, SMOL, byte_tokenizer
 
 
@@ -22,7 +22,7 @@ def walk(grammars, grammar, count, choose=max):
     history, rule = History([0], 1), SamplingRule(grammar=grammar)
     segment = Segment(0, 0, array("i"), [], rule, range(0), True, history, RequestTag())
     for _ in range(count):
-        yield (allowed := numpy.flatnonzero(~grammars.banned(segment)).tolist())
+        yield (allowed := numpy.flatnonzero(unpack(grammars.allowed(segment), grammars._vocabulary.size)).tolist())
         history.token_ids.append(choose(allowed))
 
 
