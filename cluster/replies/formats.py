@@ -149,14 +149,14 @@ HARMONY = ReplyFormat(
 )
 
 # A model has the first format of each table whose signs its chat template holds.
-FORMATS_BY_SIGNS = {("<|channel|>", "<|message|>"): HARMONY}
-REASONING_BY_SIGNS = {
+FORMATS_BY_SIGNS: dict[tuple[str, ...], ReplyFormat] = {("<|channel|>", "<|message|>"): HARMONY}
+REASONING_BY_SIGNS: dict[tuple[str, ...], Reasoning] = {
     ("</think>",): THINK,
     ("<think>",): THINK,
     ("[/THINK]",): MISTRAL_THINK,
     ("<channel|>",): GEMMA_THOUGHT,
 }
-CALLS_BY_SIGNS = {
+CALLS_BY_SIGNS: dict[tuple[str, ...], Calls] = {
     ("<tool_call>", "<function=", "<parameter="): QWEN_XML,
     ("<tool_call>", "<arg_key>"): GLM,
     ("<tool_call>",): HERMES,

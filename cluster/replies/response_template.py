@@ -87,7 +87,8 @@ class _Speller:
 
     def read(self) -> list[str]:
         """Up to the end of the group."""
-        finished, texts = [], [""]
+        finished: list[str] = []
+        texts = [""]
         while (atom := self._take(_ATOM)) not in ("", ")"):
             if atom == "|":
                 finished, texts = finished + texts, [""]

@@ -36,7 +36,7 @@ class ResultWriter:
         self.buffer = ResultBuffer(request.request_id, sampling, command.num_choices, command.num_prompt_tokens)
         self._command, self._meter, self._submitted = command, meter, submitted
         skips_special = sampling.skip_special_tokens is not False
-        self._decode = partial(tokenizer.decode, skip_special_tokens=skips_special)
+        self._decode = tokenizer.decode if skips_special else partial(tokenizer.decode, skip_special_tokens=False)
         # A chat's reply is a text of its own, so a tokeniser that marks the start of a word gives it no leading space.
         is_new_text = isinstance(request.prompt, Chat) and not request.prompt.continue_last
         self._text_before = () if is_new_text else command.token_ids

@@ -24,7 +24,7 @@ _MAX_TOOL_BYTES = 256 << 10
 _MAX_REQUEST_BYTES = 1 << 20
 _MAX_CACHED_SCHEMA = 64 << 10
 _ANY_OBJECT = "{}"
-_NO_PARAMETERS = {"properties": {}}
+_NO_PARAMETERS: dict[str, Any] = {"properties": {}}
 
 
 @dataclass(frozen=True)

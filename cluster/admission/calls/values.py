@@ -165,7 +165,7 @@ class ValueRules:
 
     def _array(self, schema: Narrowed) -> str:
         least, most, comma = schema["minItems"], schema.get("maxItems"), f"/,{_GAP}/"
-        *prefix, rest = [*(schema["prefixItems"] or [schema["items"]]), schema["items"]]
+        prefix, rest = schema["prefixItems"] or [schema["items"]], schema["items"]
         if NOTHING in [*prefix, rest]:
             count = [*prefix, rest].index(NOTHING)
             most = count if most is None else min(most, count)

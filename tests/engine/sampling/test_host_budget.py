@@ -8,7 +8,7 @@ import pytest
 from shardstep.engine.core.history import History
 from shardstep.engine.core.messages import RequestTag, Segment
 from shardstep.engine.core.rule import SamplingRule
-from shardstep.engine.sampling.host_budget import HostBudget
+from shardstep.engine.sampling.host_budget import _SHARE, HostBudget
 
 FORWARD = 0.1
 
@@ -45,7 +45,7 @@ def test_costly_rows_at_most_double_a_plain_request_s_time_between_tokens(cost, 
     steps, seconds, _ = run([*costly, *rows(1, None)], 2000)
     assert sum(steps) / len(steps) < 2 * FORWARD
     assert sorted(steps)[-3] < 2 * FORWARD + 2 * cost
-    assert len(seconds) == num_requests and sum(seconds.values()) > 0.4 * FORWARD * len(steps)
+    assert len(seconds) == num_requests and sum(seconds.values()) > 0.8 * _SHARE * FORWARD * len(steps)
 
 
 def test_a_cheap_grammar_gets_every_token_beside_a_costly_one():
