@@ -19,6 +19,7 @@ from shardstep.cluster.replicas.fleet import Fleet
 from shardstep.cluster.replicas.phases import Phases
 from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.startup import make_admitter, prepare
+from shardstep.engine.spec.model import name_quantization
 from shardstep.worker.wire import Stop
 
 logger = logging.getLogger(__name__)
@@ -76,6 +77,7 @@ class Driver(Frontend):
 
     def status(self) -> Status:
         (load, num_waiting), replicas = self.dispatcher.count_load(), self.fleet.shown
+        config = self.layout.config
         return Status(
             state="recovering" if self._state == "serving" and not self.fleet.num_serving else self._state,
             running=load.running,
@@ -87,6 +89,8 @@ class Driver(Frontend):
             restarts=self.fleet.num_restarts,
             exact=self.layout.is_exact,
             workers=[worker for replica in replicas for worker in replica.workers],
+            quantization=name_quantization(config.spec),
+            cache_dtype=config.dtype if config.cache_dtype == "auto" else config.cache_dtype,
         )
 
     def close(self, drain: bool = True, timeout: float | None = None, error: Unavailable | None = None) -> None:

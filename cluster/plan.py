@@ -14,7 +14,7 @@ from shardstep.engine.errors import EngineError
 from shardstep.engine.model.rehearsal import rehearse_load
 from shardstep.engine.spec.footprint import Footprint
 from shardstep.engine.spec.memory import check_weights_fit
-from shardstep.engine.spec.model import DType, ModelSpec
+from shardstep.engine.spec.model import DType, ModelSpec, name_quantization
 from shardstep.engine.system.host import free_memory
 
 _PAGE_SIZE = 16
@@ -35,6 +35,8 @@ class RankPlan:
 class PoolPlan:
     model: str
     dtype: DType
+    quantization: str
+    cache_dtype: str
     device: str
     replicas: int
     memory_bytes: int
@@ -77,6 +79,8 @@ def make_plan(options: Options, memory_bytes: int | None) -> PoolPlan:
     return PoolPlan(
         model=options.model,
         dtype=dtype,
+        quantization=name_quantization(spec),
+        cache_dtype=dtype if options.cache_dtype == "auto" else options.cache_dtype,
         device="cuda" if on_gpus else "cpu",
         replicas=options.replicas,
         memory_bytes=memory,

@@ -12,6 +12,7 @@ from shardstep.engine.spec.memory import check_weights_fit
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 from shardstep.engine.spec.sharding import Sharding
 from shardstep.engine.spec.step_size import CPU_STEP_TOKENS, MIN_GPU_STEP_TOKENS, choose_gpu_step_tokens
+from shardstep.engine.spec.weight_bytes import count_weight_bytes
 from shardstep.engine.step.runner import PagedModel
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import usable_cores
@@ -46,7 +47,7 @@ class Shard:
         step_tokens = CPU_STEP_TOKENS if self.device == CPU else MIN_GPU_STEP_TOKENS
         # The plain kernels keep small steps, because their scores take memory for each pair of a token and a key.
         if self.device != CPU and backend.can_be_captured and isinstance(config.spec, ModelSpec):
-            weight_bytes = Sharding(config.spec, config.tp).weight_bytes(self.placement.rank, config.dtype)
+            weight_bytes = count_weight_bytes(Sharding(config.spec, config.tp), self.placement.rank, config.dtype)
             step_tokens = choose_gpu_step_tokens(total_bytes(self.device) - weight_bytes)
         return Inspection(backend.name, backend.passed_over, step_tokens)
 

@@ -54,7 +54,9 @@ class Options:
         "auto", "auto takes GPUs if the cluster has any. cuda covers ROCm."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
-        "auto", "The type of the weights and the cache. auto is the checkpoint's, but float32 for float16 on a CPU."
+        "auto",
+        "The type of the weights and the cache. auto is the checkpoint's, but on a CPU float16 becomes float32, or "
+        "bfloat16 if quantised.",
     )
     cache_dtype: Literal["auto", "int8"] = _option(
         "auto", "The type of the cached keys and values. auto is dtype; int8 holds nearly twice the tokens of 16 bits."

@@ -130,3 +130,6 @@ class Status:
     restarts: int
     exact: bool
     workers: list[Worker]
+    quantization: str = ""
+    """How the weights are quantised, such as `gptq int4`. It is empty if they are not."""
+    cache_dtype: str = ""

@@ -53,11 +53,13 @@ def show_plan(plan: "PoolPlan") -> Group:
         for rank in plan.ranks
     )
     room = f"{format_size(plan.memory_bytes)} on {'each GPU' if plan.device == 'cuda' else 'one host'}"
+    kinds = [plan.dtype, *([f"{plan.quantization} weights"] if plan.quantization else [])]
+    kinds += [f"{plan.cache_dtype} cache"] if plan.cache_dtype != plan.dtype else []
     verdict = (
         f"The model fits. The longest request is {plan.longest_request:,} tokens, of a context of {plan.max_context:,}."
     )
     return Group(
-        Text(f"{plan.model} in {plan.dtype}, tp={len(plan.ranks)}, replicas={plan.replicas}, with {room}\n"),
+        Text(f"{plan.model} in {', '.join(kinds)}, tp={len(plan.ranks)}, replicas={plan.replicas}, with {room}\n"),
         table(("rank", "query heads", "KV heads", "weights", "cache", "cache tokens"), rows),
         Text(f"\n{plan.obstacle or verdict}"),
     )
@@ -67,6 +69,7 @@ def show_status(status: Status) -> Group:
     share = status.pages_in_use / max(status.pages_total, 1)
     facts = {
         "state": f"{status.state}, {'exact' if status.exact else 'not exact'}",
+        "types": f"{status.quantization or 'unquantised'} weights, {status.cache_dtype} cache",
         "queue": f"{status.running:,} running, {status.waiting:,} waiting",
         "cache": f"{status.pages_in_use:,} of {status.pages_total:,} pages in use ({share:.0%})",
         "so far": f"{status.preemptions:,} preemptions, {status.swaps:,} swaps, {status.restarts:,} restarts",

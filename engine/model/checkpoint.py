@@ -25,6 +25,8 @@ class _MappedFile:
 
     def __init__(self, path: str) -> None:
         self._path = path
+        self._file: Any = None
+        self._bytes_left = 0
         self._open()
 
     def list_names(self) -> list[str]:
@@ -41,7 +43,7 @@ class _MappedFile:
 
     def _open(self) -> None:
         try:
-            self._file: Any = safe_open(self._path, framework="pt")
+            self._file = safe_open(self._path, framework="pt")
             self._bytes_left = max(os.path.getsize(self._path) // _MAPPINGS_OF_A_FILE, _MIN_MAPPING_BYTES)
         except (OSError, SafetensorError) as error:
             raise EngineError(f"Cannot read the weights in {self._path}: {error}") from error

@@ -129,7 +129,7 @@ class ModelSpec:
     def find_scheme(self, name: str) -> Scheme | None:
         """How that matrix is stored, if it is quantised."""
         is_embedding = name in (self.names.embedding, self.names.position_embedding)
-        return self.quantization and self.quantization.find(self.names.spell_out(name), is_embedding)
+        return self.quantization.find(self.names.spell_out(name), is_embedding) if self.quantization else None
 
     def checked(self) -> "ModelSpec":
         """Raises ValueError, in the words of a config, unless the conditions hold on which the kernels rely."""
@@ -155,6 +155,11 @@ class FallbackSpec:
     rope_parameters: dict[str, Any] | None = None
     """Replaces the config's own, where the driver reads those differently from transformers."""
     config_overrides: dict[str, Any] | None = None
+
+
+def name_quantization(spec: ModelSpec | FallbackSpec) -> str:
+    """What users are shown, such as `gptq int4`. It is empty if the weights are floats."""
+    return spec.quantization.name if isinstance(spec, ModelSpec) and spec.quantization else ""
 
 
 def dtype_bytes(dtype: DType) -> int:

@@ -809,6 +809,8 @@ class Status(_message.Message):
     RESTARTS_FIELD_NUMBER: _builtins.int
     EXACT_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"serving", "recovering", "draining", "closed" or "failed"."""
     running: _builtins.int
@@ -821,6 +823,9 @@ class Status(_message.Message):
     restarts: _builtins.int
     exact: _builtins.bool
     """Whether results are bit-identical whatever the batch and the TP size."""
+    quantization: _builtins.str
+    """How the weights are quantised, such as "gptq int4". Empty if they are not."""
+    cache_dtype: _builtins.str
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     def __init__(
@@ -836,10 +841,12 @@ class Status(_message.Message):
         restarts: _builtins.int = ...,
         exact: _builtins.bool = ...,
         workers: _abc.Iterable[Global___Worker] | None = ...,
+        quantization: _builtins.str = ...,
+        cache_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exact", b"exact", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "preemptions", b"preemptions", "restarts", b"restarts", "running", b"running", "state", b"state", "swaps", b"swaps", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_dtype", b"cache_dtype", "exact", b"exact", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "preemptions", b"preemptions", "quantization", b"quantization", "restarts", b"restarts", "running", b"running", "state", b"state", "swaps", b"swaps", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

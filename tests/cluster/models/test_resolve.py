@@ -34,7 +34,6 @@ def assert_refused(folder, cause, **options):
     with pytest.raises(ShardstepError, match=cause) as caught:
         model = resolve_model(folder, Options(**options))
         check_options(model, Options(**options))
-        check_options(model, Options(**options))
         model.files.fetch_weights()
     assert "\n" not in str(caught.value)
 

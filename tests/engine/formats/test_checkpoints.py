@@ -4,7 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.quantised import CASES, CHECKPOINTS, PROMPT
+from shardstep.cluster.api.options import Options
+from shardstep.cluster.models.files import ModelFiles
+from shardstep.cluster.models.identity import identify, name_changes
+from shardstep.cluster.models.resolve import resolve_model
+from support.models import edit_json
+from support.quantised import CASES, CHECKPOINTS, PROMPT, changed_copy
 from support.ranks import running_group
 
 BY_ROWS = {"on_one_node": False, "exact": False}
@@ -21,3 +26,49 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantised_values(case, way):
     found = torch.stack([outcome.logits[last] for last, outcome in enumerate(outcomes)])
     torch.testing.assert_close(found, load_file(CHECKPOINTS / case / "logits.expected")["logits"], atol=1e-4, rtol=0)
     assert group.ranks[0].shard.weights.sharding.splits_rows == ("rows" in way and case not in REORDERED)
+
+
+@pytest.mark.parametrize(
+    "case", ["awq", "gptq", "gptq_desc_act", "gptq_v2_dynamic", "ct_mixed", "ct_nvfp4", "fp8_blocks", "mxfp4"]
+)
+def test_bits_do_not_depend_on_mates_chunks_threads_or_tp(case):
+    prompts = [PROMPT * 3, PROMPT[:1], PROMPT[2:]]
+
+    def run(is_together, **options):
+        with running_group(str(CHECKPOINTS / case), dtype="bfloat16", cache_tokens=256, **options) as group:
+            batches = [prompts] if is_together else [[prompt] for prompt in prompts]
+            outcomes = [each for batch in batches for each in group.generate(batch, 6, temperature=0.9, seed=7)]
+        assert all(rank.is_exact for rank in group.ready)
+        return [(outcome.tokens, outcome.logprobs) for outcome in outcomes]
+
+    alone = run(False)
+    for options in ({"cores": 2}, {"tp": 2, "max_batch_tokens": 5}, {"tp": 5, "page_size": 3}):
+        assert run(True, **options) == alone, options
+
+
+def test_the_zeros_of_gptq_v1_borrow_from_their_neighbours(tmp_path):
+    """GPTQModel takes 0x11111111 from each word, so a zero of 0 changes the next field too."""
+
+    def run(version, offset):
+        def set_zeros(stored):
+            for name in filter(lambda name: name.endswith("qzeros"), stored):
+                stored[name].fill_(0x78078870 - offset)
+
+        folder = changed_copy("gptq", tmp_path / version, {"checkpoint_format": version}, set_zeros)
+        with running_group(folder, dtype="float32", cache_tokens=256) as group:
+            return group.generate([PROMPT], 1)[0].logits[len(PROMPT) - 1]
+
+    assert torch.equal(run("gptq", 0x11111111), run("gptq_v2", 0))
+
+
+def test_the_file_beside_the_config_is_part_of_the_identity(tmp_path):
+    folder = changed_copy("modelopt_nvfp4", tmp_path)
+    before = identify(ModelFiles(folder, None, False))
+    edit_json(tmp_path / "hf_quant_config.json", quantization={"quant_algo": "FP8"})
+    after = identify(ModelFiles(folder, None, False))
+    assert name_changes(before.files, after.files) == "hf_quant_config.json has changed"
+
+
+def test_a_quantised_float16_checkpoint_runs_in_bfloat16_on_a_cpu(tmp_path):
+    model = resolve_model(changed_copy("awq", tmp_path, dtype="float16"), Options())
+    assert [model.choose_dtype("auto", on_gpus) for on_gpus in (False, True)] == ["bfloat16", "float16"]
