@@ -39,6 +39,6 @@ def describe(settings: Settings) -> Quantization:
 
 
 def _describe_scheme(settings: Settings, layout: str) -> Scheme:
-    settings.forbid("rotation_config", "hadamard_config", "spinquant_config", "transform_config", "super_bits")
+    settings.forbid("rotation_config", "super_bits")
     settings.choose("data_type", ["int", "int_sym", "int_asym"], "int")
     return awq.describe_scheme(settings, layout) if layout == "awq" else gptq.describe_scheme(settings, layout)

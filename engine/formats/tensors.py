@@ -77,7 +77,7 @@ class StoredTensors:
             return None
         groups = self.whole(suffix, ["I32", "I64"], (self.depth,)).long()
         in_order = torch.arange(self.depth) // (scheme.group_size or self.depth)
-        if torch.equal(groups, in_order):
+        if torch.equal(groups, in_order) or (groups == -1).all():  # compressed-tensors marks an unused one with -1.
             return None
         found, order = groups.sort(stable=True)
         if not scheme.is_reordered or not torch.equal(found, in_order):

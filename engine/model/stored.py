@@ -15,6 +15,7 @@ from shardstep.engine.spec.model import ModelSpec
 # These say how to round activations and the cache. The weights have the same values without them.
 _UNUSED = {
     *(f".{of}_{kind}" for of in ("input", "output") for kind in ("scale", "zero_point", "global_scale")),
+    *(f".{of}_quantizer._amax" for of in ("input", "output")),
     *(".activation_scale", ".act_scale", ".input_scale_ub", ".k_scale", ".v_scale", ".kv_scale", ".k_bias", ".v_bias"),
 }
 

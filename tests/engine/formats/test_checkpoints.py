@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.identity import identify, name_changes
+from shardstep.cluster.models.layout import read_json
 from shardstep.cluster.models.resolve import resolve_model
 from support.models import edit_json
 from support.quantised import CASES, CHECKPOINTS, PROMPT, changed_copy
@@ -59,6 +60,18 @@ def test_the_zeros_of_gptq_v1_borrow_from_their_neighbours(tmp_path):
             return group.generate([PROMPT], 1)[0].logits[len(PROMPT) - 1]
 
     assert torch.equal(run("gptq", 0x11111111), run("gptq_v2", 0))
+
+
+def test_the_early_files_of_compressed_tensors_load(tmp_path):
+    def add_unused_tensors(stored):
+        stored["model.layers.0.self_attn.o_proj.weight_g_idx"] = torch.full((96,), -1, dtype=torch.int32)
+        stored["model.layers.0.self_attn.o_proj.weight_zero_point"] = torch.zeros(64, 3, dtype=torch.int8)
+
+    settings = read_json(CHECKPOINTS / "ct_w4a16" / "config.json")["quantization_config"]
+    changes = {"quantization_config": None, "compression_config": settings | {"sparsity_config": {"format": "dense"}}}
+    with running_group(changed_copy("ct_w4a16", tmp_path, None, add_unused_tensors, **changes)) as group:
+        found = group.generate([PROMPT], 1)[0].logits[len(PROMPT) - 1]
+    torch.testing.assert_close(found, load_file(tmp_path / "logits.expected")["logits"][-1], atol=1e-4, rtol=0)
 
 
 def test_the_file_beside_the_config_is_part_of_the_identity(tmp_path):

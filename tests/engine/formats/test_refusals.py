@@ -22,6 +22,7 @@ WEIGHTS, LAYER = "config_groups.group_0.weights", "model.layers.0.self_attn.o_pr
         ("awq", "bits", 8),
         ("awq", "modules_to_not_convert", 3),
         ("gptq", "bits", 3),
+        ("gptq", "spinquant_config", {"r1": True}),
         ("gptq", "group_size", 0),
         ("gptq", "checkpoint_format", "marlin"),
         ("gptq", "is_marlin_format", True),
