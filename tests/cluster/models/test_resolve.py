@@ -6,7 +6,7 @@ import shutil
 import numpy
 import pytest
 
-from shardstep import Sampling, ShardstepError
+from shardstep import Pool, Sampling, ShardstepError
 from shardstep.cluster.admission.admitter import Admitter
 from shardstep.cluster.admission.grammar_compiler import GrammarCompiler
 from shardstep.cluster.admission.reply_planner import ReplyPlanner
@@ -60,11 +60,16 @@ def assert_refused(folder, cause, **options):
         ({}, {"max_context": 300}, "more than the model's 256"),
         ({}, {"revision": "main"}, "is a folder"),
         ({}, {"logits_processors": ["no.such:thing"]}, "Cannot import the logits processor no.such:thing"),
-        ({"intermediate_size": 10**11}, {}, r"does not fit in memory: it needs [\d,.]+ GiB .* is free"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name_in_one_line(changed, changes, options, cause):
     assert_refused(changed(**changes), cause, **options)
+
+
+@pytest.mark.slow
+def test_so_is_a_model_that_does_not_fit_in_memory(changed, ray_runtime):
+    with pytest.raises(ShardstepError, match=r"^The model does not fit in memory: it needs [\d,.]+ GiB .* is free.*$"):
+        Pool(changed(intermediate_size=10**11))
 
 
 def test_longrope_is_served_only_where_its_frequencies_are_constant(tiny):
