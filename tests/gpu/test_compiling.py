@@ -8,6 +8,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from shardstep.engine import kernels
 
 SCRIPT = Path(__file__).parents[1] / "support" / "compile_kernels.py"
@@ -19,6 +21,7 @@ def launched_kernels():
     return {name for text in sources for name in re.findall(r"^ +(_[a-z_]+)\[", text, re.MULTILINE)}
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_in_bf16_and_fp16_within_the_shared_memory():
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
 

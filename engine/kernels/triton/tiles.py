@@ -83,7 +83,7 @@ def matmul_tile(
     """
     table = _QUANTIZED_TILES if group_size else _MATMUL_TILES
     tiles = next(tiles for limit, tiles in table.items() if limit is None or rows <= limit)
-    splits = []
+    splits: list[tuple[int, MatmulTile]] = []
     for tile in [_FLOAT32_TILE] if itemsize == 4 and not gpu.is_interpreter else tiles:
         tile = _fit(gpu, tile, itemsize, group_size)
         per_core = min(gpu.shared_bytes // _shared_bytes(tile, itemsize, group_size), _UNPACKERS_PER_CORE)
