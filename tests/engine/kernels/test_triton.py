@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn import functional
 
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes, Sequences
@@ -15,6 +16,7 @@ from shardstep.engine.spec.model import Activation
 from shardstep.worker import backend
 from support.gpu import DEVICE, HAS_GPU, imitate_tensor_cores, record
 from support.models import random_ids
+from support.quantised import CASES, CHECKPOINTS, PROMPT
 from support.ranks import running_group
 
 pytestmark = pytest.mark.gpu
@@ -270,3 +272,12 @@ def test_an_exact_decoder_in_float16_has_the_same_bits_at_tp_1_and_2(tiny, monke
         assert group.ready[0].is_exact
         runs.append((outcome.tokens, outcome.logprobs))
     assert runs[0] == runs[1]
+
+
+@pytest.mark.parametrize("case", CASES if HAS_GPU else [case for case in CASES if "mxfp4" in case][:1])
+def test_a_quantised_checkpoint_gives_the_logits_of_its_values(case):
+    options = {"attention": "triton", "dtype": "float32", "cache_tokens": 256, "max_batch_tokens": len(PROMPT)}
+    with running_group(str(CHECKPOINTS / case), on_gpu=HAS_GPU, **options) as group:
+        (outcome,) = group.generate([PROMPT], 1)
+    expected = load_file(CHECKPOINTS / case / "logits.expected")["logits"][-1]
+    torch.testing.assert_close(outcome.logits[len(PROMPT) - 1], expected, atol=1e-4, rtol=0)
