@@ -59,3 +59,13 @@ class Chat:
                 else:
                     yield from [value] if isinstance(value, str) else (part["text"] for part in value)
         yield from (json.dumps(data, ensure_ascii=False) for data in (self.tools, self.template_args) if data)
+
+
+def prefix_key(prompt: object) -> str:
+    """Text that begins alike for prompts whose tokens do. Templates put the tools before the messages."""
+    try:
+        if isinstance(prompt, Chat):
+            return f"{prompt.template_args or ''}{prompt.tools or ''}{prompt.messages}"
+        return str(prompt)
+    except (ValueError, RecursionError):
+        return ""  # The checks refuse this prompt.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tqdm import tqdm
 
+from shardstep.cluster.api.chat import prefix_key
 from shardstep.cluster.api.checks import Prompt, Request, check_request
 from shardstep.cluster.api.errors import InvalidRequest
 from shardstep.cluster.api.handle import Handle
@@ -36,9 +37,9 @@ class Frontend(ABC):
     ) -> Handle:
         """Start a request, or raise `InvalidRequest`, `Overloaded` or `Unavailable`.
 
-        A prompt is text, a list of token ids, or a list of messages for the model's chat template. A lower `priority`
-        runs sooner. After `timeout` seconds the request ends with what it has. With `hold`, its pages stay in the cache
-        for that many seconds after its end, or until `release`.
+        A prompt is text, a list of token ids, a list of messages or a `Chat`. A lower `priority` runs sooner. After
+        `timeout` seconds the request ends with what it has. With `hold`, its pages stay in the cache for that many
+        seconds after its end, or until `release`.
         """
         return self._start(check_request(prompt, sampling, request_id, priority, timeout, hold))
 
@@ -60,7 +61,7 @@ class Frontend(ABC):
                 f"There are {len(prompts)} prompts and {len(samplings)} samplings: give one, or one each."
             )
         # Sorted, prompts with a common prefix run side by side, while its pages are still in the cache.
-        order = sorted(range(len(prompts)), key=lambda index: _sort_key(prompts[index]))
+        order = sorted(range(len(prompts)), key=lambda index: prefix_key(prompts[index]))
         requests = ((index, partial(self.submit, prompts[index], samplings[index])) for index in order)
         results: dict[int, Result] = {}
         with (
@@ -100,10 +101,3 @@ def _list_prompts(prompts: Any) -> list[Prompt]:
         if not listed or not all(isinstance(item, Number | Mapping) for item in listed):
             return listed
     raise InvalidRequest("generate takes a list of prompts. For one prompt, write generate([prompt]).")
-
-
-def _sort_key(prompt: object) -> str:
-    try:
-        return prompt if isinstance(prompt, str) else repr(prompt)
-    except (ValueError, RecursionError):
-        return ""  # `submit` refuses this prompt.

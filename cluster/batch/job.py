@@ -17,7 +17,13 @@ from shardstep.cluster.batch.job_model import JobModel
 from shardstep.cluster.batch.lines import LineWriter, is_line_of
 from shardstep.cluster.batch.locations import Location, check_target, explaining
 from shardstep.cluster.batch.lock import locked
-from shardstep.cluster.batch.migration import Format1Reader, confirming_flags, refuse_newer_files, with_implied_flags
+from shardstep.cluster.batch.migration import (
+    DATA_IN_FORMAT_1,
+    Format1Reader,
+    confirming_flags,
+    refuse_newer_files,
+    with_implied_flags,
+)
 from shardstep.cluster.batch.order import order_for_prefix_hits
 from shardstep.cluster.batch.outputs import AppendedOutput, AtomicOutput, JobOutput, is_parquet
 from shardstep.cluster.batch.progress import Progress, Totals
@@ -79,11 +85,15 @@ class _Job:
         self._old_reader = Format1Reader(defaults, spec.flags, shards) if stored and stored.rows is None else None
         if stored and self._old_reader:
             stored.settings = confirming_flags(spec.flags, shards) | stored.settings
-        self._input = read_input(shards, self._old_reader or RowReader(defaults, spec.flags), spool)
+        data_columns = DATA_IN_FORMAT_1 if stored and stored.began_in_format == 1 else ()
+        reader = self._old_reader or RowReader(defaults, spec.flags, data_columns)
+        self._input = read_input(shards, reader, spool)
+        if stored and stored.rows and not stored.knows_tools and (reader.has_read_tools or self._input.has_openai_rows):
+            stored.rows = self._input.rows_digest  # Such rows were read in another shape then, or failed.
         if self._input.has_openai_rows and is_parquet(target):
             raise InvalidOption(f"OpenAI's batch lines are answered in JSON Lines, so {target.name} cannot be Parquet.")
         self.totals, self._model = Totals(spool.num_rows), JobModel(spec.options)
-        self._manifest = Manifest(self._input.bytes_digest, self._input.rows_digest, _settings(spec))
+        self._manifest = Manifest(self._input.bytes_digest, self._input.rows_digest, _settings(spec), knows_tools=True)
         if spec.sampling.seed is not None:
             self._manifest.seed = spec.sampling.seed
         if stored:
@@ -119,7 +129,7 @@ class _Job:
         self._journal.clear()
 
     def _compute(self, driver: Driver) -> None:
-        writer = LineWriter(driver, self._manifest.created, self._input.is_all_openai)
+        writer = LineWriter(driver, self._manifest.created, self._input.is_all_openai, self._manifest.knows_tools)
         rows = order_for_prefix_hits(self._remaining_rows())
         max_open = 2 * self._spec.options.replicas * self._spec.options.max_batch_requests
         with closing(Progress(self.totals)) as progress, closing(run_rows(driver, rows, max_open)) as finished_rows:

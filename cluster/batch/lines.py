@@ -7,13 +7,15 @@ from typing import Annotated, Any
 
 from pydantic import StringConstraints, TypeAdapter
 
-from shardstep.cluster.api.results import Choice, Error, Result
+from shardstep.cluster.api.results import Choice, Error, Result, Usage
 from shardstep.cluster.batch.rows import Row
 from shardstep.cluster.driver import Driver
 from shardstep.cluster.openai.encoding import to_json
 from shardstep.cluster.openai.replies import Reply
 from shardstep.cluster.openai.reply_format import ReplyHead
 from shardstep.engine.core.sampling import Sampling
+
+_LATER_FIELDS = ("reasoning", "tool_calls", "reasoning_tokens")
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,17 @@ class LineWriter:
     created: int
     prefers_openai: bool
     """Whether a row that could not be read gets a line in OpenAI's format."""
+    knows_tools: bool
+    """If not, the job's first lines lack the fields for reasoning and calls, and the rest leave out empty ones."""
 
     def write(self, row: Row, results: list[Result], seed: int) -> bytes:
         """Ids and times come from the job, so that a resumed one writes what an undisturbed one would."""
         results = [_failing_if_cut(result, row.sampling) for result in results]
         is_openai = self.prefers_openai if row.is_openai is None else row.is_openai
-        return to_json(self._openai(row, results, f"{seed:014x}") if is_openai else _own(row, results[0])) + b"\n"
+        line = self._openai(row, results, f"{seed:014x}") if is_openai else _own(row, results[0])
+        if not is_openai and not self.knows_tools:
+            line |= {"choices": list(map(_as_at_first, line["choices"])), "usage": _as_at_first(line["usage"])}
+        return to_json(line) + b"\n"
 
     def _openai(self, row: Row, results: list[Result], key: str) -> dict[str, Any]:
         line = {"id": f"batch_req_{key}", "custom_id": row.id, "response": None, "error": None}
@@ -38,7 +45,7 @@ class LineWriter:
             return line | {"error": fault}
         assert row.call
         prompt_ids = [self.driver.tokenize(prompt) if row.call.needs_prompt_ids else [] for prompt in row.prompts]
-        reply = Reply(row.call, ReplyHead(self.driver.model_name, self.driver.tokenizer, key, self.created))
+        reply = Reply(row.call, ReplyHead(self.driver.served_names[0], self.driver.tokenizer, key, self.created))
         body = reply.whole(results, list(zip(row.prompts, prompt_ids, strict=True)))
         return line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}}
 
@@ -64,6 +71,8 @@ def _failing_if_cut(result: Result, sampling: Sampling) -> Result:
 
 
 def _is_cut(choice: Choice, sampling: Sampling) -> bool:
+    if choice.finish_reason == "tool_calls":
+        return False
     if sampling.json_schema is None:
         if sampling.regex is None or not (choice.finish_reason == "length" or sampling.stop):
             return False
@@ -88,3 +97,7 @@ def _compile(regex: str) -> TypeAdapter[str] | None:
 def _own(row: Row, result: Result) -> dict[str, Any]:
     fields = {name: value for name, value in vars(result).items() if name not in ("request_id", "timings")}
     return {"id": row.id, "source": row.source, "line": row.line, "choices": [], **fields, "extra": row.extra}
+
+
+def _as_at_first(value: Choice | Usage) -> dict[str, Any]:
+    return {name: item for name, item in vars(value).items() if item or name not in _LATER_FIELDS}

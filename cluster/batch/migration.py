@@ -17,9 +17,10 @@ from shardstep.cluster.batch.chats import NOT_A_LIST, is_chat
 from shardstep.cluster.batch.formats.delimited import EMPTY_SURPLUS
 from shardstep.cluster.batch.formats.detect import suffix_of
 from shardstep.cluster.batch.formats.records import PROMPT_COLUMNS, Cell, Record, normalise
-from shardstep.cluster.batch.rows import NO_TOOLS, Row, RowReader
+from shardstep.cluster.batch.rows import Row, RowReader
 from shardstep.cluster.batch.shards import InputShard
 from shardstep.cluster.batch.spec import InputFlags
+from shardstep.cluster.batch.tool_columns import TOOL_COLUMNS
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.identity import Identity, identify, name_changes
 from shardstep.cluster.openai.encoding import to_json
@@ -27,8 +28,10 @@ from shardstep.engine.core.sampling import SAMPLING_FIELDS, Sampling
 
 # What a job of format 1 did unasked, as today's flags.
 _IMPLIED_FLAGS: dict[str, Any] = {"row_settings": True, "last_answer": "keep", "encoding": "utf-8"}
+DATA_IN_FORMAT_1 = (*TOOL_COLUMNS, "max_reasoning_tokens", "skip_special_tokens", "cache_salt")
+"""The columns that are settings now, and stay data in a job that began in format 1."""
 # Parts of the errors of rows that a job of format 1 would have answered.
-_NEW_ERRORS = (EMPTY_SURPLUS, NO_TOOLS, NOT_A_LIST)
+_NEW_ERRORS = (EMPTY_SURPLUS, NOT_A_LIST)
 _HASHED_END_BYTES = 1 << 20  # Format 1 hashed this much at each end of a model's file.
 
 
@@ -97,7 +100,7 @@ class Format1Reader(RowReader):
     """Reads rows as `RowReader` does, and keeps the first sign that format 1 read one of them differently."""
 
     def __init__(self, defaults: Sampling, flags: InputFlags, shards: Sequence[InputShard]) -> None:
-        super().__init__(defaults, flags)
+        super().__init__(defaults, flags, DATA_IN_FORMAT_1)
         names = (name for shard in shards for name in shard.columns if normalise(name) in SAMPLING_FIELDS)
         self.difference = next((f"the folders' names now set {name}" for name in names), None)
 

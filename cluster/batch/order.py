@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from shardstep.cluster.api.chat import prefix_key
 from shardstep.cluster.batch.rows import Row
 
 WINDOW_ROWS, _WINDOW_CHARACTERS = 4096, 32 << 20
@@ -14,7 +15,7 @@ def order_for_prefix_hits(rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int
     window: list[_Item] = []
     size = 0
     for place, row in rows:
-        key = str(row.prompts[0]) if row.prompts else ""
+        key = prefix_key(row.prompts[0]) if row.prompts else ""
         window.append((key, place, row))
         size += len(key) * len(row.prompts) + len(str(row.extra))
         if len(window) == WINDOW_ROWS or size > _WINDOW_CHARACTERS:

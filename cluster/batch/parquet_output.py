@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from shardstep.cluster.api.results import Usage
+
 _ROW_GROUP_BYTES = 4 << 20
 _SCALARS = {
     frozenset({bool}): pa.bool_(),
@@ -22,6 +24,8 @@ _FLOATS, _ALTERNATIVES = pa.list_(pa.float64()), pa.list_(pa.map_(pa.int32(), pa
 _CHOICE = {
     "index": pa.int32(),
     "text": pa.string(),
+    "reasoning": pa.string(),
+    "tool_calls": pa.list_(pa.struct({"index": pa.int32(), **dict.fromkeys(("id", "name", "arguments"), pa.string())})),
     "token_ids": pa.list_(pa.int32()),
     "logprobs": _FLOATS,
     "top_logprobs": _ALTERNATIVES,
@@ -33,7 +37,7 @@ _FIXED = {
     "line": pa.int64(),
     "text": pa.string(),
     "choices": pa.list_(pa.struct(_CHOICE)),
-    "usage": pa.struct(dict.fromkeys(("prompt_tokens", "cached_tokens", "completion_tokens"), pa.int64())),
+    "usage": pa.struct(dict.fromkeys(vars(Usage()), pa.int64())),
     "prompt_logprobs": _FLOATS,
     "prompt_top_logprobs": _ALTERNATIVES,
     "seed": pa.int64(),
@@ -61,7 +65,9 @@ def write_parquet(lines: Callable[[], Iterator[bytes]], file: IO[bytes]) -> None
                 row["error"] = row["error"] and {name: _text(text) for name, text in row["error"].items()}
                 row["text"] = row["choices"][0]["text"] if row["choices"] else None
                 row["prompt_top_logprobs"] = _as_maps(row["prompt_top_logprobs"])
+                row["usage"] = vars(Usage()) | row["usage"]  # The lines of an earlier release lack some fields.
                 for choice in row["choices"]:
+                    choice |= {"reasoning": choice.get("reasoning", ""), "tool_calls": choice.get("tool_calls", [])}
                     choice["top_logprobs"] = _as_maps(choice["top_logprobs"])
             writer.write_table(pa.Table.from_pylist(rows, schema))
 

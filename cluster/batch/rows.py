@@ -1,5 +1,6 @@
 """What a record's columns mean. A bad record becomes a row with an error, and an ambiguous one refuses the job."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,10 +12,10 @@ from shardstep.cluster.batch.formats.records import PROMPT_COLUMNS, SHAREGPT_COL
 from shardstep.cluster.batch.settings import FOREIGN_FIELDS, ExtraColumns
 from shardstep.cluster.batch.spec import InputFlags
 from shardstep.cluster.batch.template import Template
+from shardstep.cluster.batch.tool_columns import TOOL_COLUMNS, read_tool_column
 from shardstep.cluster.openai.calls import Call, read_call
 from shardstep.engine.core.sampling import SAMPLING_FIELDS, Sampling
 
-NO_TOOLS = "The row has tools, which Shardstep does not support. --no-row-settings keeps the column as data."
 _SYSTEM_ROLES = ("system", "developer")
 _MAX_PLAUSIBLE_TEMPERATURE = 2
 
@@ -44,14 +45,17 @@ class Row:
 
 
 class RowReader:
-    def __init__(self, defaults: Sampling, flags: InputFlags) -> None:
-        """`defaults` are what a row's own sampling fields override."""
+    def __init__(self, defaults: Sampling, flags: InputFlags, data_columns: Collection[str] = ()) -> None:
+        """`defaults` are what a row's own sampling fields override. `data_columns` are never read as settings."""
         if flags.template is not None and flags.prompt_field:
             raise InvalidOption("Give --template or --prompt-field, not both.")
         self.flags, self._defaults, self._extras = flags, defaults, ExtraColumns()
         self._template = None if flags.template is None else Template(flags.template)
         prompt_field = [normalise(flags.prompt_field)] if flags.prompt_field else []
         self.named_columns = self._template.columns if self._template else prompt_field
+        self._data_columns = data_columns
+        self.has_read_tools = False
+        """Whether any row so far had a tool column or a tool call."""
 
     def read(self, source: str, record: Record) -> Row:
         row = Row(source, record.line, error=record.error)
@@ -76,7 +80,7 @@ class RowReader:
         row.id, row.extra = columns.get("custom_id"), {}
         if str(columns.get("method") or "POST").upper() != "POST":
             raise InvalidRequest(f"The method must be POST, not {brief(columns['method'])}.")
-        if stray := [name for name in columns if name in (*SAMPLING_FIELDS, *FOREIGN_FIELDS)]:
+        if stray := [name for name in columns if name in (*SAMPLING_FIELDS, *FOREIGN_FIELDS, *TOOL_COLUMNS)]:
             raise InvalidRequest(f"In OpenAI's format, {stray[0]} belongs in the body.")
         url = columns.get("url")
         url = f"/v1{url}" if url in ("/completions", "/chat/completions") else url  # As Azure has them.
@@ -119,8 +123,8 @@ class RowReader:
 
     def _apply_chat_flags(self, prompt: Any, row: Row) -> Any:
         system, last_answer = self.flags.system, self.flags.last_answer
-        if is_chat(prompt) and self.flags.row_settings is not False:
-            system = _take_chat_columns(to_openai(prompt[0]), row.extra) or system
+        if (is_given_as_chat := is_chat(prompt)) and self.flags.row_settings is not False:
+            system = _take_system(to_openai(prompt[0]), row.extra) or system
         if isinstance(prompt, str) and (self.flags.chat or system is not None):
             prompt = [{"role": "user", "content": prompt}]
         if not is_chat(prompt):
@@ -130,32 +134,47 @@ class RowReader:
         messages = list(map(to_openai, prompt))
         if system is not None and messages[0].get("role") not in _SYSTEM_ROLES:
             messages.insert(0, {"role": "system", "content": system})
-        if messages[-1].get("role") != "assistant" or last_answer == "keep":
-            return messages
-        if last_answer is None:
+        fields = self._take_tool_columns(row, is_given_as_chat)
+        self.has_read_tools |= bool(fields) or any(message.get("tool_calls") for message in messages)
+        ends_with_answer = messages[-1].get("role") == "assistant"
+        if ends_with_answer and last_answer is None:
             raise InvalidOption(
                 f"{row.where} is a chat that ends with the assistant's answer. Give --last-answer drop to answer in "
                 "its place, --last-answer continue to write on from it, or --last-answer keep to add another after it."
             )
-        return messages[:-1] if last_answer == "drop" else Chat(messages, continue_last=True)
+        if ends_with_answer and last_answer == "drop":
+            messages.pop()
+        if ends_with_answer and last_answer == "continue":
+            fields["continue_last"] = True
+        return Chat(messages, **fields) if fields else messages
+
+    def _take_tool_columns(self, row: Row, is_given_as_chat: bool) -> dict[str, Any]:
+        """An empty column stays among the extras, and so does one that the prompt's text is made from."""
+        if self.flags.row_settings is False:
+            return {}
+        names = [name for name in TOOL_COLUMNS if name not in (*self._data_columns, *self.named_columns)]
+        values = {name: read_tool_column(name, _take(dict(row.extra), name)) for name in names}
+        fields = {name: value for name, value in values.items() if value is not None}
+        for name, value in fields.items():
+            if self.flags.row_settings is None and self.named_columns and not is_given_as_chat:
+                raise _in_doubt(row, name, value)
+            _take(row.extra, name)
+        return fields
 
     def _take_sampling(self, row: Row) -> Sampling:
         columns = row.extra
         if self.flags.row_settings is False:
             return self._defaults
-        names = [name for name in map(normalise, columns) if name in SAMPLING_FIELDS]
+        names = [name for name in map(normalise, columns) if name in SAMPLING_FIELDS and name not in self._data_columns]
         own = {name: value for name in names if (value := read_value(name, _take(columns, name))) is not None}
         is_hot = isinstance(heat := own.get("temperature"), int | float) and heat > _MAX_PLAUSIBLE_TEMPERATURE
         if self.flags.row_settings is None and (is_hot or (own and self.named_columns)):
             name = "temperature" if is_hot else next(iter(own))
-            raise InvalidOption(
-                f"{row.where} has {brief(own[name])} in the column {name}, which may be a sampling setting or your "
-                "data. Give --row-settings to use such columns as settings, or --no-row-settings to keep them as data."
-            )
+            raise _in_doubt(row, name, own[name])
         if isinstance(bias := own.get("logit_bias"), dict):  # Data sets give each row the keys of all, with nulls.
             own["logit_bias"] = {token: value for token, value in bias.items() if value is not None}
         for name, value in columns.items():
-            if value not in (None, "") and normalise(name) not in self.named_columns:
+            if value not in (None, "") and normalise(name) not in (*self.named_columns, *self._data_columns):
                 self._extras.check(name, value)
         return replace(self._defaults, **own)
 
@@ -168,11 +187,16 @@ def _take(columns: dict[str, Any], name: str) -> Any:
     return columns.pop(keys[0]) if keys else None
 
 
-def _take_chat_columns(first_message: dict[str, Any], columns: dict[str, Any]) -> str | None:
-    """Data sets keep a chat's system message and its tools in columns. Returns the former if the chat needs it."""
-    tools, system = (read_value(name, _take(dict(columns), name)) for name in ("tools", "system"))
-    if tools and tools != "[]":
-        raise InvalidRequest(NO_TOOLS)
+def _in_doubt(row: Row, name: str, value: Any) -> InvalidOption:
+    return InvalidOption(
+        f"{row.where} has {brief(value)} in the column {name}, which may be a setting or your data. Give "
+        "--row-settings to use such columns as settings, or --no-row-settings to keep them as data."
+    )
+
+
+def _take_system(first_message: dict[str, Any], columns: dict[str, Any]) -> str | None:
+    """Data sets keep a chat's system message in a column. It is returned if the chat needs it."""
+    system = read_value("system", _take(dict(columns), "system"))
     is_needed = isinstance(system, str) and system.strip() and first_message.get("role") not in _SYSTEM_ROLES
     return str(_take(columns, "system")) if is_needed else None
 

@@ -19,7 +19,15 @@ FOREIGN_FIELDS = (
     *("stop_sequences", "stop_strings", "response_format", "guided_json", "guided_regex", "num_beams"),
     *("sampling", "sampling_params", "generation_config", "rep_penalty", "max_gen_len", "best_of"),
 )
-_SHORTHANDS = {"temp": "temperature", "max_length": "max_tokens", "max_len": "max_tokens", "stop_words": "stop"}
+# These only earn a warning, however much or little they resemble the field.
+_SHORTHANDS = {
+    "reasoning_tokens": "max_reasoning_tokens",
+    "chat_template_kwargs": "template_args",
+    "temp": "temperature",
+    "max_length": "max_tokens",
+    "max_len": "max_tokens",
+    "stop_words": "stop",
+}
 _PERHAPS_MISSPELT, _SURELY_MISSPELT = 0.75, 0.9
 _MAX_WARNINGS = 100
 _AS_DATA = "--no-row-settings keeps it as data."

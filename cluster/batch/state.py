@@ -32,6 +32,8 @@ class Manifest:
     finished: dict[str, int] | None = None
     """The failed rows and the bytes of an output that is written at the end, once it has been."""
     began_in_format: int = FORMAT
+    knows_tools: bool = False
+    """False for a job that began before rows could have tools, and lines had reasoning and tool calls."""
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest | None":

@@ -58,9 +58,11 @@ def test_a_half_done_job_resumes_with_the_command_that_began_it(run, caplog, tar
     assert "(5 reused, 3 computed, 0 failed)" in caplog.text and "Finish reasons: 8 length." in caplog.text
     assert run(*QUESTIONS, "undisturbed.jsonl", "--seed", str(seed), "--row-settings") == 0
     expected = {row["id"]: row for row in [*read("undisturbed.jsonl"), *stored]}  # Another CPU wrote the stored ones.
-    assert [(row["id"], row["seed"], row["choices"]) for row in read(target)] == [
-        (row["id"], row["seed"], row["choices"]) for row in expected.values()
-    ]
+    found, wanted = (
+        [(row["id"], row["seed"], {"reasoning": "", "tool_calls": []} | row["choices"][0]) for row in rows]
+        for rows in (read(target), expected.values())
+    )
+    assert found == wanted and len({(*row["choices"][0], *row["usage"]) for row in read(target)}) == 1
     manifest = json.loads(Path(f"{target}.resume/job.json").read_text())
     assert manifest["format"] == 2 and "model.safetensors" in manifest["model"]["files"]
     assert run(*QUESTIONS, target) == 0 and "(8 reused, 0 computed" in caplog.text
@@ -140,19 +142,28 @@ def test_an_untidy_file_resumes_and_the_log_says_that_answers_can_differ(run, ca
     ("source", "content", "cause"),
     [
         ("in.csv", "id,prompt\n,a\n,b,\n", "line 3 of in.csv now fails: The row has 3 cells"),
-        ("in.jsonl", SECOND_IS_A_CHAT % '"tools": [{}]', "line 3 of in.jsonl now fails: The row has tools"),
         (
             "in.jsonl",
             SECOND_IS_A_CHAT % '"system": "s"',
             "system on line 3 of in.jsonl is now the chat's system message",
         ),
     ],
-    ids=["comma", "tools", "system"],
+    ids=["comma", "system"],
 )
 def test_a_job_is_refused_if_an_unfinished_row_is_now_read_differently(run, caplog, source, content, cause):
     arguments = stopped_after_one_row(source, content, 2)
     before = snapshot()
     assert run(*arguments) == 1 and cause in caplog.text and snapshot() == before
+
+
+def test_columns_that_have_become_settings_stay_data_and_the_lines_keep_their_fields(run):
+    arguments = stopped_after_one_row("in.jsonl", SECOND_IS_A_CHAT % '"tools": [{}], "cache_salt": 1', 2)
+    for _ in ("from format 1", "from format 2"):
+        keep_first_line(arguments[1])
+        assert run(*arguments) == 0
+        second = read(arguments[1])[1]
+        assert second["extra"] == {"tools": [{}], "cache_salt": 1}
+        assert second["choices"][0].keys() == read("stopped.jsonl")[0]["choices"][0].keys()
 
 
 @pytest.mark.parametrize("place", [b"5", b"8"])

@@ -8,7 +8,7 @@ import pytest
 from shardstep import Sampling
 from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.api.errors import InvalidOption
-from shardstep.cluster.batch.formats.records import Record
+from shardstep.cluster.batch.formats.records import Cell, Record
 from shardstep.cluster.batch.rows import RowReader
 from shardstep.cluster.batch.spec import InputFlags
 from support.pools import greedy
@@ -98,9 +98,51 @@ def test_a_system_column_is_the_system_message_of_a_chat_that_has_none():
         assert (row.prompts, row.extra) == ([prompt], {"system": "other"})
 
 
-def test_tools_beside_a_chat_fail_its_row_unless_they_are_data():
-    columns = {"messages": [USER], "tools": [{"type": "function"}]}
-    assert "has tools" in read(columns).error and read(columns, row_settings=False).prompts == [[USER]]
+FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"default": None}}}}
+TOOL = {"type": "function", "function": FUNCTION}
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [
+        [TOOL],
+        json.dumps([TOOL]),
+        Cell(repr([TOOL])),
+        [json.dumps(FUNCTION)],
+        [
+            FUNCTION
+            | {"description": None, "parameters": {"type": "object", "properties": {"a": {"default": None}, "b": None}}}
+        ],
+    ],
+)
+def test_tools_beside_a_chat_are_its_tools_unless_they_are_data(tools):
+    others = {"tool_choice": Cell("f"), "Parallel Tool Calls": Cell("FALSE"), "template_args": '{"a": 1}'}
+    columns = {"messages": [USER], "tools": tools, **others}
+    assert (read(columns).prompts, read(columns).extra) == ([Chat([USER], [TOOL], "f", False, {"a": 1})], {})
+    assert read(columns, row_settings=False).prompts == [[USER]]
+
+
+def test_tools_beside_text_count_only_once_it_is_surely_a_chat():
+    assert read({"prompt": "u", "tools": [TOOL]}).extra == {"tools": [TOOL]}
+    assert read({"prompt": "u", "tools": [TOOL]}, chat=True).prompts == [Chat([USER], [TOOL])]
+    columns = {"q": "u", "tools": [TOOL]}
+    with pytest.raises(InvalidOption, match="column tools, which may be a setting or your data"):
+        read(columns, prompt_field="q", chat=True)
+    assert read(columns, prompt_field="q", chat=True, row_settings=True).prompts == [Chat([USER], [TOOL])]
+    assert isinstance(read(columns, template="{tools} {q}", chat=True).prompts[0], list)
+
+
+def test_sharegpts_calls_and_observations_become_openais():
+    function = {"name": "f", "arguments": {"a": 1}}
+    turns = [("human", "u"), ("function_call", json.dumps(function)), ("observation", "r")]
+    (messages,) = read({"conversations": [{"from": who, "value": value} for who, value in turns]}).prompts
+    calling = {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}
+    assert messages == [USER, calling, {"role": "tool", "content": "r"}]
+    assert "must be JSON with a name" in read({"conversations": [{"from": "function_call", "value": "f()"}]}).error
+
+
+def test_a_count_of_reasoning_tokens_is_data():
+    assert read({"prompt": "a", "reasoning_tokens": 3}).error is None
 
 
 def test_sharegpts_column_is_an_extra_beside_a_prompt():
