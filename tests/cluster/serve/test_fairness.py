@@ -68,11 +68,11 @@ def test_one_keys_stalled_uploads_leave_room_for_anothers_large_request(pool, mo
 def test_one_keys_backlog_on_the_preparing_threads_delays_no_other_key(pool, monkeypatch, fields, padding):
     encode, reached, release = pool._driver.tokenizer.encode, threading.Semaphore(0), threading.Event()
 
-    def lingering(prompt):
+    def lingering(prompt, *flags):
         if prompt == "slow":
             reached.release()
             release.wait(120)
-        return encode(prompt)
+        return encode(prompt, *flags)
 
     monkeypatch.setattr(pool._driver.tokenizer, "encode", lingering)
     with serving(pool, keys=Keys(["one", "two"])) as service, ThreadPoolExecutor(6) as threads:

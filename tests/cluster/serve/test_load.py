@@ -134,11 +134,11 @@ def test_an_upload_counts_by_the_bytes_that_have_come(service, http, monkeypatch
 def test_huge_prompts_that_are_being_tokenised_delay_no_small_one(server, http, pool, monkeypatch):
     encode, reached, release = pool._driver.tokenizer.encode, threading.Semaphore(0), threading.Event()
 
-    def lingering(prompt):
+    def lingering(prompt, *flags):
         if len(prompt) > 1000:
             reached.release()
             release.wait(60)
-        return encode(prompt)
+        return encode(prompt, *flags)
 
     monkeypatch.setattr(pool._driver.tokenizer, "encode", lingering)
     with Client(server) as client, ThreadPoolExecutor(6) as threads:
