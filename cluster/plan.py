@@ -15,6 +15,8 @@ from shardstep.engine.model.rehearsal import rehearse_load
 from shardstep.engine.spec.footprint import Footprint
 from shardstep.engine.spec.memory import check_weights_fit
 from shardstep.engine.spec.model import DType, ModelSpec, name_quantization
+from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.spec.step_size import CPU_STEP_TOKENS, MIN_GPU_STEP_TOKENS, choose_gpu_step_tokens
 from shardstep.engine.system.host import free_memory
 
 _PAGE_SIZE = 16
@@ -44,6 +46,7 @@ class PoolPlan:
     ranks: list[RankPlan]
     cache_tokens: int
     """The tokens in one replica's cache. Each rank holds its own heads of all of them."""
+    max_batch_tokens: int
     max_context: int
     longest_request: int
     fits: bool
@@ -58,15 +61,20 @@ def make_plan(options: Options, memory_bytes: int | None) -> PoolPlan:
     on_gpus = options.device == "cuda" or (options.device == "auto" and torch.cuda.is_available())
     dtype, memory = model.choose_dtype(options.dtype, on_gpus), memory_bytes or _find_memory(on_gpus)
     if isinstance(spec, ModelSpec):
-        footprint = Footprint.of(spec, options.tp, dtype, options.cache_dtype)
+        splits_rows = on_gpus and not options.exact and not spec.reorders_inputs
+        footprint = Footprint.of(Sharding(spec, options.tp, splits_rows), dtype, options.cache_dtype)
     else:
         footprint = Footprint.of_fallback(spec, model.config.get_text_config(), dtype, options.cache_dtype)
     ranks, page_size, windows = range(options.tp), options.page_size or _PAGE_SIZE, footprint.layer_groups.windows
+    step_tokens = MIN_GPU_STEP_TOKENS if on_gpus else CPU_STEP_TOKENS
+    if on_gpus and isinstance(spec, ModelSpec) and options.attention not in ("sdpa", "eager"):
+        step_tokens = choose_gpu_step_tokens(memory - max(footprint.weight_bytes))
+    step_tokens, budget = options.max_batch_tokens or step_tokens, cache_budget(options, on_gpus)
     obstacle, counts = None, []
     try:
         for sharers in [[rank] for rank in ranks] if on_gpus else [[*ranks] * options.replicas]:
             check_weights_fit(spec, dtype, options.tp, sharers, memory, on_gpus)
-            counts.append(footprint.count_pages(sharers, memory, cache_budget(options, on_gpus), page_size, on_gpus))
+            counts.append(footprint.count_pages(sharers, memory, budget, page_size, step_tokens, on_gpus))
     except EngineError as error:
         obstacle, counts = str(error), [0]
     num_pages = min(counts)
@@ -86,6 +94,7 @@ def make_plan(options: Options, memory_bytes: int | None) -> PoolPlan:
         memory_bytes=memory,
         ranks=list(map(plan_rank, ranks)),
         cache_tokens=num_pages // len(windows) * page_size,
+        max_batch_tokens=step_tokens,
         max_context=max_context,
         longest_request=CacheShape(page_size, windows, num_pages).max_length(max_context),
         fits=obstacle is None,

@@ -72,7 +72,8 @@ def list_candidates(config: GroupConfig, device: torch.device) -> list[str]:
 def _check(backend: Backend, config: GroupConfig, rank: int) -> None:
     """A model on transformers' modules is checked as a whole after it loads, since its heads are unknown before."""
     if isinstance(config.spec, ModelSpec):
-        KernelCheck(backend.kernels, config.spec, config.dtype, config.tp, rank, config.page_size).run()
+        check = KernelCheck(backend.kernels, config.spec, config.dtype)
+        check.run(config.tp, rank, config.page_size, config.cache_dtype)
 
 
 def _explain(error: Exception) -> str:

@@ -61,7 +61,7 @@ def show_plan(plan: "PoolPlan") -> Group:
     return Group(
         Text(f"{plan.model} in {', '.join(kinds)}, tp={len(plan.ranks)}, replicas={plan.replicas}, with {room}\n"),
         table(("rank", "query heads", "KV heads", "weights", "cache", "cache tokens"), rows),
-        Text(f"\n{plan.obstacle or verdict}"),
+        Text(f"\nA step takes up to {plan.max_batch_tokens:,} tokens.\n{plan.obstacle or verdict}"),
     )
 
 

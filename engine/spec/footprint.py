@@ -6,12 +6,13 @@ from typing import Any
 
 from shardstep.engine.spec.layer_groups import LayerGroups, group_layers
 from shardstep.engine.spec.memory import RANK_OVERHEAD_BYTES, CacheBudget, count_pages, count_swap_pages
-from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec, dtype_bytes
+from shardstep.engine.spec.model import DType, FallbackSpec, dtype_bytes
 from shardstep.engine.spec.pages import CacheDType, head_bytes
 from shardstep.engine.spec.sharding import Sharding
 from shardstep.engine.spec.weight_bytes import count_weight_bytes
 
-_GPU_STEP_BYTES = 2 << 30  # A pool measures this: CUDA's context, a step's buffers, the graphs and a reserve.
+# A pool measures these: CUDA's context, the graphs and a reserve, and a step's buffers for each of its tokens.
+_GPU_BASE_BYTES, _GPU_TOKEN_BYTES = 1536 << 20, 256 << 10
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Footprint:
     weight_bytes: list[int]
 
     @classmethod
-    def of(cls, spec: ModelSpec, tp: int, dtype: DType, cache_dtype: CacheDType) -> "Footprint":
-        sharding = Sharding(spec, tp)
+    def of(cls, sharding: Sharding, dtype: DType, cache_dtype: CacheDType) -> "Footprint":
+        spec, tp = sharding.spec, sharding.tp
         layers = [sharding.heads(layer) for layer in range(len(spec.layers))]
         heads = [[(len(layer[rank].queries), len(layer[rank].kv)) for layer in layers] for rank in range(tp)]
         weight_bytes = [count_weight_bytes(sharding, rank, dtype) for rank in range(tp)]
@@ -48,9 +49,11 @@ class Footprint:
     def page_bytes(self, rank: int, page_size: int) -> int:
         return sum(self.layer_groups.largest_by_slot([kv for _, kv in self.heads[rank]])) * self.head_bytes * page_size
 
-    def count_pages(self, ranks: Sequence[int], memory: int, budget: CacheBudget, page_size: int, is_gpu: bool) -> int:
+    def count_pages(
+        self, ranks: Sequence[int], memory: int, budget: CacheBudget, page_size: int, step_tokens: int, is_gpu: bool
+    ) -> int:
         """The pages of each of these ranks, which share that memory. A rank is listed once for each replica."""
-        overhead = _GPU_STEP_BYTES if is_gpu else RANK_OVERHEAD_BYTES
+        overhead = _GPU_BASE_BYTES + step_tokens * _GPU_TOKEN_BYTES if is_gpu else RANK_OVERHEAD_BYTES
         free = max(memory - sum(self.weight_bytes[rank] + overhead for rank in ranks), 0)
         together = sum(self.page_bytes(rank, page_size) for rank in ranks)
         if not is_gpu:  # The swap space then comes out of the same memory.

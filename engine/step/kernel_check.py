@@ -1,12 +1,12 @@
 """Checking a backend's matmul and attention against plain torch, before a rank relies on them.
 
 A kernel can compile for a GPU or a driver that it has never met, run without an error, and give wrong numbers. The
-inputs here are small and random, but the dtype and the heads are the model's, since those choose the compiled variant.
+inputs here are small and random, but they have the model's dtype, heads and quantised formats, since those choose the
+compiled variant.
 """
 
 import copy
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,15 +18,22 @@ from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Norm, Routes, Sequences
 from shardstep.engine.kernels.plain.kernels import PlainKernels
-from shardstep.engine.spec.model import IDENTITY, DType, ModelSpec
+from shardstep.engine.kernels.quantized import Quantized
+from shardstep.engine.spec.model import DType, ModelSpec
+from shardstep.engine.spec.pages import CacheDType
 from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.step.random_matrices import MatrixForm, list_forms, random_matrix
 from shardstep.engine.system.device import CPU
 
-# The allowed error of a row, as a share of its length. Rounding to bfloat16 gives about 0.01.
-_TOLERANCE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.05}
+# The allowed error of a row, as a share of its length. Rounding the inputs gives about 0.01 in bfloat16 or int8, and
+# 0.05 in FP8. A kernel that drops or misplaces values is wrong by far more.
+_FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE, _FP8_TOLERANCE = 1e-3, 0.05, 0.15
 _WIDTH = 192
 _NUM_EXPERTS, _EXPERTS_PER_TOKEN = 4, 2
 _SOFT_CAP = 2.0  # A model's own cap is too high to change such small scores.
+
+_Trial = Callable[[Kernels[Any]], Iterator[Tensor]]
+"""Runs the same inputs through any backend, and yields each output."""
 
 
 class _Sizes(NamedTuple):
@@ -43,37 +50,40 @@ _GPU_SIZES = _Sizes(8192, (1, 48, 320), (1100, 20), 200)  # Long enough that a d
 
 
 class KernelCheck:
-    def __init__(
-        self, kernels: Kernels[Any], spec: ModelSpec, dtype: DType, tp: int, rank: int, page_size: int | None
-    ) -> None:
+    def __init__(self, kernels: Kernels[Any], spec: ModelSpec, dtype: DType) -> None:
         self._kernels = copy.copy(kernels)  # The matrices that are packed here must not count as the model's.
         self._device = kernels.device
         self._plain = PlainKernels("float32", use_sdpa=False, device=self._device)
-        self._spec, self._dtype, self._tp, self._rank = spec, dtype, tp, rank
-        self._page_size = page_size or kernels.page_size
+        self._spec = spec
+        self._tolerance = _FLOAT32_TOLERANCE if dtype == "float32" else _ROUNDED_TOLERANCE
         self._sizes = _CPU_SIZES if self._device == CPU else _GPU_SIZES
         self._depth = min(spec.hidden_size, self._sizes.max_depth)
         self._generator = torch.Generator(self._device).manual_seed(0)
 
-    def run(self) -> None:
+    def run(self, tp: int, rank: int, page_size: int | None, cache_dtype: CacheDType) -> None:
         """Raises an EngineError that names the first kernel that is wrong."""
-        self._check_matmuls()
-        if any(layer.experts for layer in self._spec.layers):
-            self._check_experts()
-        for layer in self._attention_layers():
-            self._check_attention(layer)
+        for form in list_forms(self._spec, self._depth):
+            kernel, tolerance = "matmul", self._tolerance
+            if form:
+                kernel, tolerance = f"{form.code} matmul", _FP8_TOLERANCE if form.code == "e4m3" else _ROUNDED_TOLERANCE
+            self._compare(kernel, self._make_matmuls(form), tolerance)
+            if any(layer.experts for layer in self._spec.layers):
+                self._compare(f"{kernel} for experts", self._make_expert_matmuls(form), tolerance)
+        for layer in self._attention_layers(Sharding(self._spec, tp), rank):
+            trial = self._make_attention(layer, page_size or self._kernels.page_size)
+            self._compare("attention", trial, _ROUNDED_TOLERANCE if cache_dtype == "int8" else self._tolerance)
 
-    def _check_matmuls(self) -> None:
+    def _make_matmuls(self, form: MatrixForm | None) -> _Trial:
         """The two matrices of an MLP: one with a norm and an activation, and one that adds to its output."""
         spec, most = self._spec, max(self._sizes.rows)
-        up, down = (self._random_matrix(_WIDTH * halves) for halves in (1 + spec.is_gated, 1))
+        up, down = (random_matrix(form, _WIDTH * n, self._depth, self._generator) for n in (1 + spec.is_gated, 1))
         bias = self._random(len(up)) if spec.has_mlp_bias else None
         x, residual, norm = self._random(most, self._depth), self._random(most, _WIDTH), self._random_norm(self._depth)
 
         def multiply(kernels: Kernels[Any]) -> Iterator[Tensor]:
             activated, summed = torch.empty_like(residual, dtype=kernels.operand_dtype), torch.empty_like(residual)
-            first = kernels.linear(x, kernels.pack(up, bias, spec.is_gated), activated, norm, spec.activation)
-            second = kernels.linear(x.to(kernels.operand_dtype), kernels.pack(down), summed, None, IDENTITY, True)
+            first = kernels.linear(x, self._pack(kernels, up, bias, spec.is_gated), activated, norm, spec.activation)
+            second = kernels.linear(x.to(kernels.operand_dtype), self._pack(kernels, down), summed, accumulate=True)
             for rows in self._sizes.rows:
                 activated.fill_(torch.nan)
                 summed.copy_(residual)
@@ -81,30 +91,39 @@ class KernelCheck:
                     op(rows)
                     yield out[:rows]
 
-        self._compare("matmul", multiply(self._kernels), multiply(self._plain))
+        return multiply
 
-    def _check_experts(self) -> None:
+    def _make_expert_matmuls(self, form: MatrixForm | None) -> _Trial:
         most = max(self._sizes.rows)
-        weights, x = [self._random_matrix(_WIDTH) for _ in range(_NUM_EXPERTS)], self._random(most, self._depth)
+        weights = [random_matrix(form, _WIDTH, self._depth, self._generator) for _ in range(_NUM_EXPERTS)]
         shares, experts = self._random(most, _NUM_EXPERTS).topk(_EXPERTS_PER_TOKEN)
-        routes = Routes(experts.int(), shares)
+        x, routes = self._random(most, self._depth), Routes(experts.int(), shares)
 
         def multiply(kernels: Kernels[Any]) -> Iterator[Tensor]:
+            matrices = [self._pack(kernels, weight) for weight in weights]
             out = x.new_empty(most, _EXPERTS_PER_TOKEN, _WIDTH, dtype=kernels.operand_dtype)
-            op = kernels.expert_linear(x.to(kernels.operand_dtype), list(map(kernels.pack, weights)), routes, out)
+            op = kernels.expert_linear(x.to(kernels.operand_dtype), matrices, routes, out)
             for rows in self._sizes.rows:
                 out.fill_(torch.nan)
                 op(rows)
                 yield out[:rows]
 
-        self._compare("matmul for experts", multiply(self._kernels), multiply(self._plain))
+        return multiply
 
-    def _attention_layers(self) -> Iterator[AttentionLayer]:
+    def _pack(
+        self, kernels: Kernels[Any], weight: Tensor | Quantized, bias: Tensor | None = None, is_gated: bool = False
+    ) -> Any:
+        """The reference multiplies by a quantised matrix's values as floats."""
+        is_expanded = kernels is self._plain
+        return kernels.pack(
+            weight.expand() if is_expanded and isinstance(weight, Quantized) else weight, bias, is_gated
+        )
+
+    def _attention_layers(self, sharding: Sharding, rank: int) -> Iterator[AttentionLayer]:
         """One layer for each of this rank's combinations of head counts and window."""
-        spec, sharding = self._spec, Sharding(self._spec, self._tp)
-        kinds = {}
+        spec, kinds = self._spec, {}
         for index, layer in enumerate(spec.layers):
-            heads = sharding.heads(index)[self._rank]
+            heads = sharding.heads(index)[rank]
             kinds[len(heads.queries), len(heads.kv), layer.window] = layer.rotary
         for (num_heads, num_kv_heads, window), rotary in kinds.items():
             norms = self._random_norm(spec.head_size), self._random_norm(spec.head_size)
@@ -121,22 +140,22 @@ class KernelCheck:
                 rotation=torch.cat([angles.cos(), angles.sin()], dim=1) if rotary else None,
             )
 
-    def _check_attention(self, layer: AttentionLayer) -> None:
+    def _make_attention(self, layer: AttentionLayer, page_size: int) -> _Trial:
         lengths, width = self._sizes.lengths, (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_size
-        shape = CacheShape(self._page_size, (layer.window,), 0)
+        shape = CacheShape(page_size, (layer.window,), 0)
         shape = replace(shape, num_pages=len(lengths) * shape.pages_for(max(lengths) + 1))
         steps = [[range(length) for length in lengths], [range(length, length + 1) for length in lengths]]
         inputs = [(self._random(sum(map(len, step)), width), self._describe_step(step, shape)) for step in steps]
 
         def attend(kernels: Kernels[Any]) -> Iterator[Tensor]:
-            cache = PagedCache(lay_out_page([layer], kernels, self._page_size), shape, self._device)
+            cache = PagedCache(lay_out_page([layer], kernels, page_size), shape, self._device)
             for qkv, batch in inputs:
                 qkv = qkv.to(kernels.operand_dtype, copy=True)
                 out = qkv.new_full((len(qkv), layer.num_heads * layer.head_size), torch.nan)
                 kernels.attention(qkv, layer, cache.view(0, batch), out)(len(qkv))
                 yield out
 
-        self._compare("attention", attend(self._kernels), attend(self._plain))
+        return attend
 
     def _describe_step(self, step: list[range], shape: CacheShape) -> Batch:
         """`step` has the positions of two sequences. Each has half of the pages, in reverse order."""
@@ -156,18 +175,15 @@ class KernelCheck:
             sequences=Sequences(starts, on_device([2]), max_length, is_decode=len(positions) == 2),
         )
 
-    def _compare(self, kernel: str, found: Iterator[Tensor], expected: Iterator[Tensor]) -> None:
-        for own, plain in zip(found, expected, strict=True):
+    def _compare(self, kernel: str, trial: _Trial, tolerance: float) -> None:
+        for own, plain in zip(trial(self._kernels), trial(self._plain), strict=True):
             error = float(((own - plain).norm(dim=-1) / plain.norm(dim=-1)).max())
-            if not error <= _TOLERANCE[self._dtype]:
+            if not error <= tolerance:
                 how = f"by {error:.1%}" if error < torch.inf else "and is not finite"
                 raise EngineError(f"its {kernel} differs from plain torch's {how}, in a test of {len(own)} rows")
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._device)
-
-    def _random_matrix(self, width: int) -> Tensor:
-        return self._random(width, self._depth) / math.sqrt(self._depth)
 
     def _random_norm(self, width: int) -> Norm:
         is_centred = self._spec.has_layer_norms

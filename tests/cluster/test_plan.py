@@ -62,6 +62,16 @@ def test_replicas_share_a_host_but_not_a_gpu(plan):
     assert 0 < cache_tokens("cuda", 2) == cache_tokens("cuda", 1)
 
 
+def test_a_gpus_plan_has_the_step_and_the_split_that_a_pool_would_take(plan):
+    def on_gpus(gib, *flags):
+        return plan("--device", "cuda", "--tp", 4, "--memory-gib", gib, "--json", *flags)[1]
+
+    plans = on_gpus(8), on_gpus(80), on_gpus(80, "--max-batch-tokens", 99), on_gpus(80, "--exact")
+    assert [each["max_batch_tokens"] for each in plans] == [2048, 8192, 99, 8192]
+    by_rows, by_columns = ([rank["weight_bytes"] for rank in each["ranks"]] for each in (plans[1], plans[3]))
+    assert sum(by_rows) == sum(by_columns) and by_rows != by_columns
+
+
 @pytest.mark.parametrize(
     ("flags", "obstacle"),
     [

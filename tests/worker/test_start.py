@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import torch
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.native.kernels import NativeKernels
+from shardstep.engine.kernels.quantized import Quantized
+from shardstep.engine.spec.quantization import Quantization, Scheme
 from shardstep.engine.step.kernel_check import KernelCheck
 from shardstep.engine.system.device import CPU
 from shardstep.worker import session, shard
@@ -27,8 +30,8 @@ def spoil(monkeypatch, method, fault, out_index=2):
     """After the native op has run, `fault` gets the rows that it wrote."""
     bind = getattr(NativeKernels, method)
 
-    def spoiled(self, *arguments):
-        op = bind(self, *arguments)
+    def spoiled(self, *arguments, **named):
+        op = bind(self, *arguments, **named)
         return lambda rows: (op(rows), fault(arguments[out_index][:rows]))
 
     monkeypatch.setattr(NativeKernels, method, spoiled)
@@ -70,20 +73,44 @@ def test_attention_that_ignores_a_feature_of_the_model_is_refused(tiny, monkeypa
     bind = NativeKernels.attention
 
     def ignoring(self, qkv, layer, *rest):
-        return bind(self, qkv, type(layer)(**vars(layer) | {feature: None}), *rest)
+        return bind(self, qkv, replace(layer, **{feature: None}), *rest)
 
     monkeypatch.setattr(NativeKernels, "attention", ignoring)
     with pytest.raises(EngineError, match="its attention differs"):
         choose_backend(make_config(tiny(family), attention="native", dtype="bfloat16"), CPU, 1)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "lost"),
+    [
+        (Scheme("", "int4", 32, has_zeros=True), "zeros"),
+        (Scheme("", "e2m1", 16), "factors"),
+        (Scheme("", "e4m3", 128), "scales"),
+        (Scheme("", "int8"), "scales"),
+    ],
+)
+def test_the_check_covers_the_formats_of_a_quantised_checkpoint(tiny, monkeypatch, scheme, lost):
+    config, pack = make_config(tiny("mixtral"), attention="native", dtype="bfloat16"), NativeKernels.pack
+    config = replace(config, spec=replace(config.spec, quantization=Quantization("any", scheme)))
+    choose_backend(config, CPU, 1)
+
+    def losing(self, weight, *rest):
+        if isinstance(weight, Quantized):
+            weight = replace(weight, **{lost: weight.scales / 2 if lost == "scales" else None})
+        return pack(self, weight, *rest)
+
+    monkeypatch.setattr(NativeKernels, "pack", losing)
+    with pytest.raises(EngineError, match=f"its {scheme.code} matmul differs"):
+        choose_backend(config, CPU, 1)
+
+
 def test_all_ranks_pass_over_a_backend_that_is_wrong_on_one(tiny, monkeypatch):
     check = KernelCheck.run
 
-    def wrong_on_rank_1(self):
-        if self._rank == 1 and isinstance(self._kernels, NativeKernels):
+    def wrong_on_rank_1(self, tp, rank, *rest):
+        if rank == 1 and isinstance(self._kernels, NativeKernels):
             raise EngineError("planted")
-        check(self)
+        check(self, tp, rank, *rest)
 
     monkeypatch.setattr(KernelCheck, "run", wrong_on_rank_1)
     with running_group(tiny("llama"), tp=3) as group:
