@@ -5,8 +5,11 @@
 FROM python:3.11-slim-bookworm
 
 # The CPU kernels and Triton's launcher are compiled on first use. KubeRay's own probes call wget.
+# NCCL loads libibverbs and a network card's provider for InfiniBand and RoCE, and without them falls back to TCP.
 # hadolint ignore=DL3008
-RUN apt-get update && apt-get install --yes --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
+RUN apt-get update \
+  && apt-get install --yes --no-install-recommends g++ wget libibverbs1 ibverbs-providers ibverbs-utils librdmacm1 \
+  && rm -rf /var/lib/apt/lists/*
 
 # Not in a virtual environment: KubeRay starts a login shell, which resets PATH.
 ARG TORCH_INDEX=""
@@ -26,5 +29,7 @@ RUN mkdir .cache
 
 # Some clusters mount NVIDIA's driver there, and leave finding it to the image.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 RAY_USAGE_STATS_ENABLED=0
+# Weights and compiled kernels stay in that volume, also in a container that runs as root for RDMA.
+ENV HOME=/home/shardstep TRITON_CACHE_DIR=/home/shardstep/.cache/triton
 EXPOSE 50051 8000
 CMD ["shardstep", "serve", "--host", "0.0.0.0", "--http-port", "8000"]

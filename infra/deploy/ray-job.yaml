@@ -34,14 +34,32 @@ spec:
         rayStartParams: {object-store-memory: "200000000"} # Nothing large goes through it.
         template:
           spec:
+            securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch} # The image's user writes the weights.
             containers:
               - name: ranks
                 image: *image
+                # For a group that spans pods over InfiniBand or RoCE, take the two lines marked RDMA out of their comments.
+                securityContext:
+                  capabilities: {add: [IPC_LOCK]}
+                  # runAsUser: 0 # RDMA: only root gets an added capability. Not needed where `ulimit -l` is unlimited.
                 resources:
-                  limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "2"}
+                  limits:
+                    cpu: "8"
+                    memory: 64Gi
+                    nvidia.com/gpu: "2"
+                    # rdma/rdma_shared_device_a: "1" # RDMA: use the name that the cluster's device plugin gives.
                 volumeMounts:
                   - {name: shared-memory, mountPath: /dev/shm}
+                  - {name: weights, mountPath: /home/shardstep/.cache}
             volumes:
               # For NCCL and Ray. A container's own 64 MiB is too little.
               - name: shared-memory
                 emptyDir: {medium: Memory, sizeLimit: 8Gi}
+              # A disk for each pod, of the default storage class. A ReadWriteMany claim would outlive the pods.
+              - name: weights
+                ephemeral:
+                  volumeClaimTemplate:
+                    spec:
+                      accessModes: [ReadWriteOnce]
+                      resources:
+                        requests: {storage: 200Gi}

@@ -7,10 +7,13 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --propagate=NONE
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
 : "${SLURM_JOB_NUM_NODES:?Submit this with sbatch.}" "${1:?Give the command to run.}"
+
+# --propagate=NONE keeps the nodes' own limits: a login node's limit on locked memory is too low for InfiniBand.
 
 # Slurm runs this script on the first node. The other nodes use the interface by which they reach it.
 head_ip=${HEAD_IP:-$(hostname -I | cut -d' ' -f1)}
@@ -34,7 +37,8 @@ others=$((SLURM_JOB_NUM_NODES - 1))
 if ((others)); then
   # The pool outlives a lost node, so the step must too.
   srun --nodes "$others" --ntasks "$others" --cpus-per-task "$SLURM_CPUS_ON_NODE" --exclude "$SLURMD_NODENAME" \
-    --no-kill --kill-on-bad-exit=0 --wait=0 ray start --address "$RAY_ADDRESS" --block "${node[@]}" >&2 &
+    --propagate=NONE --no-kill --kill-on-bad-exit=0 --wait=0 \
+    ray start --address "$RAY_ADDRESS" --block "${node[@]}" >&2 &
 fi
 
 # A pool chooses its device and its ranks' cores by the nodes that have joined when it starts.
