@@ -1,137 +1,108 @@
-"""Time one engine on a Llama with random weights: `gpu_speed.py shardstep|transformers 8b|tiny`.
+"""Check and time Shardstep at one setting, for infra/gpu-check. gpu_workload.py says what the figures mean."""
 
-Rates are output tokens a second. `throughput` is for a batch that arrives at once, prefill included; `decode_rate` is
-for one request, from its first token to its last. Every run has new prompts, the same for both engines.
-"""
-
-import gc
+import argparse
+import hashlib
 import json
-import random
+import os
+import signal
 import statistics
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-import torch
-import transformers
-
-from shardstep.cluster.models.families import FAMILIES
+from gpu_workload import SIZES, Figures, Requests, Size, measure_decoding, measure_throughput, print_figures
+from shardstep import Pool, Result, Sampling
+from shardstep.cluster.api.options import Options
+from shardstep.cluster.models.resolve import resolve_model
 from shardstep.cluster.replicas.channel import Channel
-from shardstep.engine.core.limits import Limits
+from shardstep.cluster.startup import group_config
 from shardstep.engine.core.messages import Admit, Report
 from shardstep.engine.core.rule import SamplingRule
-from shardstep.engine.model.checkpoint import Checkpoint
-from shardstep.engine.spec.memory import CacheBudget
-from shardstep.worker.config import GroupConfig, RankPlacement
-from shardstep.worker.rendezvous import Listeners
-from shardstep.worker.session import Session
-from shardstep.worker.shard import Shard
+from shardstep.worker.config import RankPlacement
+from shardstep.worker.rank import Rank
 from shardstep.worker.wire import Stop
 
-Requests = list[tuple[list[int], int]]
-_NUM_RUNS = 3
 _MAX_DIFFERENCE = 0.15  # As a share of the spread of the logprobs. Both sides round to bf16, in different places.
-_PEER_SECONDS = 10  # A setting that takes longer than this for one run is not run again.
 
 
-class Size(NamedTuple):
-    config: dict[str, int]
-    device: str
-    num_requests: int
-    prompt_lengths: tuple[int, int]
-    output_lengths: tuple[int, int]
-    copy_bytes: int
+class PoolEngine:
+    def __init__(self, model: str, **options: Any) -> None:
+        self._pool = Pool(model, **options)
+        layout = self._pool._driver.layout
+        self.ready, self.step_tokens = layout.first[0], layout.config.limits.max_batch_tokens
+
+    def score(self, prompt: list[int]) -> list[Any]:
+        return (self._answer(prompt, Sampling(max_tokens=1, prompt_logprobs=0)).prompt_logprobs or [])[1:]
+
+    def generate(self, requests: Requests) -> int:
+        results = self._pool.generate([prompt for prompt, _ in requests], [_greedy(length) for _, length in requests])
+        return sum(_checked(result).usage.completion_tokens for result in results)
+
+    def time_decoding(self, prompt: list[int], length: int) -> float:
+        timings = self._answer(prompt, _greedy(length)).timings
+        return timings.total - (timings.first_token or 0)
+
+    def survive_a_kill(self, prompt: list[int], length: int) -> Figures:
+        """Kills the last rank after the first token of an answer."""
+        sampling = Sampling(max_tokens=length, ignore_eos=True, temperature=1, seed=1, logprobs=0)
+        (undisturbed,) = self._answer(prompt, sampling).choices
+        before, handle = self._pool.status(), self._pool.submit(prompt, sampling)
+        next(iter(handle))
+        os.kill(before.workers[-1].pid, signal.SIGKILL)
+        result, after = _checked(handle.result()), self._pool.status()
+        if (before.restarts, after.restarts) != (0, 1) or len(result.choices[0].token_ids) != length:
+            raise RuntimeError(f"One kill gave {after.restarts} restarts and {result.usage.completion_tokens} tokens.")
+        if after.exact and result.choices != [undisturbed]:
+            raise RuntimeError("The answer changed when a rank was killed, though results are meant to be exact.")
+        bits = hashlib.sha256(repr((undisturbed.token_ids, undisturbed.logprobs)).encode()).hexdigest()[:16]
+        return {"seconds_with_a_kill": round(result.timings.total, 1)} | ({"bits": bits} if after.exact else {})
+
+    def close(self) -> None:
+        self._pool.close(drain=False)
+
+    def _answer(self, prompt: list[int], sampling: Sampling) -> Result:
+        return _checked(self._pool.submit(prompt, sampling).result())
 
 
-def _llama(vocabulary: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, int]:
-    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    return dict(zip(names, (vocabulary, hidden, mlp, layers, heads), strict=True), num_key_value_heads=kv_heads)
+class RankEngine:
+    """For a machine without Ray: one rank on a thread, driven over its socket as a pool would, but for text."""
 
-
-SIZES = {
-    "8b": Size(_llama(128256, 4096, 14336, 32, 32, 8), "cuda", 128, (32, 256), (64, 192), 4 << 30),
-    "tiny": Size(_llama(512, 64, 128, 2, 4, 2), "cpu", 4, (4, 16), (4, 8), 16 << 20),
-}
-
-
-def make_model(size: Size) -> Any:
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(**size.config, max_position_embeddings=8192, eos_token_id=None)
-    with torch.device(size.device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-
-
-def make_requests(size: Size, run: int) -> Requests:
-    lengths, tokens, ids = random.Random(0), random.Random(run), range(size.config["vocab_size"])
-    return [
-        (tokens.choices(ids, k=lengths.randint(*size.prompt_lengths)), lengths.randint(*size.output_lengths))
-        for _ in range(size.num_requests)
-    ]
-
-
-def measure_throughput(size: Size, generate: Callable[[Requests], int], patience: float) -> dict[str, Any]:
-    rates = []
-    for run in range(_NUM_RUNS):
-        requests, start = make_requests(size, run), time.perf_counter()
-        count = generate(requests)
-        seconds = time.perf_counter() - start
-        if count != sum(length for _, length in requests):
-            raise RuntimeError(f"The engine gave {count} tokens, which is not what was asked for.")
-        rates.append(round(count / seconds, 1))
-        if seconds > patience:
-            break
-    return {"throughput": statistics.median_high(rates), "runs": rates}
-
-
-def measure_bandwidth(size: Size) -> float:
-    """Bytes a second, read and written together, in a large copy."""
-    source = torch.randint(256, (size.copy_bytes,), dtype=torch.uint8, device=size.device)
-    copy, times = torch.empty_like(source), []
-    for _ in range(6):
-        start = time.perf_counter()
-        for _ in range(5):
-            copy.copy_(source)
-        copy[0].item()
-        times.append((time.perf_counter() - start) / 5)
-    return 2 * size.copy_bytes / min(times)
-
-
-class _Weights(Checkpoint):
-    def __init__(self, model: Any) -> None:
-        self._tensors = {name.removeprefix("model."): tensor for name, tensor in model.state_dict().items()}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def read(self, name: str, shape: tuple[int, ...], run: range | None = None, axis: int = 0) -> torch.Tensor:
-        whole: torch.Tensor = self._tensors[name]
-        return whole if run is None else whole.narrow(axis, run.start, len(run))
-
-
-class Engine:
-    """A rank on a thread, driven over its socket as a pool would, but for text."""
-
-    def __init__(self, model: Any, size: Size, **options: Any) -> None:
-        class ShardFromMemory(Shard):
-            def open_checkpoint(self) -> Checkpoint:
-                return _Weights(model)
-
-        spec, limits = FAMILIES["llama"](model.config), Limits(2048, 256, admission_margin=0.02)
-        budget = CacheBudget(0.9, 4096 if size.device == "cpu" else None)
-        config = GroupConfig(spec, (), "bfloat16", 1, "auto", limits, budget, None, **options)
-        shard = ShardFromMemory(config, RankPlacement(0, "127.0.0.1", (0,), gpu=0 if size.device == "cuda" else None))
-        listeners = Listeners(shard.placement.host)
-        session = Session(shard, listeners.rendezvous, listeners)
-        self.ready = session.warm_up(session.shape)
-        self._thread = threading.Thread(target=session.run, daemon=True)
-        self._thread.start()
-        self._channel, self._next_id = Channel(listeners.rendezvous), 0
+    def __init__(self, model: str, **given: Any) -> None:
+        options, rank = Options(**given), Rank()
+        resolved, on_gpu = resolve_model(model, options), options.device == "cuda"
+        resolved.files.fetch_weights()
+        config = group_config(resolved, options, on_gpu)
+        rendezvous = rank.assign(config, RankPlacement(0, "127.0.0.1", (0,), gpu=0 if on_gpu else None), [], False)
+        assert rendezvous
+        self.step_tokens = rank.inspect().step_tokens
+        config = replace(config, limits=replace(config.limits, max_batch_tokens=self.step_tokens))
+        self.ready = rank.warm_up(rank.load(config, rendezvous))
+        self._channel, self._next_id = Channel(rendezvous), 0
         self._reports = self._channel.reports()
+        self._thread = threading.Thread(target=rank.run, daemon=True)
+        self._thread.start()
 
-    def run(self, requests: Requests, **rule: Any) -> Iterator[Report]:
+    def score(self, prompt: list[int]) -> list[Any]:
+        reports = self._run([(prompt, 1)], num_prompt_alternatives=0)
+        return [scored.sample.logprob for report in reports for scored in report.scored]
+
+    def generate(self, requests: Requests) -> int:
+        return sum(len(report.outputs) for report in self._run(requests))
+
+    def time_decoding(self, prompt: list[int], length: int) -> float:
+        times = [time.perf_counter() for report in self._run([(prompt, length)]) if report.outputs]
+        return times[-1] - times[0]
+
+    def close(self) -> None:
+        self._channel.send(Stop.ABORT)
+        self._channel.close()
+        self._thread.join()
+
+    def _run(self, requests: Requests, **rule: Any) -> Iterator[Report]:
         for prompt, length in requests:
             self._channel.send(Admit(self._next_id, prompt, len(prompt), len(prompt) + length, SamplingRule(**rule)))
             self._next_id += 1
@@ -140,78 +111,48 @@ class Engine:
             yield (report := next(self._reports))
             num_open -= sum(output.finish_reason is not None for output in report.outputs)
 
-    def generate(self, requests: Requests) -> int:
-        return sum(len(report.outputs) for report in self.run(requests))
 
-    def decode_rate(self, prompt: list[int], length: int) -> float:
-        times = [time.perf_counter() for report in self.run([(prompt, length)]) if report.outputs]
-        return round((length - 1) / (times[-1] - times[0]), 1)
-
-    def close(self) -> None:
-        self._channel.send(Stop.ABORT)
-        self._channel.close()
-        self._thread.join()
-
-
-@contextmanager
-def running(model: Any, size: Size, **options: Any) -> Iterator[Engine]:
-    gc.collect()
-    torch.cuda.empty_cache()
-    engine = Engine(model, size, **options)
-    try:
-        yield engine
-    finally:
-        engine.close()
-
-
-def time_shardstep(size: Size) -> Iterator[dict[str, Any]]:
-    bandwidth, model = measure_bandwidth(size), make_model(size)
-    read_bytes = sum(tensor.nbytes for name, tensor in model.named_parameters() if "embed_tokens" not in name)
-    yield {"bandwidth_gb_s": round(bandwidth / 1e9), "decode_limit": round(bandwidth / read_bytes, 1)}
-    prompt, length = random.Random(-1).choices(range(size.config["vocab_size"]), k=size.prompt_lengths[1]), 128
-    ids = torch.tensor([prompt], device=size.device)
-    expected = model(ids).logits[0, :-1].float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0].cpu()
-    for name, options in (("default", {}), ("exact", {"exact": True})):
-        start = time.perf_counter()
-        with running(model, size, **options) as engine:
-            figures = {"kernels": engine.ready.kernels, "load_seconds": round(time.perf_counter() - start, 1)}
-            reports = engine.run([(prompt, 1)], num_prompt_alternatives=0)
-            found = torch.tensor([scored.sample.logprob for report in reports for scored in report.scored])
-            figures["mean_logprob_difference"] = difference = round(float((found - expected).abs().mean()), 4)
-            if not difference < _MAX_DIFFERENCE * float(expected.std()):
-                raise RuntimeError(f"The logprobs differ from those of transformers, by {difference} on average.")
-            figures["decode_rate"] = statistics.median(engine.decode_rate(prompt, length) for _ in range(_NUM_RUNS))
-            yield {name: figures | measure_throughput(size, engine.generate, float("inf"))}
+def check_and_time(size: Size, arguments: argparse.Namespace) -> Iterator[Figures]:
+    reference, start = json.loads((arguments.folder / "reference.json").read_text()), time.perf_counter()
+    options = {"tp": arguments.tp, "exact": arguments.exact, "device": size.device}
+    options |= {"cache_tokens": 4096} if size.device == "cpu" else {}
+    engine: PoolEngine | RankEngine
+    engine = (RankEngine if arguments.without_ray else PoolEngine)(
+        arguments.trained or str(arguments.folder), **options
+    )
+    with closing(engine):
+        described = ("kernels", "passed_over", "collectives", "splits_rows", "has_graphs")
+        yield {name: getattr(engine.ready, name) for name in described}
+        yield {"max_batch_tokens": engine.step_tokens, "start_seconds": round(time.perf_counter() - start, 1)}
+        pairs = zip(engine.score(reference["prompt"]), reference["logprobs"], strict=True)
+        difference = statistics.mean(abs(found - expected) for found, expected in pairs)
+        yield {"mean_logprob_difference": round(difference, 4)}
+        if not difference < _MAX_DIFFERENCE * statistics.stdev(reference["logprobs"]):
+            raise RuntimeError(f"The logprobs differ from those of transformers, by {difference:.3g} on average.")
+        if not arguments.trained:
+            yield measure_decoding(size, engine.time_decoding)
+            yield measure_throughput(size, engine.generate)
+        if arguments.kill and isinstance(engine, PoolEngine):
+            yield engine.survive_a_kill(reference["prompt"], size.killed_tokens)
 
 
-def time_transformers(size: Size) -> Iterator[dict[str, Any]]:
-    """It takes flash attention by itself where that is installed."""
-    model = make_model(size)
-    room = {"num_blocks": 64, "max_batch_tokens": 64} if size.device == "cpu" else {"max_memory_percent": 0.5}
-    settings: dict[str, dict[str, Any]] = {"small_steps": {"max_batch_tokens": 512}, "default": {}}
-    if size.device == "cuda":
-        settings["graphs"] = {"max_batch_tokens": 512, "use_cuda_graph": True, "use_async_batching": True}
-    for name, setting in settings.items():
-        with model.continuous_batching_context_manager(
-            generation_config=transformers.GenerationConfig(do_sample=False, eos_token_id=-1),
-            continuous_batching_config=transformers.ContinuousBatchingConfig(**setting | room),
-        ) as manager:
+def _greedy(length: int) -> Sampling:
+    return Sampling(temperature=0, max_tokens=length, ignore_eos=True)
 
-            def generate(requests: Requests, manager: Any = manager) -> int:
-                for prompt, length in requests:
-                    manager.add_request(prompt, max_new_tokens=length)
-                return sum(len(manager.get_result(timeout=300).generated_tokens) for _ in requests)
 
-            generate([(prompt, 4) for prompt, _ in make_requests(size, -1)[:8]])
-            attention = model.config._attn_implementation
-            yield {name: {"attention": attention} | measure_throughput(size, generate, _PEER_SECONDS)}
-        del manager, generate
-        gc.collect()
-        torch.cuda.empty_cache()
+def _checked(result: Result) -> Result:
+    if result.error:
+        raise RuntimeError(result.error.message)
+    return result
 
 
 if __name__ == "__main__":
-    so_far: dict[str, Any] = {}
-    for more in {"shardstep": time_shardstep, "transformers": time_transformers}[sys.argv[1]](SIZES[sys.argv[2]]):
-        so_far |= more
-        print(json.dumps(so_far), flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("folder", type=Path, help="what gpu_model.py has written")
+    parser.add_argument("--trained", help="check this model, of which the folder has only the reference")
+    parser.add_argument("--tp", type=int, default=1)
+    for flag in ("--exact", "--kill", "--without-ray"):
+        parser.add_argument(flag, action="store_true")
+    parsed = parser.parse_args()
+    print_figures(check_and_time(SIZES[parsed.size], parsed))
