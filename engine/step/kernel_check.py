@@ -177,7 +177,8 @@ class KernelCheck:
 
     def _compare(self, kernel: str, trial: _Trial, tolerance: float) -> None:
         for own, plain in zip(trial(self._kernels), trial(self._plain), strict=True):
-            error = float(((own - plain).norm(dim=-1) / plain.norm(dim=-1)).max())
+            lengths = plain.norm(dim=-1)  # With tiny heads, a row can be near zero by chance.
+            error = float(((own - plain).norm(dim=-1) / lengths.clamp(min=lengths.mean() / 4)).max())
             if not error <= tolerance:
                 how = f"by {error:.1%}" if error < torch.inf else "and is not finite"
                 raise EngineError(f"its {kernel} differs from plain torch's {how}, in a test of {len(own)} rows")
