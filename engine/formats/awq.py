@@ -37,8 +37,11 @@ def read(tensors: StoredTensors, scheme: Scheme) -> Quantized:
 
 def _take_columns(words: Tensor, columns: Tensor) -> Tensor:
     """Those columns as rows, each with the nibbles of two rows of `words` in a byte."""
-    wanted, places = (columns // 8).unique(return_inverse=True)
-    fields = functional.pad(to_bytes(words.index_select(1, wanted)), (0, 0, 0, len(words) % 2))
+    first, stop = (int(columns[0]) // 8, int(columns[-1]) // 8 + 1) if len(columns) else (0, 0)
+    fields = to_bytes(words[:, first:stop])
+    fields = functional.pad(fields, (0, 0, 0, 1)) if len(fields) % 2 else fields
     even, odd = fields[0::2], fields[1::2]
-    by_nibble = torch.stack([even & 15 | odd << 4, even >> 4 | odd & 0xF0], dim=2).flatten(1).T.contiguous()
-    return by_nibble[8 * places + torch.tensor(_NIBBLE_OF_COLUMN)[columns % 8]]
+    # The rows are the low nibbles of every byte, and then the high ones.
+    rows = torch.cat([even & 15 | odd * 16, even >> 4 | odd & 0xF0], dim=1).T.contiguous()
+    nibbles = torch.tensor(_NIBBLE_OF_COLUMN)[columns % 8]
+    return rows.index_select(0, nibbles % 2 * fields.shape[1] + 4 * (columns // 8 - first) + nibbles // 2)

@@ -35,9 +35,15 @@ def reorder(matrix: Quantized, order: Tensor | None) -> Quantized:
     """Puts the codes in that order of inputs, which is the one that the matrix's groups follow."""
     if order is None:
         return matrix
+    by_input = matrix.codes.T.contiguous()  # Gathering whole rows is several times quicker than gathering bytes.
     if matrix.code in NIBBLE_VALUES:
-        return replace(matrix, codes=pack_nibbles(unpack_nibbles(matrix.codes).index_select(1, order)), order=order)
-    return replace(matrix, codes=matrix.codes.index_select(1, order), order=order)
+        places = order % 2 * len(by_input) + order // 2
+        places = torch.cat([places, places[: len(places) % 2]])
+        nibbles = torch.cat([by_input & 15, by_input >> 4])
+        by_input = nibbles.index_select(0, places[0::2]) | nibbles.index_select(0, places[1::2]) * 16
+    else:
+        by_input = by_input.index_select(0, order)
+    return replace(matrix, codes=by_input.T.contiguous(), order=order)
 
 
 def join(parts: Sequence[Tensor | Quantized], device: torch.device = CPU) -> Tensor | Quantized:

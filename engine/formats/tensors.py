@@ -62,7 +62,7 @@ class StoredTensors:
         if stored.dtype == torch.float8_e8m0fnu:
             stored = stored.view(torch.uint8)
         stored = stored.reshape(shape)
-        return stored[self.own] if block_width == 1 else stored[self.columns // block_width]
+        return stored[self.own] if block_width == 1 else stored.index_select(0, self.columns // block_width)
 
     def scales(self, suffix: str, dtypes: Collection[str], scheme: Scheme) -> Tensor:
         return widen_scales(self.grid(suffix, dtypes, scheme))

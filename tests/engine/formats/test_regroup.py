@@ -47,6 +47,12 @@ def test_parts_are_joined_with_their_values_and_stay_small_if_one_code_holds_bot
     assert isinstance(joined, Quantized) == (first[0] == second[0])
 
 
+@pytest.mark.parametrize("code", CODES)
+def test_reordering_moves_each_code_to_its_group(code):
+    matrix, order = make_matrix(code, DEPTH), torch.arange(DEPTH) * 5 % DEPTH
+    assert torch.equal(reorder(matrix, order).expand(), matrix.expand()[:, order])
+
+
 def test_parts_in_different_orders_are_joined_as_floats():
     matrix, order = make_matrix("int4", 9), torch.arange(DEPTH).roll(1)
     rolled = reorder(matrix, order)
