@@ -1,6 +1,5 @@
 """From results and chunks to OpenAI's replies. They hold deferred parts, so `encoding` must write them."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -11,13 +10,6 @@ from shardstep.cluster.openai.encoding import Deferred, deferred_list, json_piec
 from shardstep.cluster.openai.fields import Json
 from shardstep.cluster.openai.logprobs import CompletionLogprobs, SharedPrompt, chat_logprobs
 from shardstep.cluster.openai.reply_format import Echo, ReplyHead
-
-
-def is_whole_call(arguments: str) -> bool:
-    try:
-        return isinstance(json.loads(arguments, parse_int=str), dict)  # Python refuses very long integers.
-    except (ValueError, RecursionError):
-        return False
 
 
 class Reply:
@@ -114,7 +106,7 @@ class Reply:
 
 
 def _message(choice: Choice) -> Json:
-    calls = [_call(call) for call in choice.tool_calls if is_whole_call(call.arguments)]
+    calls = list(map(_call, choice.tool_calls))
     content = (choice.text or None) if calls else choice.text
     return {"role": "assistant", "content": content} | _extras(choice.reasoning, calls)
 

@@ -1,5 +1,6 @@
 """A reply as a row of parts, each of which begins, grows and ends: Responses' items, and Messages' blocks."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,6 @@ from typing import Literal
 from shardstep.cluster.api.results import Choice, Result, ToolCall, Usage
 from shardstep.cluster.openai.fields import Json
 from shardstep.cluster.openai.logprobs import SharedPrompt
-from shardstep.cluster.openai.replies import is_whole_call
 from shardstep.cluster.openai.reply_format import Echo
 
 Kind = Literal["reasoning", "text", "call"]
@@ -86,7 +86,14 @@ class PartsReply(ABC):
 
     def _close(self, is_last: bool) -> list[Json]:
         part, self._part = self._part, None
-        if part and part.kind == "call" and not is_whole_call(part.text):
+        if part and part.kind == "call" and not _is_whole_call(part.text):
             self._has_cut_call = True
             return []
         return self._end_part(part, is_last and self._is_cut and part.kind != "call") if part else []
+
+
+def _is_whole_call(arguments: str) -> bool:
+    try:
+        return isinstance(json.loads(arguments, parse_int=str), dict)  # Python refuses very long integers.
+    except (ValueError, RecursionError):
+        return False
