@@ -100,7 +100,6 @@ def _native(config: GroupConfig, device: torch.device, num_threads: int) -> Back
         raise EngineError("its kernels are for CPUs")
     if config.dtype == "float16":
         raise EngineError("it has no float16 (use bfloat16 or float32)")
-    _refuse_int8_cache(config)
     is_own_decoder = isinstance(config.spec, ModelSpec)
     if config.compile and is_own_decoder:
         raise EngineError("compile=True needs kernels that are written in torch")
@@ -110,7 +109,9 @@ def _native(config: GroupConfig, device: torch.device, num_threads: int) -> Back
     # Either torch or the native library gets the threads. With both, the idle ones would spin and take the cores.
     torch.set_num_threads(1 if is_own_decoder else num_threads)
     library.set_num_threads(num_threads if is_own_decoder else 1)
-    return Backend(f"native ({variant})", NativeKernels(library, config.dtype), is_exact=is_own_decoder)
+    return Backend(
+        f"native ({variant})", NativeKernels(library, config.dtype, config.cache_dtype), is_exact=is_own_decoder
+    )
 
 
 def _triton(config: GroupConfig, device: torch.device) -> Backend:

@@ -49,7 +49,7 @@ def make_kernels(backend, dtype, num_threads=2, cache_dtype="auto"):
 
     library = load_library(build(NATIVE_FOR_QUANTIZED[backend]))
     library.set_num_threads(num_threads)
-    return NativeKernels(library, dtype)
+    return NativeKernels(library, dtype, cache_dtype)
 
 
 def flash_package(version):

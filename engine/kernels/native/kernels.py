@@ -11,6 +11,7 @@ from shardstep.engine.kernels.native.library import Library, NativeOp, StructArr
 from shardstep.engine.kernels.native.quantized_strips import QuantizedStrips
 from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
+from shardstep.engine.spec.pages import CacheDType
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import reserve
 
@@ -22,13 +23,14 @@ _PACKED_AT_ONCE = 4096  # Columns are packed this many at a time, which bounds t
 
 
 class NativeKernels:
-    def __init__(self, library: Library, dtype: DType) -> None:
+    def __init__(self, library: Library, dtype: DType, cache_dtype: CacheDType = "auto") -> None:
         self.device, self.operand_dtype = CPU, torch.float32
         self.weight_bytes = 0
         self.page_size = max(library.strip_width() // 4, 8)  # A page holds at least one SIMD vector of keys.
         self._library = library
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._is_bf16 = dtype == "bfloat16"
+        self._has_int8_cache = cache_dtype == "int8"
         self._per_word = 2 if self._is_bf16 else 1
         self._arena = torch.empty(0, dtype=torch.uint8)
 
@@ -48,7 +50,7 @@ class NativeKernels:
         return fields | self._pack_floats(_interleave(weight, strip // 4) if is_gated else weight)
 
     def page_bytes(self, head_size: int, page_size: int) -> int:
-        return 4 * (self._block_words(head_size, page_size) + self._block_words(page_size, head_size))
+        return 4 * sum(self._count_page_words(head_size, page_size))
 
     def linear(
         self,
@@ -114,6 +116,7 @@ class NativeKernels:
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
         query_norm, key_norm = map(vars, layer.query_key_norms) if layer.query_key_norms else (None, None)
+        key_words, value_words = self._count_page_words(layer.head_size, cache.page_size)
         return self._bind(
             "attention",
             qkv=_rows(qkv),
@@ -132,8 +135,9 @@ class NativeKernels:
             head_size=layer.head_size,
             page_size=cache.page_size,
             page_words=cache.pages.stride(0) // 4,
-            key_words=self._block_words(layer.head_size, cache.page_size),
-            value_words=self._block_words(cache.page_size, layer.head_size),
+            key_words=key_words,
+            value_words=value_words,
+            is_int8=self._has_int8_cache,
             is_bf16=self._is_bf16,
             window=layer.window,
             scale=layer.scale,
@@ -187,8 +191,11 @@ class NativeKernels:
     def _bind(self, function: str, **fields: object) -> Op:
         return NativeOp(self._library, function, **fields)
 
-    def _block_words(self, outer: int, inner: int) -> int:
-        return -(-outer // self._per_word) * inner
+    def _count_page_words(self, head_size: int, page_size: int) -> tuple[int, int]:
+        """The 32-bit words of one KV head's keys in a page, with any scales, and those of its values."""
+        together = 2 if self._has_int8_cache else self._per_word
+        keys, values = -(-head_size // together) * page_size, -(-page_size // together) * head_size
+        return (2 * page_size + -(-keys // 2), -(-values // 2)) if self._has_int8_cache else (keys, values)
 
     def _allocate(self, num_bytes: int) -> Tensor:
         """Returns zeroed 32-bit words. Matrices are adjacent in memory, because a step reads them all in order."""

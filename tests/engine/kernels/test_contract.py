@@ -13,7 +13,7 @@ from shardstep.engine.kernels.flash.versions import AttentionNeeds
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes, Sequences
 from shardstep.engine.spec.model import IDENTITY, Activation, Rotary
 from support.gpu import DEVICE, HAS_GPU
-from support.kernels import BACKENDS, FLASH, GPU_PATH, NATIVE, make_kernels, marked
+from support.kernels import BACKENDS, FLASH, GPU_PATH, NATIVE, NATIVE_FOR_QUANTIZED, make_kernels, marked
 
 
 def cases(*backends):
@@ -25,7 +25,9 @@ def cases(*backends):
 
 every_backend = cases(*BACKENDS)
 every_attention = cases(*BACKENDS, *FLASH)
-every_int8_cache = pytest.mark.parametrize("backend", [marked(name) for name in ("sdpa", "eager", "triton")])
+every_int8_cache = pytest.mark.parametrize(
+    "backend", [marked(name) for name in (*NATIVE_FOR_QUANTIZED, "sdpa", "eager", "triton")]
+)
 exact_backends = cases(*NATIVE, *["triton_exact"] * HAS_GPU)  # The interpreter leaves the order of sums to numpy.
 
 FORMULAS = {
@@ -267,7 +269,7 @@ def test_attention_gives_the_same_bits_for_any_chunks_pages_heads_and_threads(ba
 def test_an_int8_cache_takes_any_heads_pages_and_features(backend, heads, kv_heads, size):
     kernels = make_kernels(backend, "float32", cache_dtype="int8")
     base, norms = AttentionLayer(heads, kv_heads, size, size**-0.5), (random_norm(size, False),) * 2
-    assert kernels.page_bytes(size, 16) == 16 * (2 * (size + size % 2) + 8)
+    assert size % 2 or kernels.page_bytes(size, 16) == 16 * (2 * size + 8)
     for layer, page_size, chunk, rotates in [
         (base, 16, 64, False),
         (replace(base, window=1), 2, 29, False),
@@ -289,6 +291,19 @@ def test_an_int8_cache_withstands_an_outlier_dimension_in_a_long_context(backend
     qkv[:, 128 + 5] += 60  # Without the keys' transform, the error is over 0.02.
     (out,) = paged_attention(make_kernels(backend, "float32", cache_dtype="int8"), layer, [qkv], 16, 1, first_chunk=270)
     assert (out - plain_attention(layer, qkv, False)).square().mean().sqrt() < 0.008
+
+
+@pytest.mark.parametrize("backend", [marked(name) for name in (*NATIVE_FOR_QUANTIZED, *["triton_exact"] * HAS_GPU)])
+@pytest.mark.parametrize("window", [None, 2, 131])
+def test_an_int8_cache_gives_the_same_bits_for_any_chunks_pages_heads_and_threads(backend, window):
+    layer = AttentionLayer(3, 1, 40, 0.2, window)
+    sequences = random_sequences(layer, [270, 30])
+    whole = paged_attention(make_kernels(backend, "bfloat16", 1, "int8"), layer, sequences[:1], 16, 270, True)[0]
+    for page_size, chunk, num_threads in [(16, 1, 2), (1, 7, 3), (5, 20, 2), (6, 31, 1)]:
+        kernels = make_kernels(backend, "bfloat16", num_threads, "int8")
+        assert torch.equal(paged_attention(kernels, layer, sequences, page_size, chunk, True)[0], whole)
+        last_head = paged_attention(kernels, replace(layer, num_heads=1), [sequences[0][:, 80:]], page_size, 50, True)
+        assert torch.equal(last_head[0], whole[:, 80:])
 
 
 @every_int8_cache

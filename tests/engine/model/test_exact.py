@@ -25,9 +25,9 @@ def bits(outcomes):
     return [(outcome.tokens, outcome.logprobs, outcome.scores) for outcome in outcomes]
 
 
-def check_every_way(model, dtype, cramped_tokens=48):
+def check_every_way(model, dtype, cramped_tokens=48, **common):
     count = 20
-    with running_group(model, dtype=dtype, prefix_cache=False) as group:
+    with running_group(model, dtype=dtype, prefix_cache=False, **common) as group:
         alone = [
             group.generate([prompt], count, choice=choice, **rule)[0]
             for prompt, rule, n in REQUESTS
@@ -35,7 +35,7 @@ def check_every_way(model, dtype, cramped_tokens=48):
         ]
     for way, options in WAYS.items():
         room = {"cache_tokens": cramped_tokens if way in ("preempted", "swapped") else 512}
-        with running_group(model, dtype=dtype, **room, **options) as group:
+        with running_group(model, dtype=dtype, **room, **options, **common) as group:
             together = group.finish([each for p, rule, n in REQUESTS for each in group.admit(p, count, n, **rule)])
         assert bits(together) == bits(alone), way
         assert all(rank.is_exact for rank in group.ready)
@@ -54,6 +54,11 @@ def test_bits_do_not_depend_on_mates_chunks_hits_preemption_swaps_forks_threads_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_nor_do_those_with_an_int8_cache(tiny, family):
+    check_every_way(tiny(family), "bfloat16", cache_dtype="int8")
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_nor_do_those_of_a_real_model(dtype):
     check_every_way(SMOL, dtype)

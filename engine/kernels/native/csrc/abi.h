@@ -86,6 +86,7 @@ int rotary(const void *args, int rows);
 // Normalise and rotate the queries and keys of qkv in place, write keys and values to the cache, and attend.
 // The cache is [page][kv head][keys | values] in 32-bit words. Keys are [dimension][token] and values are
 // [token][dimension]; in bf16 a word holds two consecutive entries of the outer axis, as in a Matrix.
+// In int8 two bytes hold such a pair, and the keys follow a float scale for each token's key, then for each value.
 // Vector loads may run up to 256 bytes past the last page.
 typedef struct {
     Rows qkv, out, rotation;
@@ -93,7 +94,7 @@ typedef struct {
     const int32_t *positions, *table_starts, *page_tables;
     Norm query_norm, key_norm;
     const float *sinks;  // one logit for each head, which takes weight and adds no value; or null
-    int num_heads, num_kv_heads, head_size, page_size, page_words, key_words, value_words, is_bf16;
+    int num_heads, num_kv_heads, head_size, page_size, page_words, key_words, value_words, is_bf16, is_int8;
     int num_frequencies, window;  // zero for no rotation, and for no window
     float scale, soft_cap;
 } Attention;

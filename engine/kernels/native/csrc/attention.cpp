@@ -9,65 +9,16 @@
 #include <algorithm>
 #include <vector>
 
+#include "int8_cache.h"
+#include "kv_pages.h"
 #include "norm.h"
 #include "runtime.h"
 #include "tile.h"
 
 namespace {
 
-constexpr long PREFETCH_BYTES = 8 << 10;  // how far ahead the tiles prefetch
-
-// One sequence's keys and values for one KV head.
-struct KvPages {
-    const Attention &op;
-    const int32_t *pages;
-    long kv_head, origin = 0, num_pages = 0;  // `origin` is the position at which `pages` starts
-
-    uint32_t *keys(long page) const {
-        return op.cache + (long)pages[page] * op.page_words + kv_head * (op.key_words + op.value_words);
-    }
-    uint32_t *values(long page) const { return keys(page) + op.key_words; }
-};
-
-// The keys that a query sees, counted from the first page that its task reads.
-struct Span {
-    long first, end;
-};
-
-// The queries of one KV head are numbered token * gqa_ratio + head.
-struct Task {
-    int kv_head, first_query, num_queries;
-};
-
-int first_seen(const Attention &op, int row) { return op.window ? std::max(op.positions[row] - op.window + 1, 0) : 0; }
-
-// The pages that a task reads: from the first that its first query sees, to the last that its last query sees.
-KvPages pages_of(const Attention &op, Task task) {
-    const int gqa_ratio = op.num_heads / op.num_kv_heads, row = task.first_query / gqa_ratio;
-    const int last_row = (task.first_query + task.num_queries - 1) / gqa_ratio;
-    const long first_page = first_seen(op, row) / op.page_size;
-    const long num_pages = op.positions[last_row] / op.page_size + 1 - first_page;
-    return {op, op.page_tables + op.table_starts[row] + first_page, task.kv_head, first_page * op.page_size, num_pages};
-}
-
-// The addresses that a task reads, in order: each page's keys, each page's values, then the next task's first keys.
-struct ReadOrder {
-    const uint32_t *const *keys, *const *values;
-    long lead;  // While one entry is read, the entry this much later is prefetched.
-
-    ReadOrder(const KvPages &kv, const KvPages &next) {
-        static thread_local std::vector<const uint32_t *> list;
-        const long count = kv.num_pages;
-        lead = std::min(count, ceil_div(PREFETCH_BYTES, kv.op.key_words * 4l));
-        list.resize(2 * count + lead);
-        const uint32_t **entries = list.data();
-        for (long page = 0; page < count; page++)
-            entries[page] = kv.keys(page), entries[count + page] = kv.values(page);
-        for (long page = 0; page < lead; page++)
-            entries[2 * count + page] = next.keys(std::min(page, next.num_pages - 1));
-        keys = entries, values = entries + count;
-    }
-};
+template <class Format>
+constexpr bool IS_INT8 = std::is_same_v<Format, Int8>;
 
 void rotate(float *__restrict head, const float *__restrict rotation, int half) {
     for (int i = 0; i < half; i++) {
@@ -107,11 +58,13 @@ void write_token(const Attention &op, int row) {
         const Norm &norm = head < op.num_heads ? op.query_norm : op.key_norm;
         if (norm.weight) normalise(norm, heads + head * size, size, heads + head * size);
         if (op.num_frequencies) rotate(heads + head * size, row_of(op.rotation, row), op.num_frequencies);
+        if (IS_INT8<Format>) Int8::transform(heads + head * size, size);
     }
     for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++) {
         const KvPages kv = {op, pages, kv_head};
         const float *key = heads + (op.num_heads + kv_head) * size, *value = key + op.num_kv_heads * size;
-        write_head<Format>(op, key, value, kv.keys(page), kv.values(page), slot);
+        if constexpr (IS_INT8<Format>) Int8::write_head(op, key, value, kv.keys(page), kv.values(page), slot);
+        else write_head<Format>(op, key, value, kv.keys(page), kv.values(page), slot);
     }
 }
 
@@ -260,25 +213,29 @@ void attend(const Attention &op, Task task, Task next_task) {
     // Room for a last vector, and an odd number of cache lines, which spreads the rows over the L1 cache.
     const long stride = (ceil_div(num_keys + LANES, 16) | 1) * 16;
     const long padded_size = round_up(size, tile_vectors(Count) * LANES);
-    const Rows scores = {scratch.floats(Count * (stride + 2 * padded_size)), stride};
+    const Rows scores = {scratch.floats(Count * (stride + 2 * padded_size) + IS_INT8<Format> * stride), stride};
     const Rows queries = {row_of(scores, Count), padded_size}, sums = {row_of(queries, Count), padded_size};
     Span spans[Count];
     int heads[Count];
-    float *outs[Count], factors[Count];
+    float *outs[Count], factors[Count], query_scales[Count], *value_scales = row_of(sums, Count);
     for (int i = 0, row = task.first_query / gqa_ratio, member = task.first_query % gqa_ratio; i < Count; i++) {
         heads[i] = task.kv_head * gqa_ratio + member;
         spans[i] = {first_seen(op, row) - kv.origin, op.positions[row] + 1 - kv.origin};
         outs[i] = row_of(op.out, row) + heads[i] * size;
         for (int d = 0; d < size; d += 16) prefetch(outs[i] + d);
         const float *query = row_of(op.qkv, row) + heads[i] * size;
-        if (Format::PER_STEP == 2) store_bf16((uint16_t *)row_of(queries, i), query, size);
+        if (IS_INT8<Format>) query_scales[i] = Int8::encode_query(query, size, (Int8::Input *)row_of(queries, i));
+        else if (Format::PER_STEP == 2) store_bf16((uint16_t *)row_of(queries, i), query, size);
         else memcpy(row_of(queries, i), query, size * 4l);
         if (++member == gqa_ratio) row++, member = 0;
     }
     const ReadOrder pages(kv, pages_of(op, next_task));
-    score_keys<Format, Count>(op, pages, queries, num_keys, scores);
+    if constexpr (IS_INT8<Format>)
+        Int8::score_keys<Count>(op, pages, queries, query_scales, num_keys, scores, value_scales);
+    else score_keys<Format, Count>(op, pages, queries, num_keys, scores);
     for (int i = 0; i < Count; i++) factors[i] = softmax<Format>(kv, row_of(scores, i), spans[i], heads[i]);
-    sum_values<Format, Count>(kv, pages, scores, spans, sums);
+    if constexpr (IS_INT8<Format>) Int8::sum_values<Count>(kv, pages, scores, value_scales, spans, sums);
+    else sum_values<Format, Count>(kv, pages, scores, spans, sums);
     for (int i = 0; i < Count; i++)
         for (long d = 0; d < size; d += LANES)
             store_some(outs[i] + d, load(row_of(sums, i) + d) * factors[i], size - d);
@@ -314,6 +271,8 @@ void write_and_attend(const Attention &op, int rows) {
 
 int attention(const void *args, int rows) {
     const Attention &op = *(const Attention *)args;
-    op.is_bf16 ? write_and_attend<BestBf16>(op, rows) : write_and_attend<Fp32>(op, rows);
+    if (op.is_int8) write_and_attend<Int8>(op, rows);
+    else if (op.is_bf16) write_and_attend<BestBf16>(op, rows);
+    else write_and_attend<Fp32>(op, rows);
     return STATUS_OK;
 }
