@@ -42,6 +42,8 @@ class GroupConfig:
     """Which of `weight_paths` has each tensor, if the checkpoint has an index."""
     stamps: dict[str, str | None] = field(default_factory=dict, repr=False)
     """The stamp of each file that this rank loads. The load fails if a file's stamp has changed by its end."""
+    weights_digest: str | None = None
+    """With `quantize=int4`, what identifies the weights among those whose scales have been saved."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.model.weights import WeightLoader, Weights
+from shardstep.engine.quantize.quantizer import Quantizer
+from shardstep.engine.quantize.saved_scales import SavedScales, find_folder
 from shardstep.engine.spec.memory import check_weights_fit
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 from shardstep.engine.spec.sharding import Sharding
@@ -61,14 +63,18 @@ class Shard:
     def load_weights(self, splits_rows: bool) -> None:
         """`splits_rows` chooses the style of sharding."""
         config, kernels = self.config, self.backend.kernels
-        with unchanged(config.stamps):
+        saved = SavedScales(find_folder(config.weights_digest) if config.weights_digest else None)
+        with saved.opened(), unchanged(config.stamps):  # In this order, nothing is saved if a file has changed.
             if isinstance(config.spec, FallbackSpec):
                 from shardstep.engine.step.fallback_check import load_fallback  # Importing transformers is slow.
 
                 self.weights = load_fallback(config.spec, self.open_checkpoint(), config.dtype, kernels, config.compile)
             else:
                 sharding = Sharding(config.spec, config.tp, splits_rows)
-                self.weights = WeightLoader(self.open_checkpoint(), sharding, self.placement.rank, kernels).load()
+                quantizer = Quantizer(self.device, self._num_threads, saved)
+                self.weights = WeightLoader(
+                    self.open_checkpoint(), sharding, self.placement.rank, kernels, quantizer
+                ).load()
 
     def open_checkpoint(self) -> Checkpoint:
         config = self.config

@@ -58,6 +58,9 @@ class Options:
         "The type of the weights and the cache. auto is the checkpoint's, but on a CPU float16 becomes float32, or "
         "bfloat16 if quantised.",
     )
+    quantize: Literal["int8", "int4"] | None = _option(
+        None, "Quantise the weights of a 16- or 32-bit checkpoint as they load.", "off"
+    )
     cache_dtype: Literal["auto", "int8"] = _option(
         "auto", "The type of the cached keys and values. auto is dtype; int8 holds nearly twice the tokens of 16 bits."
     )

@@ -48,6 +48,7 @@ _DECISIVE_OPTIONS = (
     "logits_processors",
     "config_overrides",
     "cache_dtype",
+    "quantize",
 )
 _DECISIVE_FILES = ("chat_template", "response_template")  # These options name files, which may move but not change.
 

@@ -4,9 +4,11 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from xxhash import xxh3_128_hexdigest
+
 from shardstep.cluster.models.digests import FileDigest, digest_files
 from shardstep.engine.errors import EngineError
-from shardstep.engine.spec.model import FallbackSpec
+from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 from shardstep.worker.config import GroupConfig
 
 
@@ -58,4 +60,8 @@ def reading_from(config: GroupConfig, copy: NodeCopy) -> GroupConfig:
     """The config for a rank that must load this copy, as it was when its digests were taken."""
     stamps = {os.path.join(copy.folder, name): file.stamp for name, file in copy.files.items()}
     spec = replace(config.spec, folder=copy.folder) if isinstance(config.spec, FallbackSpec) else config.spec
-    return replace(config, spec=spec, weight_paths=tuple(stamps)[: len(config.weight_paths)], stamps=stamps)
+    paths, digest = tuple(stamps)[: len(config.weight_paths)], None
+    if isinstance(spec, ModelSpec) and spec.quantize == "int4":
+        digests = [file.digest for file in copy.files.values()]
+        digest = xxh3_128_hexdigest(repr((digests, sorted(config.weight_index.items()))).encode())
+    return replace(config, spec=spec, weight_paths=paths, stamps=stamps, weights_digest=digest)

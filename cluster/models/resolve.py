@@ -18,7 +18,8 @@ from shardstep.cluster.replies.syntax import Syntax
 from shardstep.cluster.text.template import replace_chat_template
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.sampling.grammars import Vocabulary
-from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec
+from shardstep.engine.spec.model import DType, FallbackSpec, IntegerCode, ModelSpec
+from shardstep.engine.spec.precision import quantized
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ class ResolvedModel:
             return "bfloat16"
         if stored == "float16" and not on_gpus and isinstance(self.spec, ModelSpec) and self.spec.quantization:
             return "bfloat16"  # float32 would double the embedding and the cache, to keep bits that the codes lack.
+        if isinstance(self.spec, ModelSpec) and self.spec.quantize and not (on_gpus and stored == "float16"):
+            return "bfloat16"  # In float32, the quantised matmuls would keep float inputs and be far slower.
         # float16 has no native kernels, and only float32 holds its values exactly.
         return "float16" if on_gpus and stored == "float16" else "float32"
 
@@ -55,6 +58,8 @@ def resolve_model(name: str, options: Options) -> ResolvedModel:
     spec, config = describe_model(files, options.trust_remote_code)
     if isinstance(spec, FallbackSpec) and options.tp > 1:
         raise InvalidOption(f"{config.model_type} runs on transformers' own modules, so only tp=1 works.")
+    if options.quantize:
+        spec = _with_quantize(spec, config.model_type, options.quantize)
     max_context, stated = options.max_context or spec.max_positions, config.get_text_config().max_position_embeddings
     if max_context > spec.max_positions:
         reason = " before longrope changes its frequencies" if stated > spec.max_positions else ""
@@ -75,6 +80,17 @@ def resolve_model(name: str, options: Options) -> ResolvedModel:
     vocabulary = Vocabulary(text, spec.vocab_size, eos_ids) if text and eos_ids else None
     syntax = find_syntax(loaded, options.response_template)
     return ResolvedModel(files, spec, config, max_context, tokenizer, defaults, vocabulary, syntax)
+
+
+def _with_quantize(spec: ModelSpec | FallbackSpec, model_type: str, code: IntegerCode) -> ModelSpec:
+    if isinstance(spec, FallbackSpec):
+        raise InvalidOption(f"quantize={code} cannot be used: {model_type} runs on transformers' own modules.")
+    if spec.quantization:
+        raise InvalidOption(
+            f"quantize={code} needs a 16- or 32-bit checkpoint, and this one is quantised already "
+            f"({spec.quantization.name}). It loads as it is, without the option."
+        )
+    return quantized(spec, code)
 
 
 def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:

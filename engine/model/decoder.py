@@ -103,7 +103,8 @@ class Decoder(Generic[Matrix]):
         layer, (weights, _) = self.layers[index], self._weights.layers[index]
         qkv = self._buffer("qkv", (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_size, is_operand=True)
         out = self._attention_out(index)
-        yield self._kernels.linear(self._hidden, weights.qkv, qkv, weights.norm)
+        for columns, (_, matrix) in zip(qkv.split([width for width, _ in weights.qkv], 1), weights.qkv, strict=True):
+            yield self._kernels.linear(self._hidden, matrix, columns, weights.norm)
         yield self._kernels.attention(qkv, layer, cache, out.own)
         yield from out.gather
 

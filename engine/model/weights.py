@@ -6,18 +6,22 @@ from typing import Generic
 import torch
 from torch import Tensor
 
+from shardstep.engine.formats.regroup import to_floats
 from shardstep.engine.kernels.interface import Kernels, Matrix, Norm
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.gathers import add_gathers
 from shardstep.engine.model.stored import StoredMatrices
+from shardstep.engine.quantize.quantizer import Quantizer
 from shardstep.engine.spec.matrices import MatrixShare, RankMatrices
+from shardstep.engine.spec.precision import choose_code, split_values
 from shardstep.engine.spec.sharding import Sharding
 
 
 @dataclass(frozen=True)
 class AttentionWeights(Generic[Matrix]):
     norm: Norm
-    qkv: Matrix
+    qkv: list[tuple[int, Matrix]]
+    """The width of each matrix, and the matrix. There is just one, unless the values have more bits."""
     query_key_norms: tuple[Norm, Norm] | None
     sinks: Tensor | None
     out: Matrix
@@ -46,13 +50,21 @@ class Weights(Generic[Matrix]):
 
 
 class WeightLoader(Generic[Matrix]):
-    def __init__(self, checkpoint: Checkpoint, sharding: Sharding, rank: int, kernels: Kernels[Matrix]) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        sharding: Sharding,
+        rank: int,
+        kernels: Kernels[Matrix],
+        quantizer: Quantizer | None = None,
+    ) -> None:
         self._spec = sharding.spec
         self._checkpoint = checkpoint
         self._sharding = sharding
         self._rank = rank
         self._kernels = add_gathers(kernels, sharding.spec)
         self._stored = StoredMatrices(checkpoint, sharding.spec, kernels.device)
+        self._quantizer = quantizer or Quantizer(kernels.device)
         self._matrices = RankMatrices(sharding, rank)
 
     def load(self) -> Weights[Matrix]:
@@ -75,7 +87,12 @@ class WeightLoader(Generic[Matrix]):
     def _pack(self, share: MatrixShare) -> Matrix:
         """Every matrix goes this way. A table that is both the embedding and the head has the role of the head."""
         bias = self._bias(share) if share.has_bias else None
-        return self._kernels.pack(self._stored.read(share), bias, share.is_gated)
+        code = choose_code(self._spec, share)
+        weight = self._quantizer.quantize(share, code, self._read_floats) if code else self._stored.read(share)
+        return self._kernels.pack(weight, bias, share.is_gated)
+
+    def _read_floats(self, share: MatrixShare) -> Tensor:
+        return to_floats(self._stored.read(share))
 
     def _bias(self, share: MatrixShare) -> Tensor:
         if not share.stack:
@@ -105,7 +122,7 @@ class WeightLoader(Generic[Matrix]):
         norms = [self._norm(prefix + name, spec.head_size) for name in names.query_key_norms or ()]
         return AttentionWeights(
             norm=self._norm(prefix + names.attention_norm),
-            qkv=self._pack(self._matrices.qkv(layer)),
+            qkv=[(share.width, self._pack(share)) for share in split_values(spec, self._matrices.qkv(layer))],
             query_key_norms=(norms[0], norms[1]) if norms else None,
             sinks=self._vector(prefix + names.sinks, spec.num_heads, heads.queries) if names.sinks else None,
             out=self._pack(self._matrices.attention_out(layer)),

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from shardstep.engine.spec.sharding import Sharding, Split, scaled, shifted
 
-Role = Literal["embedding", "positions", "head", "qkv", "attention_out", "up", "down", "router"]
+Role = Literal["embedding", "positions", "head", "qkv", "values", "attention_out", "up", "down", "router"]
 
 
 class Part(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from shardstep.engine.spec.quantization import Quantization, Scheme
 
 DType = Literal["bfloat16", "float16", "float32"]
+IntegerCode = Literal["int8", "int4"]
 ActivationKind = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "soft_cap", "clamped_silu"]
 
 
@@ -114,6 +115,10 @@ class ModelSpec:
     logit_soft_cap: float | None = None
     quantization: Quantization | None = None
     """None unless the checkpoint is quantised."""
+    quantize: IntegerCode | None = None
+    """The option of that name. precision.py sets it, with the next field."""
+    sensitive_matrices: frozenset[tuple[str, int]] = frozenset()
+    """The role and the layer of each matrix that is in int8 although `quantize` is int4."""
     mlp_unit: int = 1
     """The size of a group of quantised inputs. A split by rows puts the edges of the MLP's shares between groups."""
 

@@ -4,6 +4,7 @@ import math
 
 from shardstep.engine.spec.matrices import MatrixShare, RankMatrices
 from shardstep.engine.spec.model import DType, ModelSpec, dtype_bytes
+from shardstep.engine.spec.precision import bits_per_weight, choose_code, split_values
 from shardstep.engine.spec.quantization import Scheme
 from shardstep.engine.spec.sharding import Sharding
 
@@ -14,7 +15,7 @@ def count_weight_bytes(sharding: Sharding, rank: int, dtype: DType) -> int:
     shares += [] if spec.has_tied_head else [(1, matrices.vocabulary("head", names.head))]
     shares += [(1, matrices.positions(names.position_embedding))] if names.position_embedding else []
     for index, layer in enumerate(spec.layers):
-        shares += [(1, matrices.qkv(index)), (1, matrices.attention_out(index))]
+        shares += [(1, share) for share in (*split_values(spec, matrices.qkv(index)), matrices.attention_out(index))]
         shares += [(layer.experts.count if layer.experts else 1, share) for share in matrices.mlp(index)]
     bits = sum(copies * share.width * len(share.inputs) * _bits(spec, share, dtype) for copies, share in shares)
     return round(bits / 8)
@@ -22,6 +23,8 @@ def count_weight_bytes(sharding: Sharding, rank: int, dtype: DType) -> int:
 
 def _bits(spec: ModelSpec, share: MatrixShare, dtype: DType) -> float:
     """The bits of one weight, with its part of the scales. Parts are joined as in formats/regroup.py."""
+    if code := choose_code(spec, share):
+        return bits_per_weight(code)
     expected = [_expect_scheme(spec, part.name) for part in share.parts]
     schemes = [scheme for scheme in expected if scheme]
     if len(schemes) < len(expected) or len({scheme.code.startswith("int") for scheme in schemes}) > 1:

@@ -59,6 +59,11 @@ def test_nor_do_those_with_an_int8_cache(tiny, family):
     check_every_way(tiny(family), "bfloat16", cache_dtype="int8")
 
 
+@pytest.mark.parametrize(("family", "code"), [("gpt2", "int8"), ("gpt_oss", "int4")])
+def test_nor_do_those_with_weights_quantised_at_load(tiny, family, code):
+    check_every_way(tiny(family), "bfloat16", quantize=code)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_nor_do_those_of_a_real_model(dtype):
     check_every_way(SMOL, dtype)

@@ -1,0 +1,74 @@
+"""The option `quantize`, on whole models."""
+
+import shutil
+import time
+
+import pytest
+import torch
+
+from shardstep import Pool, Sampling
+from shardstep.cluster.api.errors import InvalidOption
+from shardstep.engine.spec.precision import quantized
+from shardstep.engine.spec.sharding import Sharding
+from shardstep.engine.spec.weight_bytes import count_weight_bytes
+from support.models import SMOL, edit_json, make_model, random_ids, reference_logits, save
+from support.ranks import make_config, running_group
+
+PROMPT = random_ids(12, seed=1)
+
+
+def first_logits(model, **options):
+    with running_group(model, dtype="float32", **options) as group:
+        return group.generate([PROMPT], 1)[0].logits[len(PROMPT) - 1]
+
+
+@pytest.mark.parametrize("family", ["llama_biased", "phi3", "gpt2", "gpt_oss", "qwen3_moe"])
+def test_logits_are_near_the_models_and_the_same_in_both_styles_of_sharding(tiny, family):
+    expected = reference_logits(tiny(family), PROMPT)[-1]
+    found = {code: first_logits(tiny(family), quantize=code) for code in ("int8", "int4")}
+    errors = {code: (logits - expected).norm() / expected.norm() for code, logits in found.items()}
+    assert 0 < errors["int8"] < 0.05 < errors["int4"] < 0.6
+    by_rows = first_logits(tiny(family), quantize="int4", tp=3, on_one_node=False, exact=False, attention="sdpa")
+    torch.testing.assert_close(by_rows, found["int4"], atol=1e-4, rtol=0)
+
+
+def test_the_planned_size_is_the_loaded_one():
+    with running_group(SMOL, quantize="int4") as group:
+        config, loaded = group.ranks[0].shard.config, group.ready[0].weight_bytes
+        assert [len(attention.qkv) for attention, _ in group.ranks[0].shard.weights.layers] == [2] * 30
+    assert count_weight_bytes(Sharding(config.spec, 1), 0, config.dtype) == pytest.approx(loaded, rel=0.01)
+    assert 85e6 < loaded < 92e6
+    assert not quantized(config.spec, "int8").sensitive_matrices
+
+
+def test_it_is_refused_where_it_cannot_apply(tiny, tmp_path):
+    with pytest.raises(InvalidOption, match="quantize=int8 cannot be used: olmo2 runs on transformers' own modules"):
+        make_config(save(make_model("olmo2"), tmp_path / "fallback"), quantize="int8")
+    folder = shutil.copytree(tiny("llama"), tmp_path / "fp8")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    with pytest.raises(InvalidOption, match="quantised already"):
+        make_config(str(folder), quantize="int4")
+
+
+@pytest.mark.slow
+def test_a_second_pool_reuses_the_scales_at_another_tp(ray_runtime, tmp_path):
+    from platformdirs import user_cache_path
+
+    model = make_model("llama")
+    model.lm_head.weight[0] += torch.randn(60, generator=torch.Generator().manual_seed(time.time_ns()))  # A new model.
+    folder = save(model, tmp_path)
+    scales = user_cache_path("shardstep") / "scales"
+
+    def answer(tp):
+        before = {*scales.glob("*/*")}
+        with Pool(folder, quantize="int4", cache_dtype="int8", tp=tp, cache_tokens=256) as pool:
+            choices = pool.submit(PROMPT, Sampling(max_tokens=8, seed=1, logprobs=0)).result().choices
+        return choices, {*scales.glob("*/*")} - before
+
+    first, archives = answer(2)
+    try:
+        assert len(archives) == 2
+        assert answer(1) == (first, set())
+    finally:
+        for archive in archives:
+            shutil.rmtree(archive.parent, ignore_errors=True)
