@@ -56,7 +56,7 @@ class Quantizer:
 
         def fill(start: int) -> None:
             columns = slice(start, start + num_columns)
-            block = weights[columns].to(self._device).float()
+            block = weights[columns].to(self._device).contiguous().float()
             padding = -block.shape[1] % size
             groups = (functional.pad(block, (0, padding)) if padding else block).reshape(-1, size)
             if not is_found[columns].all():

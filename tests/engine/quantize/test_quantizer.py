@@ -20,7 +20,8 @@ every_code = pytest.mark.parametrize("code", ["int8", "int4"])
 
 def values(code="int4", columns=range(90), inputs=range(301), weights=WEIGHTS, stack=None, **settings):
     def read(share):
-        return weights[list(share.parts[0].columns)][:, share.inputs.start : share.inputs.stop]
+        run = share.parts[0].columns
+        return weights[run.start : run.stop : run.step, share.inputs.start : share.inputs.stop]
 
     share = replace(MatrixShare("up", 0, (Part("up", 90, columns),), 301, inputs), stack=stack)
     return Quantizer(**settings).quantize(share, code, read).expand()
@@ -60,6 +61,7 @@ def test_zeros_stay_zero_and_what_is_not_finite_stays_so(code):
 def test_values_do_not_depend_on_the_share_the_blocks_the_threads_or_the_device(code, monkeypatch):
     whole = values(code)
     assert torch.equal(values(code, weights=WEIGHTS.T.contiguous().T, device=DEVICE), whole)
+    assert torch.equal(values(code, inputs=range(32), weights=WEIGHTS.float().T.contiguous().T), whole[:, :32])
     monkeypatch.setattr(quantizer, "_CPU_BLOCK_WEIGHTS", 2000)
     for columns, inputs in [(range(7, 8), range(301)), (range(1, 90, 2), range(64, 256)), (range(90), range(45, 131))]:
         found = values(code, columns, inputs, num_threads=64)
@@ -82,7 +84,7 @@ def test_experts_and_interleaved_halves_do_not_take_each_others_scales(tmp_path)
     start(tmp_path, columns=range(0, 90, 2), stack=(0, 2))
     assert torch.equal(start(tmp_path, columns=range(1, 90, 2), stack=(0, 2)), whole[1::2])
     assert torch.equal(start(tmp_path, columns=range(10, 50, 2), stack=(0, 2)), whole[10:50:2])
-    assert torch.equal(start(tmp_path, columns=range(0, 90, 2), stack=(1, 2), weights=-WEIGHTS), -whole[::2])
+    assert torch.equal(start(tmp_path, columns=range(0, 90, 2), stack=(1, 2), weights=2 * WEIGHTS), 2 * whole[::2])
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-30], lambda data: data[:500] + b"\x7f" * 8 + data[508:]])
