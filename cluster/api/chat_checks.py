@@ -121,7 +121,7 @@ def _check_tool_choice(choice: object, names: list[str]) -> str | dict[str, Any]
         case None:
             return "auto"
         case "auto" | "none" | "required" as word:
-            return word
+            return str(word)
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]}}:
             if not 0 < len(tools) <= MAX_TOOLS:
                 raise InvalidRequest(f"tool_choice must allow 1 to {MAX_TOOLS:,} tools.", "tool_choice")

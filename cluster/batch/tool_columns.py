@@ -6,7 +6,6 @@ from shardstep.cluster.api.sizes import is_too_deep
 from shardstep.cluster.batch.cells import parse_literal, read_value
 
 TOOL_COLUMNS = ("tools", "tool_choice", "parallel_tool_calls", "template_args")
-_MAY_BE_NULL = ("default", "const")  # In a schema, these keywords can have null as their value.
 
 
 def read_tool_column(name: str, value: Any) -> Any:
@@ -33,9 +32,9 @@ def _as_tool(tool: Any) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A data set that has been through Arrow gives each object the keys of all, with nulls."""
+    """A data set that has been through Arrow gives each object the keys of all, with nulls. A default may be null."""
     if isinstance(value, list):
         return list(map(_without_nulls, value))
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key in _MAY_BE_NULL}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "default"}
     return value

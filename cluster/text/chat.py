@@ -9,6 +9,8 @@ The `sanitize_control_tokens` of recent transformers sees only whole tokens with
 
 from typing import Any
 
+from jinja2 import TemplateError
+
 from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.text.controls import ControlTokens
 from shardstep.cluster.text.masking import Masker
@@ -24,26 +26,36 @@ class ChatEncoder:
         """`tokenizer` is transformers' own, and `source` is the text of the template."""
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, source)
-        self._tools = ToolAdapter(self._template) if for_tools else None
+        added = tokenizer.added_tokens_decoder.values()
+        self._tools = ToolAdapter(self._template, {token.content for token in added}) if for_tools else None
         self._controls = ControlTokens(tokenizer, self._template, self._tools.forms.sample if self._tools else None)
-        special_names = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._masker = Masker(self._controls, self._template, special_names)
+        self._masker = Masker(self._controls, self._template, {token.content for token in added if token.special})
         self._guard = OmissionGuard(self._render)
 
     def encode(self, chat: Chat) -> list[int]:
         chat = self._template.adapt(chat)
         chat = self._guard.keep_whole(self._tools.adapt(chat) if self._tools else chat)
-        text, masked = self._render(chat), self._masker.mask(chat)
+        masked = self._masker.mask(chat)
+        try:
+            text = self._render(chat)
+        except TemplateError as error:  # Some templates refuse text that spells one of their control tokens.
+            try:
+                return self._encode_masked(self._masker.unescape(self._render(masked), ""))
+            except TemplateError:
+                raise error from None
         masked_text = text if masked == chat else self._render(masked)
-        pieces = self._controls.split(self._masker.unescape(masked_text, text))
-        if pieces[1::2] == self._controls.split(text)[1::2]:
+        masked_text = self._masker.unescape(masked_text, text)
+        if (own_names := self._controls.split(masked_text)[1::2]) == self._controls.split(text)[1::2]:
             token_ids = list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
             # A normaliser or the vocabulary can make a control token of text that does not spell one. They can also
             # miss one of the template's, so the tokens that were found need only be a subsequence of those.
-            own_ids = (self._controls.id_of[name] for name in pieces[1::2])
+            own_ids = (self._controls.id_of[name] for name in own_names)
             if all(token_id in own_ids for token_id in token_ids if token_id in self._controls.ids):
                 return token_ids
-        return self._controls.encode(list(map(self._masker.restore, pieces)))
+        return self._encode_masked(masked_text)
+
+    def _encode_masked(self, text: str) -> list[int]:
+        return self._controls.encode(list(map(self._masker.restore, self._controls.split(text))))
 
     def _render(self, chat: Chat) -> str:
         return self._tools.render(chat) if self._tools else self._template.render(chat)

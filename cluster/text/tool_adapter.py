@@ -5,7 +5,7 @@ A chat that the template shows rightly as it stands is left as it is, and so giv
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
 from itertools import count
@@ -22,13 +22,16 @@ _EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properti
 
 
 class ToolAdapter:
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, added_names: Collection[str]) -> None:
+        """`added_names` are those of the tokeniser's added tokens."""
         self._template, self.forms = template, probe_tool_forms(template)
         self._writes_calls = self.forms.arguments is None and CALL_TAGS[0] in template.source
+        self._end_as_text = None if self.forms.result_end in added_names else self.forms.result_end
 
     def adapt(self, chat: Chat) -> Chat:
         numbers = count()
-        messages = [each for turn in _turns(chat.messages) for each in self._adapt_turn(turn[0], turn[1:], numbers)]
+        turns = _turns(list(map(self._escape_result, chat.messages)))
+        messages = [each for turn in turns for each in self._adapt_turn(turn[0], turn[1:], numbers)]
         tools = list(map(_completed, chat.tools)) if chat.tools and self.forms.needs_whole_tools else chat.tools
         if tools and not (self.forms.tools_variable or self.forms.arguments):
             if chat.tool_choice != "none":
@@ -49,6 +52,15 @@ class ToolAdapter:
             messages = chat.messages if variable else _with_tools_described(chat.messages, chat.tools)
             chat = replace(chat, messages=messages, template_args=arguments)
         return self._template.render(chat)
+
+    def _escape_result(self, message: Message) -> Message:
+        """Where a result's closing tag is no token, only an escape tells the result's own text from the template's."""
+        tag, content = self._end_as_text, message["content"]
+        if tag is None or message["role"] != "tool":
+            return message
+        if tag not in (content if isinstance(content, str) else "".join(part["text"] for part in content)):
+            return message
+        return {**message, "content": as_text(content).replace(tag, tag.replace("/", "\\/"))}
 
     def _adapt_turn(self, message: Message, results: list[Message], numbers: Iterator[int]) -> list[Message]:
         """`results` are the tool messages that follow a message with calls."""

@@ -1,6 +1,7 @@
 """The forms in which a chat template takes tools, calls and results, found by trying it on short chats."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,6 +34,8 @@ class ToolForms:
     needs_result_name: bool
     labels_results: bool
     """Whether it shows which call a result answers. If not, only their order tells the model."""
+    result_end: str | None
+    """The closing tag that it writes after a result, such as `</tool_response>`."""
     sample: str
     """What it writes around a tool, a call and a result."""
 
@@ -40,7 +43,7 @@ class ToolForms:
 def probe_tool_forms(template: ChatTemplate) -> ToolForms:
     def render(calls: list[dict[str, Any]], results: list[dict[str, Any]] | None = None, **fields: str) -> str:
         results = results or [{"tool_call_id": call["id"], "name": _NAME} for call in calls]
-        messages = [_USER, {"role": "assistant", "content": "", "tool_calls": calls, **fields}]
+        messages: list[dict[str, Any]] = [_USER, {"role": "assistant", "content": "", "tool_calls": calls, **fields}]
         messages += [{"role": "tool", "content": _RESULT, **result} for result in results]
         return template.try_render(Chat(messages, [_TOOL]))
 
@@ -67,6 +70,7 @@ def probe_tool_forms(template: ChatTemplate) -> ToolForms:
         takes_text_with_reasoning=bool(render([call], content="a", reasoning_content="a")),
         needs_result_name=_RESULT in shown and _RESULT not in render([call], [{"tool_call_id": _ID}]),
         labels_results=render([call, other], answers) != render([call, other], answers[::-1]),
+        result_end=end[1] if (end := re.search(rf"{_RESULT}\W*?(</\w+>)", shown)) else None,
         sample="\n".join([*offered.values(), shown, both]),
     )
 

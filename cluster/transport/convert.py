@@ -107,7 +107,7 @@ def _chat_to_proto(chat: Chat) -> dict[str, Any]:
 def _chat_from_proto(message: pb.Chat) -> Chat:
     if len(message.tools) > MAX_TOOLS:
         raise InvalidRequest(f"tools may have at most {MAX_TOOLS:,} items; it has {len(message.tools):,}.", "tools")
-    fields = _present(message) | {
+    fields: dict[str, Any] = _present(message) | {
         "messages": list(map(_message_from_proto, message.messages)),
         "tools": [_read_json(text, "tools") for text in message.tools],
     }

@@ -3,13 +3,16 @@
 import json
 import os
 import signal
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 
 import jsonschema
 import pytest
 
-from shardstep import Chat, InvalidRequest, Pool, Sampling
-from support.pools import PROCESSORS, SCHEMA
+from shardstep import Chat, Client, InvalidRequest, Pool, Sampling
+from shardstep.cluster.batch.job import run_job
+from shardstep.cluster.batch.spec import JobSpec
+from support.pools import PROCESSORS, SCHEMA, serving
 from support.replies import tool
 from support.scripted import WEATHER, saying, scripted_model
 
@@ -46,6 +49,24 @@ def test_a_tool_loop_takes_a_prefix_hit_on_its_first_turn(agent):
     second = agent.submit(Chat(messages, [WEATHER]), GREEDY).result()
     assert (second.choices[0].text, second.choices[0].finish_reason) == ("It is sunny.", "stop")
     assert second.usage.cached_tokens > first.usage.prompt_tokens
+
+
+@pytest.mark.slow
+def test_a_client_and_a_batch_job_get_the_pools_calls(agent, tmp_path):
+    chat, sampling = Chat(ASK, [WEATHER]), Sampling(temperature=0, seed=1)
+    expected = agent.submit(chat, sampling).result()
+    with serving(agent) as service, Client(service.address) as client:
+        result = client.submit(chat, sampling).result()
+    assert (result.choices, result.usage.reasoning_tokens) == (expected.choices, 2)
+    row = {"messages": ASK, "tools": [WEATHER]}
+    lines = [row | {"seed": 1}, {"custom_id": "a", "url": "/v1/chat/completions", "body": row}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    job = JobSpec(str(tmp_path / "in.jsonl"), str(tmp_path / "out.jsonl"), agent._driver.options, sampling)
+    run_job(job, lambda: nullcontext(agent._driver))
+    own, openai = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert own["choices"] == [asdict(expected.choices[0])]
+    (call,) = openai["response"]["body"]["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "get_weather", "arguments": '{"city": "Paris"}'}
 
 
 @pytest.mark.slow

@@ -41,6 +41,18 @@ def test_messages_may_have_parts_names_nulls_and_what_clients_echo(frontend):
     assert results[0].choices == results[1].choices
 
 
+def test_only_requests_with_the_same_salt_share_a_prefix(frontend):
+    prompt = f"{type(frontend).__name__:>13} with salt."
+    results = [frontend.submit(prompt, greedy(1, cache_salt=salt)).result() for salt in ("a", "b", None, "a")]
+    assert [result.usage.cached_tokens > 8 for result in results] == [False, False, False, True]
+
+
+def test_special_tokens_can_be_kept_in_the_text(frontend):
+    fields = {"max_tokens": 3, "ignore_eos": True}
+    samplings = [saying("a<eos>b", **fields, skip_special_tokens=skips) for skips in (None, False)]
+    assert [result.choices[0].text for result in frontend.generate(["x"] * 2, samplings)] == ["ab", "a<eos>b"]
+
+
 def test_a_top_k_of_minus_one_keeps_all_tokens(frontend):
     results = frontend.generate(["a"] * 2, [Sampling(max_tokens=20, seed=1, top_k=top_k) for top_k in (-1, 0)])
     assert results[0].choices == results[1].choices and results[0].error is None

@@ -39,6 +39,11 @@ def test_objects_merge_key_by_key_but_one_scaling_replaces_another():
         }
 
 
+def test_the_decoders_settings_go_into_its_own_part_of_the_config():
+    merged = merge_overrides({"text_config": {"a": 1, "b": 1}, "b": 1}, {"a": 2, "b": 2, "c": 2, "rope_scaling": YARN})
+    assert merged == {"text_config": {"a": 2, "b": 2, "rope_scaling": YARN}, "b": 2, "c": 2}
+
+
 def test_overrides_reach_a_rank_that_reads_the_config_itself(tmp_path):
     folder, prompt = models.save(models.make_model("granite"), tmp_path), models.random_ids(9, seed=1)
     with running_group(folder, dtype="float32", config_overrides={"logits_scaling": 8.0}) as group:
