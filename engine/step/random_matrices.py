@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardstep.engine.kernels.quantized import NIBBLE_VALUES, Quantized
 from shardstep.engine.spec.model import ModelSpec
+from shardstep.engine.spec.precision import GROUP_SIZES
 from shardstep.engine.spec.quantization import Code
 
 
@@ -25,6 +26,8 @@ def list_forms(spec: ModelSpec, depth: int) -> list[MatrixForm | None]:
         MatrixForm(scheme.code, scheme.group_size or depth, scheme.has_zeros, scheme.name == "nvfp4")
         for scheme in (spec.quantization.schemes if spec.quantization else ())
     }
+    if spec.quantize:  # Some matrices are in int8 under either choice.
+        forms |= {MatrixForm(code, size) for code, size in GROUP_SIZES.items() if code in (spec.quantize, "int8")}
     return [None, *sorted(forms)]
 
 

@@ -104,6 +104,21 @@ def test_the_check_covers_the_formats_of_a_quantised_checkpoint(tiny, monkeypatc
         choose_backend(config, CPU, 1)
 
 
+@pytest.mark.parametrize(("quantize", "code"), [("int8", "int8"), ("int4", "int4"), ("int4", "int8")])
+def test_the_check_covers_the_options_quantize_and_cache_dtype(tiny, monkeypatch, quantize, code):
+    options = {"attention": "native", "dtype": "bfloat16", "quantize": quantize, "cache_dtype": "int8"}
+    config, pack = make_config(tiny("gpt_oss"), **options), NativeKernels.pack
+    choose_backend(config, CPU, 1)
+
+    def halving(self, weight, *rest):
+        is_spoiled = isinstance(weight, Quantized) and weight.code == code
+        return pack(self, replace(weight, scales=weight.scales / 2) if is_spoiled else weight, *rest)
+
+    monkeypatch.setattr(NativeKernels, "pack", halving)
+    with pytest.raises(EngineError, match=f"its {code} matmul differs"):
+        choose_backend(config, CPU, 1)
+
+
 def test_all_ranks_pass_over_a_backend_that_is_wrong_on_one(tiny, monkeypatch):
     check = KernelCheck.run
 
