@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from chart import draw
-from engines import RESULT_MARK
+from engines import ENGINES, RESULT_MARK
 from limit import find_limit, measure_machine
 from workloads import NAMES, Requests, build_workloads, with_arrivals
 
@@ -44,6 +44,8 @@ class Entrant:
     settings: dict[str, Any] = field(default_factory=dict)
     without_bf16: dict[str, Any] = field(default_factory=dict)
     """Further settings for a bf16 model on a CPU that has no instructions for it."""
+    quantize: str | None = None
+    """The value of `--quantize` under which it runs, and whose figures it is compared with."""
 
 
 VARIANTS = {
@@ -56,6 +58,10 @@ VARIANTS = {
         settings={"sampling": {"temperature": 0.8, "top_p": 0.95}},
     ),
 }
+
+
+def ours_at(quantize: str) -> Entrant:
+    return Entrant(f"{OURS} {quantize}", "shardstep", settings={"quantize": quantize}, quantize=quantize)
 
 
 def choose_settings(entrant: Entrant, model: str, dtype: str, has_bf16: bool) -> dict[str, Any]:
@@ -100,7 +106,7 @@ def medians_of(figures: Figures) -> dict[str, dict[str, float]]:
     return {name: {each: statistics.median(runs) for each, runs in own.items()} for name, own in figures.items()}
 
 
-def print_table(figures: Figures, peers: set[str], limits: dict[str, float]) -> None:
+def print_table(figures: Figures, ours: list[Entrant], peers: list[Entrant], limits: dict[str, float]) -> None:
     columns, medians = list(figures[OURS]), medians_of(figures)
 
     def print_row(title: str, cells: dict[str, str]) -> None:
@@ -109,15 +115,21 @@ def print_table(figures: Figures, peers: set[str], limits: dict[str, float]) -> 
     def cell(runs: list[float]) -> str:
         return f"{statistics.median(runs):,.0f}" + (f" ({min(runs):,.0f}-{max(runs):,.0f})" if len(runs) > 1 else "")
 
-    def lead(column: str) -> str:
-        ratios = [medians[OURS][column] / medians[name][column] for name in peers if column in medians.get(name, ())]
+    def lead(own: str, rivals: set[str], column: str) -> str:
+        ratios = [medians[own][column] / medians[name][column] for name in rivals if column in medians.get(name, ())]
         return f"{min(ratios) if column in NAMES else 1 / max(ratios):.2f}" if ratios else ""
+
+    def print_lead(own: str, title: str, rivals: set[str]) -> None:
+        if rivals:
+            print_row(f"{own}'s lead over {title}", {column: lead(own, rivals, column) for column in columns})
 
     print_row("Engine", {column: f"`{column}`" if column in NAMES else f"{column}, ms" for column in columns})
     print_row("---", dict.fromkeys(columns, "---"))
     for name, own in figures.items():
         print_row(name, {column: cell(runs) for column, runs in own.items()})
-    print_row(f"{OURS}'s lead over the best peer", {column: lead(column) for column in columns})
+    for own in ours:
+        print_lead(own.name, "its unquantised speed", {OURS} - {own.name})
+        print_lead(own.name, "the best peer", {peer.name for peer in peers if peer.quantize == own.quantize})
     print_row(
         "The limit, and Shardstep's share", {n: f"{v:,.0f}: {medians[OURS][n] / v:.0%}" for n, v in limits.items()}
     )
@@ -129,12 +141,18 @@ def read_peers(parser: argparse.ArgumentParser, args: argparse.Namespace) -> lis
         if not path.is_file():
             parser.error(f"there is no file {path}")
     peers = [Entrant(**peer) for peer in tomllib.loads(args.peers.read_text())["peer"]] if args.peers else []
+    peers = [peer for peer in peers if peer.quantize in (args.quantize or [None]) and peer.engine in args.engines]
     for peer in peers:
+        model = choose_settings(peer, args.model, args.dtype, has_bf16=True)["model"]
+        if peer.quantize and not Path(model).exists():
+            parser.error(f"{peer.name} is not set up in this folder: there is no {model}")
         for program in (peer.python, peer.settings.get("server", peer.python)):
             if not shutil.which(program):
                 parser.error(f"{peer.name} is not set up in this folder: there is no {program}")
-    if args.repeats < 1:
-        parser.error("--repeats must be 1 or more")
+    if min(args.repeats, args.chats) < 1:
+        parser.error("--repeats and --chats must be 1 or more")
+    if "poisson" in args.only and args.quantize:
+        parser.error("poisson does not run with --quantize: choose other workloads with --only")
     if "poisson" in args.only and "chat" not in args.only:
         parser.error("poisson needs chat, which sets its pace")
     return peers
@@ -146,6 +164,15 @@ def main() -> None:
     parser.add_argument("examples", type=Path, help="the same, for the five worked examples")
     parser.add_argument("--peers", type=Path, help="a TOML file like peers.toml; without it, only Shardstep runs")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[], help="further ways to run Shardstep")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="run only these peers")
+    parser.add_argument(
+        "--quantize",
+        nargs="+",
+        choices=["int8", "int4"],
+        default=[],
+        help="add these formats, and run only their peers",
+    )
+    parser.add_argument("--chats", type=int, default=64, help="run only the first so many requests of chat")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -155,28 +182,35 @@ def main() -> None:
     args = parser.parse_args()
     peers = read_peers(parser, args)
     built = build_workloads(args.model, args.questions, args.examples, args.first_row)
-    ours, figures = Entrant(OURS, "shardstep"), defaultdict(dict)
+    built["chat"] = built["chat"][: args.chats]
+    ours, figures = [Entrant(OURS, "shardstep"), *map(ours_at, args.quantize)], defaultdict(dict)
     at_once = {name: built[name] for name in ("warmup", *args.only) if name != "poisson"}
-    machines = take_turns([ours, *map(VARIANTS.get, args.variants), *peers], args, at_once, figures)
+    machines = take_turns([*ours, *map(VARIANTS.get, args.variants), *peers], args, at_once, figures)
     medians, names = medians_of(figures), list(dict.fromkeys(peer.name for peer in peers))
     if "poisson" in args.only and (
         capacities := [(medians[n]["chat"], n) for n in names if "chat" in medians.get(n, ())]
     ):
         capacity, best = max(capacities)
         timed = {"warmup": built["warmup"], "poisson": with_arrivals(built["poisson"], _POISSON_LOAD * capacity)}
-        take_turns([ours, *(peer for peer in peers if peer.name == best)], args, timed, figures)
+        take_turns([*ours, *(peer for peer in peers if peer.name == best)], args, timed, figures)
     elif "poisson" in args.only:
         print("poisson is left out: no peer ran chat, which sets its pace.", file=sys.stderr)
     machine = {name: statistics.median_high(each[name] for each in machines) for name in machines[0]}
     rated = [name for name in NAMES if name in medians[OURS]]
-    print(f"{args.model} in {args.dtype}, on {machine}\n")
-    print_table(figures, set(names), {name: find_limit(args.model, args.dtype, built[name], machine) for name in rated})
+    print(f"{args.model} in {args.dtype}, with {len(built['chat'])} chats, on {machine}\n")
+    print_table(
+        figures, ours, peers, {name: find_limit(args.model, args.dtype, built[name], machine) for name in rated}
+    )
     print()
     for peer in peers:
         print(f"{peer.name}: {choose_settings(peer, args.model, args.dtype, machine['bf16_gflops'] > 0)}")
     if args.chart:
         title = f"Output tokens a second: {Path(args.model).name} on {machine['threads']} cores"
-        drawn = {name: medians[name] for name in (OURS, *names) if medians.get(name, {}).keys() & rated}
+        drawn = {
+            name: medians[name]
+            for name in (*(own.name for own in ours), *names)
+            if medians.get(name, {}).keys() & rated
+        }
         args.chart.write_text(draw(title, drawn, rated))
 
 
