@@ -20,8 +20,13 @@ SCALE_TYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_on_one_torch_thread():
+    """torch's threads would compete with the kernels' own, which makes these tests ten times slower."""
     torch.manual_seed(0)
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 def random_matrix(code, width, depth, group_size, scale_type=torch.float16, has_extras=False):
@@ -41,7 +46,7 @@ def take_columns(matrix, columns):
 
 
 def exact_inputs(rows, depth):
-    """Inputs that neither int8 nor bf16 rounds: each 32 are integers that reach 127, times their own power of two."""
+    """Inputs that neither int8 nor bf16 rounds: integers that reach 127, times a power of two for each 32."""
     x = torch.randint(-127, 128, (rows, depth)).float()
     x[:, ::16] = 127
     return x * (2.0 ** torch.randint(-9, -5, (rows, depth // 32 + 1))).repeat_interleave(32, dim=1)[:, :depth]
@@ -75,7 +80,7 @@ def test_the_largest_codes_times_the_largest_inputs_do_not_saturate(backend):
         torch.tensor([[1.0], [-1.0]]).repeat(1, 64),
         torch.empty(2, 256),
     )
-    for code in CODES[::2] + CODES[3:]:
+    for code in ["int8", "int4", "e2m1"]:
         matrix = random_matrix(code, 256, 64, 64)
         matrix.codes[:] = torch.arange(256)[:, None]
         kernels.linear(x, kernels.pack(matrix), out)(2)

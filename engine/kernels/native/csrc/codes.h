@@ -88,6 +88,27 @@ struct E4m3Code {
         return (Vec)((Words)(as_subnormal < as_normal ? as_subnormal : as_normal) | (code & 0x80000000));
     }
 
+    // `value` for codes 2 * nth and 2 * nth + 1. Moved into place, a code's bits are the float16 of 1/256 of its value.
+    static INLINE void two_values(Words words, int nth, Vec &first, Vec &second) {
+#if LANES == 16 && defined(__AVX512BW__)
+        const Words order = (Words)_mm512_set4_epi32(0x0d800980, 0x05800180, 0x0c800880, 0x04800080) + nth * 0x02000200;
+        const __m512i by_depth = _mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0),
+                                                          _mm512_shuffle_epi8((__m512i)words, (__m512i)order));
+        const __m512i halves = (__m512i)((Shorts)by_depth >> 1 & ~0x4000);
+        first = _mm512_cvtph_ps(_mm512_castsi512_si256(halves)) * 256;
+        second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1)) * 256;
+#elif LANES == 8 && defined(__AVX2__) && defined(__F16C__)
+        const __m128i picks = _mm_set_epi32(0x0d800980, 0x05800180, 0x0c800880, 0x04800080);
+        const Words order = (Words)_mm256_broadcastsi128_si256(picks) + nth * 0x02000200;
+        const __m256i by_depth = _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)words, (__m256i)order), 0xd8);
+        const __m256i halves = (__m256i)((Shorts)by_depth >> 1 & ~0x4000);
+        first = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * 256;
+        second = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * 256;
+#else
+        first = value(words, 2 * nth), second = value(words, 2 * nth + 1);
+#endif
+    }
+
     // Codes 2 * nth and 2 * nth + 1 of each word as a pair of bf16 values, which hold them exactly.
     static INLINE Vec pair(Words words, int nth) {
 #if LANES == 16 && defined(__AVX512BW__)

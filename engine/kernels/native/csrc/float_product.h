@@ -7,7 +7,10 @@
 #include "inputs.h"
 #include "product.h"
 
-constexpr int PANEL_DEPTH = 128;
+constexpr int PANEL_BYTES = 16 << 10;
+
+template <class Format>
+constexpr int PANEL_DEPTH = PANEL_BYTES / (4 * STRIP_WIDTH) * Format::PER_WORD;
 
 // `Format` is Fp32, or Bf16Dot for e4m3 codes.
 template <class Code, class Format>
@@ -17,12 +20,17 @@ void expand_panel(Group group, long first_depth, long depth, Vec *panel) {
     Vec zeros[STRIP_VECTORS];
     UNROLL for (int v = 0; v < STRIP_VECTORS; v++) zeros[v] = to_floats(group.zeros(v));
     for (long d = 0; d < depth; d += Code::PER_WORD, words += STRIP_WIDTH, panel += PARTS * STRIP_VECTORS)
-        NO_UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
             const Words codes = (Words)load(words + v * LANES);
-            prefetch((const char *)(words + v * LANES) + FETCH_DISTANCE);
-            UNROLL for (int part = 0; part < PARTS; part++)
-                if constexpr (Format::PER_WORD == 2) panel[part * STRIP_VECTORS + v] = Code::pair(codes, part);
-                else panel[part * STRIP_VECTORS + v] = Code::value(codes, part) - zeros[v];
+            if (v * LANES % 16 == 0) prefetch((const char *)(words + v * LANES) + FETCH_DISTANCE);
+            const auto at = [&](int part) -> Vec & { return panel[part * STRIP_VECTORS + v]; };
+            if constexpr (Format::PER_WORD == 2) {
+                UNROLL for (int nth = 0; nth < 2; nth++) at(nth) = Code::pair(codes, nth);
+            } else if constexpr (std::is_same_v<Code, E4m3Code>) {
+                UNROLL for (int nth = 0; nth < 2; nth++) Code::two_values(codes, nth, at(2 * nth), at(2 * nth + 1));
+            } else {
+                UNROLL for (int nth = 0; nth < PARTS; nth++) at(nth) = Code::value(codes, nth) - zeros[v];
+            }
         }
 }
 
@@ -57,15 +65,15 @@ class FloatProduct : public Product {
 
     void add(Work work, int, TileSums *sums) const override {
         const long group_size = matrix.quantization.group_size;
-        Vec panel[PANEL_DEPTH / Format::PER_WORD * STRIP_VECTORS], scales[STRIP_VECTORS];
+        Vec panel[PANEL_BYTES / sizeof(Vec)], scales[STRIP_VECTORS];
         Group group(matrix, work.strip);
         for (long start = 0; start < matrix.depth; start += group_size, group.advance()) {
             const long size = std::min(group_size, matrix.depth - start);
             for (long line = 0; line < matrix.quantization.header_bytes; line += 64)
                 prefetch(group.start + line + FETCH_DISTANCE);
             group.load_scales(0, scales);
-            for (long first = 0; first < size; first += PANEL_DEPTH) {
-                const long depth = std::min<long>(PANEL_DEPTH, size - first);
+            for (long first = 0; first < size; first += PANEL_DEPTH<Format>) {
+                const long depth = std::min<long>(PANEL_DEPTH<Format>, size - first);
                 expand(group, first, depth, panel);
                 add_tiles(work, start + first, panel, depth, scales, sums);
             }
