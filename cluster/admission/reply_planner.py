@@ -1,9 +1,10 @@
 """What a chat asks of its reply: where the prompt leaves off, what the parser looks for, and the grammar."""
 
+import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from typing import Any
 
@@ -20,6 +21,8 @@ from shardstep.cluster.replies.syntax import Syntax
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.core.sampling import Sampling
 
+_TOOL_KEYS = ("name", "parameters", "strict")
+_MAX_CACHED_CHARACTERS = 512 << 10
 _MARKER_TOKENS = 48  # A marker and the white space around it take no more.
 
 
@@ -31,12 +34,13 @@ class PlannedReply:
     """The fields of the ranks' `SamplingRule` that end the reasoning."""
     grammar: tuple[str, float] | None = None
     """As `GrammarCompiler.compile` gives it. It takes the place of the grammar of a `json_schema` or a `regex`."""
-    end_token_ids: Sequence[int] = ()
+    end_token_ids: Collection[int] = ()
 
 
 class ReplyPlanner:
     def __init__(self, syntax: Syntax, tokenizer: Tokenizer, compiler: GrammarCompiler) -> None:
         self._syntax, self._format, self._tokenizer, self._compiler = syntax, syntax.format, tokenizer, compiler
+        self._compile_cached = lru_cache(maxsize=64)(self._compile)
 
     def check_tools(self, chat: Chat) -> None:
         if chat.tools and not self._format.calls:
@@ -66,24 +70,26 @@ class ReplyPlanner:
             raise InvalidRequest(
                 "min_tokens cannot go with tools, whose calls decide where the output ends.", "min_tokens"
             )
+        keeps_newlines = bool(sampling.regex) and can_begin_with(answer, "\n")
+        plan = replace(plan, has_free_text=not (answer or chat.must_call()), keeps_newlines=keeps_newlines)
+        is_named = not isinstance(chat.tool_choice, str) and "function" in chat.tool_choice
+        demands = Demands(
+            answer, bool(sampling.json_schema), chat.must_call(), chat.parallel_tool_calls and not is_named
+        )
+        functions = json.dumps([{key: each.get(key) for key in _TOOL_KEYS} for each in chat.callable_functions()])
+        compile_ = self._compile_cached if len(functions) <= _MAX_CACHED_CHARACTERS else self._compile
+        try:
+            plan, grammar = compile_(plan, demands, functions)
+        except ValueError as error:
+            culprit = "tools" if chat.tools else "regex" if sampling.regex else "json_schema"
+            raise InvalidRequest(f"The {culprit} cannot be used: {error}", culprit) from None
+        seed = sampling.seed if sampling.temperature != 0 else None  # A greedy reply does not depend on its seed.
         plan = replace(
             plan,
-            has_free_text=not (answer or chat.must_call()),
-            keeps_newlines=bool(sampling.regex) and can_begin_with(answer, "\n"),
-            # A greedy reply does not depend on the seed, and neither do its ids.
-            id_seed=sha256(f"{sampling.temperature != 0 and sampling.seed}".encode() + array("i", prompt_ids)).digest(),
+            id_seed=sha256(f"{seed} ".encode() + array("i", prompt_ids).tobytes()).digest(),
             num_earlier_calls=sum(len(message.get("tool_calls", ())) for message in chat.messages),
         )
-        culprit = "tools" if chat.tools else "regex" if sampling.regex else "json_schema"
-        try:
-            plan, rules = self._write_grammar(plan, chat, answer, sampling.json_schema is not None)
-            grammar = self._compiler.compile(rules, has_tools=bool(chat.tools))
-        except ValueError as error:
-            raise InvalidRequest(f"The {culprit} cannot be used: {error}", culprit) from None
-        ends = (
-            [self._syntax.id_of[name] for name in plan.calls.ends if name in self._syntax.id_of] if plan.calls else []
-        )
-        return PlannedReply(plan, fields, grammar, ends)
+        return PlannedReply(plan, fields, grammar, self._syntax.end_token_ids)
 
     def _locate(self, chat: Chat, prompt_ids: Sequence[int], has_grammar: bool) -> ReplyPlan:
         """Only the end of the prompt counts, since any message may mention the markers."""
@@ -126,20 +132,19 @@ class ReplyPlanner:
     def _rank_regex(self, pattern: str) -> str:
         return "".join(rf"\xff{each}\xff" if isinstance(each, int) else each for each in self._syntax.pieces(pattern))
 
-    def _write_grammar(self, plan: ReplyPlan, chat: Chat, answer: str, is_json: bool) -> tuple[ReplyPlan, str]:
+    def _compile(self, plan: ReplyPlan, demands: Demands, functions: str) -> tuple[ReplyPlan, tuple[str, float]]:
+        """`functions` is JSON. Returns the plan with its tools, and the grammar."""
         self._compiler.load_tokenizer()
         lark, calls = Lark(self._syntax, self._compiler.eos_token_ids), self._format.calls
-        tools = self._tools.compile(functions) if (functions := chat.callable_functions()) else {}
+        tools = self._tools.compile(json.loads(functions)) if calls else {}
         if calls and tools:
-            if is_json and not chat.must_call():
-                calls = _keep_apart(calls, list(tools), answer)
+            if demands.answer_is_json and not demands.must_call:
+                calls = _keep_apart(calls, list(tools), demands.answer)
             plan = replace(plan, calls=calls, tools={name: tool.parameters for name, tool in tools.items()})
         for tool in tools.values():
             lark.rules.update(tool.rules)
-        is_named = not isinstance(chat.tool_choice, str) and "function" in chat.tool_choice
-        starts = {name: tool.start for name, tool in tools.items()}
-        demands = Demands(answer, is_json, starts, chat.must_call(), chat.parallel_tool_calls and not is_named)
-        return plan, ReplyGrammar(lark, plan, demands).write()
+        rules = ReplyGrammar(lark, plan, demands, {name: tool.start for name, tool in tools.items()}).write()
+        return plan, self._compiler.compile(rules, has_tools=bool(tools))
 
     @cached_property
     def _tools(self) -> ToolCompiler:

@@ -34,7 +34,7 @@ class ReplyPlan:
     """Whether newlines straight after the reasoning belong to the text, as they do if a `regex` allows them."""
     calls: Calls | None = None
     """None if no tool may be called."""
-    tools: Mapping[str, Parameters] = field(default_factory=dict)
+    tools: Mapping[str, Parameters] = field(default_factory=dict, hash=False)
     id_seed: bytes = b""
     num_earlier_calls: int = 0
 

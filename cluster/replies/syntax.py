@@ -29,6 +29,8 @@ class Syntax:
         patterns = "\0".join(_texts_in(astuple(reply_format)))
         self.id_of = {name: token_id for token_id, name in whole_tokens.items() if name.strip() and name in patterns}
         self.marks = {token_id: chr(ord(BARRIER) + 1 + index) for index, token_id in enumerate(self.id_of.values())}
+        ends = reply_format.calls.ends if reply_format.calls else ()
+        self.end_token_ids = frozenset(self.id_of[name] for name in ends if name in self.id_of)
         names = map(re.escape, sorted(self.id_of, key=len, reverse=True))
         self._parts = re.compile(f"({'|'.join([*names, '{name}', *_SLOTS])})")
 

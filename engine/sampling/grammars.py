@@ -92,7 +92,9 @@ class Grammars:
 
     def _share(self, segment: Segment) -> _Compiled:
         key = segment.rule.cache_salt, segment.rule.grammar
-        compiled = self._shared.pop(key, None) or _Compiled(self.compile(segment.rule.grammar), key)
+        if (compiled := self._shared.pop(key, None)) is None:
+            compiled = _Compiled(self.compile(segment.rule.grammar), key)
+            compiled.start.compute_bitmask()  # A matcher remembers its last mask, and so do its copies.
         self._compiled[segment.tag] = self._shared[key] = compiled
         if len(self._shared) > _MAX_SHARED:
             del self._shared[next(iter(self._shared))]

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardstep.engine.sampling.grammars import unpack
 from shardstep.engine.system.device import upload
 
-_MAX_KEPT = 32
+_MAX_KEPT = 64
 
 
 class TokenMasks:
@@ -21,8 +21,8 @@ class TokenMasks:
     def __init__(self) -> None:
         self._ceiling = lru_cache(maxsize=_MAX_KEPT)(_make_ceiling)
 
-    def apply(self, row: Tensor, bits: bytes) -> None:
-        row.clamp_max_(self._ceiling(bits, len(row), row.device))
+    def apply(self, row: Tensor, bits: bytes, out: Tensor) -> None:
+        torch.minimum(row, self._ceiling(bits, row.shape[0], row.device), out=out)
 
 
 def _make_ceiling(bits: bytes, size: int, device: torch.device) -> Tensor:

@@ -20,7 +20,6 @@ from shardstep.engine.sampling.adjust import LogitsAdjuster, needs_adjusting
 from shardstep.engine.sampling.candidates import CandidateSampler
 from shardstep.engine.sampling.grammars import Grammars
 from shardstep.engine.spec.sharding import Split
-from shardstep.engine.system.device import upload
 
 # A row of picks is int32 pairs of a token id and the bits of its logprob: the token, then the alternatives.
 PICK_SIZE = 2 * (1 + MAX_ALTERNATIVES)
@@ -121,10 +120,9 @@ class Sampler:
         if rows := [
             row for row, draw in enumerate(batch.draws) if draw.is_adjusted and batch.sampling_ranks[row] == self._rank
         ]:
-            chosen = upload(numpy.array(rows), buffers.logits.device)
-            buffers.adjusted.index_copy_(0, chosen, buffers.logits.index_select(0, chosen))
+            segments = {row: wanted_rows[row].segment for row in rows}
             last_ids = self._inputs.token_ids[self._inputs.indices[:count]]
-            errors = self._adjuster.adjust(buffers.adjusted, {row: wanted_rows[row].segment for row in rows}, last_ids)
+            errors = self._adjuster.adjust(buffers.logits, buffers.adjusted, segments, last_ids)
         self._sample_whole(count)
         return errors
 

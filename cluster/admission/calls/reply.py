@@ -17,8 +17,6 @@ class Demands:
     answer: str
     """The rules of a `json_schema` or a `regex`, which begin with `start:`. Empty if there is neither."""
     answer_is_json: bool
-    arguments: Mapping[str, str]
-    """The rule for the arguments of each tool that may be called."""
     must_call: bool
     is_parallel: bool
 
@@ -26,10 +24,10 @@ class Demands:
 class ReplyGrammar:
     """It allows only replies that `ReplyParser` splits at the same places."""
 
-    def __init__(self, lark: Lark, plan: ReplyPlan, demands: Demands) -> None:
+    def __init__(self, lark: Lark, plan: ReplyPlan, demands: Demands, arguments: Mapping[str, str]) -> None:
+        """`arguments` has a rule for each tool that may be called."""
         self._lark, self._plan, self._demands, self._format = lark, plan, demands, plan.syntax.format
-        ends = self._format.calls.ends if self._format.calls else ()
-        self._ends = {plan.syntax.id_of[name] for name in ends if name in plan.syntax.id_of}
+        self._arguments, self._ends = arguments, plan.syntax.end_token_ids
 
     def write(self) -> str:
         lark, plan, reasoning = self._lark, self._plan, self._format.reasoning
@@ -109,7 +107,7 @@ class ReplyGrammar:
 
     def _call(self, heads: tuple[str, ...], is_at_start: bool) -> str:
         write, alternatives = self._marker if is_at_start else self._lark.pattern, []
-        for name, arguments in self._demands.arguments.items():
+        for name, arguments in self._arguments.items():
             alternatives.append(f"({' | '.join(write(head, name=escape(name)) for head in heads)}) {arguments}")
         return self._lark.rule(*alternatives)
 
