@@ -60,13 +60,15 @@ class ReplyPlanner:
         if not (chat.tools or self._format.reasoning or self._format.frame):
             return PlannedReply()
         answer = self._compiler.answer_rules(sampling)
-        plan = self._locate(chat, prompt_ids, has_grammar=bool(chat.tools or answer))
+        # A model that writes messages would answer the end of its reasoning with another message of reasoning.
+        must_answer = self._format.frame and sampling.max_reasoning_tokens is not None
+        plan = self._locate(chat, prompt_ids, has_grammar=bool(chat.tools or answer or must_answer))
         if not (chat.tools or plan.may_reason or plan.place == "reasoning" or self._format.frame):
             return PlannedReply()
         fields = self._reasoning_limit(plan, sampling.max_reasoning_tokens)
         if not plan.has_grammar:
             return PlannedReply(plan, fields)
-        if sampling.min_tokens:
+        if sampling.min_tokens and chat.tools:
             raise InvalidRequest(
                 "min_tokens cannot go with tools, whose calls decide where the output ends.", "min_tokens"
             )

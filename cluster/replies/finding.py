@@ -44,7 +44,10 @@ def find_syntax(tokenizer: Any, response_template: str | None) -> Syntax:
 def _recognise(template: str, tokens: set[str]) -> ReplyFormat:
     """A template need not spell the markers that only the model writes, so the tokeniser has a say too."""
     in_template, in_tokens = template.__contains__, tokens.__contains__
-    calls = _first(CALLS_BY_SIGNS, in_template) or (_first(CALLS_BY_SIGNS, in_tokens) if "tools" in template else None)
+    calls = _first(CALLS_BY_SIGNS, in_template)
+    # A template that writes calls with other markers has a format of its own, whatever tokens it inherited.
+    if not calls and "tools" in template and "tool_calls" not in template:
+        calls = _first(CALLS_BY_SIGNS, in_tokens)
     reasoning = _first(REASONING_BY_SIGNS, in_template) or _first(REASONING_BY_SIGNS, in_tokens)
     return _first(FORMATS_BY_SIGNS, in_template) or ReplyFormat(reasoning, calls)
 

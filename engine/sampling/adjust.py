@@ -26,13 +26,13 @@ from shardstep.engine.system.device import upload
 _MAX_SPARSE_IDS = 256
 
 
-def needs_adjusting(segment: Segment) -> bool:
-    return segment.rule.runs_on_host or _changes_values(segment)
-
-
-def _changes_values(segment: Segment) -> bool:
+def needs_own_scores(segment: Segment) -> bool:
+    """Whether the row is sampled from an adjusted copy. A grammar alone masks the logits themselves, which is much
+    quicker, unless they are needed for logprobs.
+    """
     rule = segment.rule
-    return bool(rule.bias_ids or rule.processors or rule.has_penalties or _is_below_min_length(segment))
+    changes_values = rule.bias_ids or rule.processors or rule.has_penalties or _is_below_min_length(segment)
+    return bool(changes_values or (rule.runs_on_host and rule.num_alternatives >= 0))
 
 
 class LogitsAdjuster:
@@ -45,13 +45,12 @@ class LogitsAdjuster:
     def adjust(
         self, logits: Tensor, scores: Tensor, segments: dict[int, Segment], last_ids: Tensor
     ) -> dict[int, str | None]:
-        """Write the given rows of `scores` from those of `logits`. Returns the rows that give no token, each with its
+        """Change the given rows, in `scores` if they need their own. Returns the rows that give no token, each with its
         error, or with None if the row is only postponed to a later step.
 
         `last_ids` has each row's last token, which the host may not know yet.
         """
-        # Any other row is copied as its mask is applied, which saves a pass over it.
-        if changed := {row: segment for row, segment in segments.items() if _changes_values(segment)}:
+        if changed := {row: segment for row, segment in segments.items() if needs_own_scores(segment)}:
             chosen = upload(numpy.array(list(changed)), logits.device)
             scores.index_copy_(0, chosen, logits.index_select(0, chosen))
             self._change_values(scores, changed, last_ids)
@@ -59,12 +58,13 @@ class LogitsAdjuster:
         for row, segment in segments.items():
             if not segment.rule.runs_on_host:
                 continue
+            own = (scores if row in changed else logits)[row]
             if not self.budget.allows(segment.tag):
                 errors[row] = None
-            elif error := self._run_on_host((scores if row in changed else logits)[row], scores[row], segment):
+            elif error := self._run_on_host(own, segment):
                 errors[row] = error
-        if errors:
-            scores.index_fill_(0, upload(numpy.array(list(errors)), scores.device), -torch.inf)
+            if row in errors:
+                own.fill_(-torch.inf)
         return errors
 
     def _change_values(self, scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> None:
@@ -75,7 +75,7 @@ class LogitsAdjuster:
         short = {row: each for row, each in segments.items() if _is_below_min_length(each)}
         self._bans.add(scores, [(row, each.tag, each.rule.stop_token_ids, -numpy.inf) for row, each in short.items()])
 
-    def _run_on_host(self, source: Tensor, row: Tensor, segment: Segment) -> str | None:
+    def _run_on_host(self, row: Tensor, segment: Segment) -> str | None:
         """Apply a row's processors and grammar, and return the error if one fails.
 
         The request's time budget is not charged for waiting for the device, or for indexing the vocabulary at the
@@ -88,23 +88,21 @@ class LogitsAdjuster:
             with self.budget.charging(segment.tag):
                 if scores is not None:
                     row.copy_(_process(scores, segment))
-                self._constrain(source, row, segment)
+                self._constrain(row, segment)
         except EngineError as error:
             return str(error)
         finally:
             progress.tick()
         return None
 
-    def _constrain(self, source: Tensor, row: Tensor, segment: Segment) -> None:
+    def _constrain(self, row: Tensor, segment: Segment) -> None:
         bits = self._grammars.allowed(segment) if self._grammars and segment.rule.grammar else None
         limits = self._reasoning_limits if segment.rule.reasoning_limit >= 0 else None
         forced = limits.forced_token(segment) if limits else None
         if forced is not None and (bits is None or bits[forced // 8] >> forced % 8 & 1):
             row.fill_(-torch.inf)[forced : forced + 1].zero_()
         elif bits is not None:
-            self._masks.apply(source, bits, row)
-        else:
-            row.copy_(source)
+            self._masks.apply(row, bits)
 
 
 class _TokenBiases:

@@ -9,21 +9,28 @@ from torch import Tensor
 from shardstep.engine.sampling.grammars import unpack
 from shardstep.engine.system.device import upload
 
-_MAX_KEPT = 64
+_MAX_KEPT = 128
 
 
 class TokenMasks:
-    """Most masks are those of free text or of a string, and come again and again. So the last few are kept.
+    """Most masks allow nearly all tokens or nearly none, and come again and again.
 
-    A mask is kept as a row of plus and minus infinity. A minimum with that is much quicker than `masked_fill_`.
+    So a mask is kept as the ids that it allows or those that it bans, whichever are fewer.
     """
 
     def __init__(self) -> None:
-        self._ceiling = lru_cache(maxsize=_MAX_KEPT)(_make_ceiling)
+        self._list_ids = lru_cache(maxsize=_MAX_KEPT)(_list_ids)
 
-    def apply(self, row: Tensor, bits: bytes, out: Tensor) -> None:
-        torch.minimum(row, self._ceiling(bits, row.shape[0], row.device), out=out)
+    def apply(self, row: Tensor, bits: bytes) -> None:
+        ids, are_banned = self._list_ids(bits, row.shape[0], row.device)
+        if are_banned:
+            row.index_fill_(0, ids, -torch.inf)
+        else:
+            kept = row.index_select(0, ids)
+            row.fill_(-torch.inf).index_copy_(0, ids, kept)
 
 
-def _make_ceiling(bits: bytes, size: int, device: torch.device) -> Tensor:
-    return (upload(unpack(bits, size).view(numpy.uint8), device) - 0.5).mul_(torch.inf)
+def _list_ids(bits: bytes, size: int, device: torch.device) -> tuple[Tensor, bool]:
+    allowed = unpack(bits, size)
+    are_banned = bool(numpy.count_nonzero(allowed) > size // 2)
+    return upload(numpy.flatnonzero(~allowed if are_banned else allowed), device), are_banned

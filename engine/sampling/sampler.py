@@ -16,7 +16,7 @@ from shardstep.engine.core.sampling import MAX_ALTERNATIVES
 from shardstep.engine.kernels.graphs import BucketedProgram
 from shardstep.engine.kernels.interface import Draw, Kernels, SamplerBuffers
 from shardstep.engine.kernels.program import Program
-from shardstep.engine.sampling.adjust import LogitsAdjuster, needs_adjusting
+from shardstep.engine.sampling.adjust import LogitsAdjuster, needs_own_scores
 from shardstep.engine.sampling.candidates import CandidateSampler
 from shardstep.engine.sampling.grammars import Grammars
 from shardstep.engine.spec.sharding import Split
@@ -112,15 +112,17 @@ class Sampler:
     def sample(self, wanted_rows: list[LogitsRow], batch: LogitsBatch) -> dict[int, str | None]:
         """Fill the first rows of `picks`. The batch must have been staged. Returns the errors of `LogitsAdjuster`."""
         buffers, count, errors = self._buffers, len(wanted_rows), {}
+        segments = {
+            row: wanted.segment
+            for row, (wanted, draw) in enumerate(zip(wanted_rows, batch.draws, strict=True))
+            if draw.is_adjusted or (wanted.given_id is None and wanted.segment.rule.runs_on_host)
+        }
         if self._candidates:
-            if all(map(self._candidates.can_sample, batch.draws)):
+            if not segments and all(map(self._candidates.can_sample, batch.draws)):
                 self._sample_candidates(count)
                 return {}
             self._gather_logits(count)
-        if rows := [
-            row for row, draw in enumerate(batch.draws) if draw.is_adjusted and batch.sampling_ranks[row] == self._rank
-        ]:
-            segments = {row: wanted_rows[row].segment for row in rows}
+        if segments := {row: each for row, each in segments.items() if batch.sampling_ranks[row] == self._rank}:
             last_ids = self._inputs.token_ids[self._inputs.indices[:count]]
             errors = self._adjuster.adjust(buffers.logits, buffers.adjusted, segments, last_ids)
         self._sample_whole(count)
@@ -145,5 +147,5 @@ def _draw(wanted: LogitsRow) -> Draw:
     if wanted.given_id is not None:
         return Draw(num_alternatives=rule.num_prompt_alternatives, given_id=wanted.given_id)
     point = uniform(rule.seed, rule.choice, segment.start + len(segment.token_ids)) if rule.temperature else 0
-    is_adjusted = needs_adjusting(segment)
+    is_adjusted = needs_own_scores(segment)
     return Draw(rule.temperature, rule.top_k, rule.top_p, rule.min_p, point, rule.num_alternatives, -1, is_adjusted)

@@ -171,6 +171,12 @@ def test_reasoning_ends_at_its_limit_after_a_whole_character(name, spelling, lim
         assert result.usage.reasoning_tokens == len(reasoning.encode())
 
 
+def test_a_model_with_channels_cannot_reason_again_after_the_limit():
+    thought, allows = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant", bench_for("harmony").allows
+    assert allows(f"{thought}<|channel|>final<|message|>Yes", Chat(ASK), max_reasoning_tokens=2)
+    assert not allows(f"{thought}{thought}<|channel|>final<|message|>Yes", Chat(ASK), max_reasoning_tokens=2)
+
+
 def test_the_limit_leaves_alone_reasoning_that_has_ended_or_never_began():
     hear = bench_for("hermes", "text").hear
     for reply in ("<think>a</think>A long answer", "A long answer"):
