@@ -52,7 +52,7 @@ def _log_pool(driver: Driver) -> None:
     )
     for worker in status.workers:
         logger.info(
-            "Replica %d, rank %d: process %d on %s, device %s, %s kernels; %s of weights and up to %s of cache.",
+            "Replica %d, rank %d: process %d on node %.8s, device %s, %s kernels; %s of weights and up to %s of cache.",
             *(worker.replica, worker.rank, worker.pid, worker.node, worker.device, worker.kernels),
             *(format_size(worker.weight_bytes), format_size(worker.cache_bytes)),
         )

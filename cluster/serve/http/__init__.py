@@ -1,1 +1,1 @@
-"""The HTTP server, with OpenAI's API, health and metrics. Its routes are in routes.py."""
+"""The HTTP server, with OpenAI's and Anthropic's APIs, health and metrics. Its routes are in routes.py."""

@@ -88,6 +88,8 @@ def _add_block(role: str, block: object, conversation: Conversation) -> None:
             conversation.add_reasoning(text)
         case "assistant", {"type": "redacted_thinking"}:
             pass  # Only the server that wrote it can read it.
+        case "system", {"type": "tool_addition", "tool": {"type": "tool_reference"}}:
+            pass  # It loads a deferred tool, and the model has seen all tools from the start.
         case "assistant", {"type": "tool_use", "id": str() as call_id, "name": str() as name, "input": dict() as given}:
             conversation.add_call(call_id, name, given)
         case "user", {"type": "tool_result", "tool_use_id": str() as call_id, **rest}:

@@ -48,6 +48,13 @@ def test_each_tool_result_is_a_message_and_the_text_beside_them_follows():
     assert [each["id"] for each in call.prompts[0].messages[1]["tool_calls"]] == ["1", "2"]
 
 
+def test_a_deferred_tool_is_shown_at_once_so_its_addition_changes_nothing():
+    addition = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}
+    tools = [{"name": "f", "input_schema": SCHEMA, "defer_loading": True}]
+    (chat,) = read_messages({"messages": [ASK, {"role": "system", "content": [addition]}], "tools": tools})[0].prompts
+    assert chat.messages == [ASK] and chat.tools[0]["function"] == {"name": "f", "parameters": SCHEMA}
+
+
 @pytest.mark.parametrize(
     ("thinking", "is_on", "budget"),
     [(None, False, None), ({"type": "disabled"}, False, 0), ({"type": "enabled", "budget_tokens": 9}, True, 9)],
