@@ -52,7 +52,7 @@ def _read_structured_outputs(given: object) -> Json:
         case [("regex", regex)]:
             return {"regex": regex}
         case [("choice", [*texts])] if 0 < len(texts) <= _MAX_CHOICE_TEXTS and {*map(type, texts)} == {str}:
-            return {"regex": f"({'|'.join(map(re.escape, texts))})"}
+            return {"regex": f"({'|'.join(re.escape(str(text)) for text in texts)})"}
     raise malformed("structured_outputs", "an object with one of json, json_object, regex and choice", given)
 
 
@@ -139,6 +139,6 @@ class ChatBody(Body, ChatFields):
         return [self.chat()], implied | without_nulls(given)
 
 
-def _without_cache_control(tool: object) -> object:
+def _without_cache_control(tool: Any) -> Any:
     """Templates print a tool as it is."""
     return {key: value for key, value in tool.items() if key != "cache_control"} if isinstance(tool, dict) else tool

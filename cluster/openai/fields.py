@@ -10,6 +10,7 @@ from shardstep.cluster.api.errors import InvalidRequest, brief
 from shardstep.cluster.api.options import suggestion
 
 Json = dict[str, Any]
+_KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
 
 
 def read_object(body: object) -> Json:
@@ -26,7 +27,7 @@ def without_nulls(fields: Json) -> Json:
 def typed_field(body: Json, name: str, unset: object) -> Any:
     """The field's value. It must be text, a list or an object, whichever `unset` is."""
     if not isinstance(value := body.get(name, unset), type(unset)):
-        raise malformed(name, {str: "text", list: "a list", dict: "an object"}[type(unset)], value)
+        raise malformed(name, _KINDS[type(unset)], value)
     return value
 
 

@@ -115,7 +115,7 @@ def test_openai_lines_get_openai_lines(batch, pool):
         (0, "a"),
         (1, "b"),
     ]
-    assert tools["response"] is None and "Line 3 of in.jsonl: 'tools'" in tools["error"]["message"]
+    assert tools["response"] is None and "Line 3 of in.jsonl: A tool must be" in tools["error"]["message"]
     assert "/v1/embeddings" in other["error"]["message"] and broken["error"]["line"] == 5
 
 
