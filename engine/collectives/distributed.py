@@ -146,7 +146,7 @@ class Distributed:
             return self._control.all_reduce_words(words)
         table = torch.zeros(self.size, len(words), dtype=torch.int64)
         table[self.rank] = torch.tensor(words)
-        _wait(self._gloo.allreduce, [table])
+        self._sum_on_host(table)
         return table.tolist()
 
     def broadcast(self, payload: bytes, size: int) -> bytes:
@@ -162,7 +162,23 @@ class Distributed:
             self._control.abandon()
 
     def _sum(self, x: Tensor) -> None:
-        _wait(self._group.allreduce, [x], _on_this_stream(AllreduceOptions()))
+        if x.is_cpu:
+            self._sum_on_host(x)
+        else:
+            _wait(self._group.allreduce, [x], _on_this_stream(AllreduceOptions()))
+
+    def _sum_on_host(self, x: Tensor) -> None:
+        """Two ranks swap their tensors. gloo's ring would send the same bytes in four times as many messages."""
+        if self.size != 2:
+            return _wait(self._gloo.allreduce, [x])
+        theirs, peer = torch.empty_like(x), 1 - self.rank
+
+        def swap() -> None:
+            for work in (self._gloo.recv([theirs], peer, 0), self._gloo.send([x], peer, 0)):
+                work.wait()
+
+        _wait(swap)
+        x.add_(theirs)
 
     def _all_gather(self, out: Tensor, own: Tensor) -> None:
         # torch 2.13 gave the method this name.
