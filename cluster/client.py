@@ -4,17 +4,17 @@ import os
 import threading
 import time
 from contextlib import suppress
+from dataclasses import fields, replace
 from typing import Any, cast
 
 import grpc
-import msgspec
 
 from shardstep.cluster.api.buffer import ResultBuffer
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable
 from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle, waitable
-from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, Usage
+from shardstep.cluster.api.results import Error, FinishReason, Status, Summary, Usage, Worker
 from shardstep.cluster.api.sizes import MAX_REQUEST_BYTES
 from shardstep.cluster.transport import convert
 from shardstep.cluster.transport.api_key import KEY_VARIABLE, check_key
@@ -147,8 +147,10 @@ class Client(Frontend):
 
 
 def _read_status(message: pb.Status) -> Status:
-    values = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
-    return msgspec.convert(values | {"workers": list(message.workers)}, Status, from_attributes=True)
+    def read(kind: type, source: object) -> dict[str, Any]:
+        return {field.name: getattr(source, field.name) for field in fields(kind)}
+
+    return replace(Status(**read(Status, message)), workers=[Worker(**read(Worker, each)) for each in message.workers])
 
 
 def _record(message: pb.Chunk, buffer: ResultBuffer) -> None:
