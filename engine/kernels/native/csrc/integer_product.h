@@ -8,6 +8,13 @@
 #include "norm.h"
 #include "product.h"
 
+// Where the compiler emulates vectors that are wider than the CPU's, an unrolled block takes very long to compile.
+#if LANES == 16 && !defined(__AVX512F__)
+#define UNROLL_BLOCK NO_UNROLL
+#else
+#define UNROLL_BLOCK UNROLL
+#endif
+
 template <class Code, int BlockSize>
 class IntegerProduct : public Product {
     typedef ByteDot<Code> Dot;
@@ -108,14 +115,14 @@ class IntegerProduct : public Product {
         constexpr int PARTS = Code::PER_WORD / 4;
         const uint32_t *words = group.words() + offset + first * LANES;
         Ints dots[Count][Vectors];
-        UNROLL for (int row = 0; row < Count; row++)
+        UNROLL_BLOCK for (int row = 0; row < Count; row++)
             UNROLL for (int v = 0; v < Vectors; v++) dots[row][v] = Ints{} + (Dot::SUMS_HALVES ? 0 : x[row].correction);
-        UNROLL for (int step = 0; step < BlockSize / 4; step++) {
+        UNROLL_BLOCK for (int step = 0; step < BlockSize / 4; step++) {
             asm volatile("" ::: "memory");  // Load words and inputs only now: holding them would spill the sums.
             Words codes[Vectors];
             UNROLL for (int v = 0; v < Vectors; v++)
                 codes[v] = Dot::unpack(words + step / PARTS * STRIP_WIDTH + v * LANES, step % PARTS);
-            UNROLL for (int row = 0; row < Count; row++) {
+            UNROLL_BLOCK for (int row = 0; row < Count; row++) {
                 const Words inputs = Words{} + ((const uint32_t *)x[row].values)[step];
                 UNROLL for (int v = 0; v < Vectors; v++) dots[row][v] = Dot::add(codes[v], inputs, dots[row][v]);
             }
@@ -126,7 +133,7 @@ class IntegerProduct : public Product {
             group.load_scales(first, scales);
             UNROLL for (int v = 0; v < Vectors; v++) {
                 const Ints zeros = has_zeros ? group.zeros(first + v) : Ints{};
-                UNROLL for (int row = 0; row < Count; row++) {
+                UNROLL_BLOCK for (int row = 0; row < Count; row++) {
                     Ints dot = Dot::SUMS_HALVES ? add_halves((Shorts)dots[row][v]) + x[row].correction : dots[row][v];
                     if (has_zeros) dot -= zeros * x[row].sum;
                     Vec &sum = sums[row * STRIP_VECTORS + first + v];
