@@ -30,8 +30,9 @@ def _row(field: Field[Any]) -> str:
 
 def _values(field: Field[Any]) -> str:
     """The choices or the range. A bound that only keeps a number within its integer type is left out."""
-    if get_origin(field.type) is Literal:
-        return ", ".join(f"`{choice}`" for choice in get_args(field.type))
+    for kind in (field.type, *get_args(field.type)):
+        if get_origin(kind) is Literal:
+            return ", ".join(f"`{choice}`" for choice in get_args(kind))
     bounds = {word: field.metadata[name] for name, word in _BOUNDS.items() if name in field.metadata}
     return " ".join(f"{word} {bound:,.10g}" for word, bound in bounds.items() if abs(bound) < MAX_INT32)
 

@@ -14,7 +14,7 @@ from shardstep.engine.quantize.rounding import find_int8_scales, round_to_codes,
 from shardstep.engine.quantize.saved_scales import Rectangle, SavedScales
 from shardstep.engine.spec.matrices import MatrixShare
 from shardstep.engine.spec.model import IntegerCode
-from shardstep.engine.spec.precision import GROUP_SIZES
+from shardstep.engine.spec.precision import choose_group_size
 from shardstep.engine.spec.sharding import shifted
 from shardstep.engine.system import progress
 from shardstep.engine.system.device import CPU
@@ -34,7 +34,7 @@ class Quantizer:
 
     def quantize(self, share: MatrixShare, code: IntegerCode, read: Callable[[MatrixShare], Tensor]) -> Quantized:
         """`read` gives any share's floats. Groups are those of the whole matrix, so one that is cut is read whole."""
-        size = GROUP_SIZES[code]
+        size = choose_group_size(code, share)
         groups = range(share.inputs.start // size, -(-share.inputs.stop // size))
         inputs = range(groups.start * size, min(groups.stop * size, share.depth))
         codes = torch.empty(share.width, len(inputs) if code == "int8" else -(-len(inputs) // 2), dtype=torch.uint8)
@@ -44,12 +44,12 @@ class Quantizer:
             rectangle = Rectangle(f"{part.name}[{share.stack[0]}]" if share.stack else part.name, part.columns, groups)
             weights = read(replace(share, parts=(part,), inputs=inputs))
             if weights.numel():
-                its_scales.copy_(self._fill_codes(weights, code, rectangle, its_codes))
+                its_scales.copy_(self._fill_codes(weights, code, size, rectangle, its_codes))
         return take_inputs(Quantized(code, codes, len(inputs), size, scales), shifted(share.inputs, -inputs.start))
 
-    def _fill_codes(self, weights: Tensor, code: IntegerCode, rectangle: Rectangle, codes: Tensor) -> Tensor:
-        """Returns the scales. Only those of int4 take long enough to be worth saving."""
-        size, num_columns = GROUP_SIZES[code], max(self._block_weights // weights.shape[1], 1)
+    def _fill_codes(self, weights: Tensor, code: IntegerCode, size: int, rectangle: Rectangle, codes: Tensor) -> Tensor:
+        """Returns the scales of the groups of that size. Only those of int4 take long enough to be worth saving."""
+        num_columns = max(self._block_weights // weights.shape[1], 1)
         saved = self._saved if code == "int4" else SavedScales()
         find_scales = search_int4_scales if code == "int4" else find_int8_scales
         scales, is_found = saved.find(rectangle)

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardstep.engine.spec.model import IntegerCode
 
 METHOD_VERSION = 1
-"""Raise it whenever `search_int4_scales` gives other values, since those are kept on disk."""
+"""Raise it whenever `search_int4_scales` gives other values or its groups change, since those are kept on disk."""
 
 _PEAK = 4096  # Weights become integers up to this, so a sum of 32 products with codes is at most 2^20.
 _PEAK_CODES = (7.0, 7.3, 7.6, 7.85, 8.1, 8.35, 8.6, 8.9)

@@ -164,7 +164,9 @@ class FallbackSpec:
 
 def name_quantization(spec: ModelSpec | FallbackSpec) -> str:
     """What users are shown, such as `gptq int4`. It is empty if the weights are floats."""
-    return spec.quantization.name if isinstance(spec, ModelSpec) and spec.quantization else ""
+    if isinstance(spec, FallbackSpec):
+        return ""
+    return spec.quantization.name if spec.quantization else spec.quantize or ""
 
 
 def dtype_bytes(dtype: DType) -> int:

@@ -6,9 +6,7 @@ from dataclasses import replace
 from shardstep.engine.spec.matrices import MatrixShare, Role
 from shardstep.engine.spec.model import IntegerCode, ModelSpec
 
-GROUP_SIZES: dict[IntegerCode, int] = {"int8": 128, "int4": 32}
-"""How many neighbouring inputs share a bfloat16 scale."""
-
+_SMALL_GROUP, _LARGE_GROUP = 32, 64
 _SENSITIVE_SHARE = 0.05  # With int4, at most this share of the layers' weights is in int8.
 
 
@@ -20,7 +18,7 @@ def quantized(spec: ModelSpec, code: IntegerCode) -> ModelSpec:
         if sizes[matrix] <= room:
             room -= sizes[matrix]
             chosen.add(matrix)
-    return replace(spec, quantize=code, sensitive_matrices=frozenset(chosen), mlp_unit=max(GROUP_SIZES.values()))
+    return replace(spec, quantize=code, sensitive_matrices=frozenset(chosen), mlp_unit=_LARGE_GROUP)
 
 
 def choose_code(spec: ModelSpec, share: MatrixShare) -> IntegerCode | None:
@@ -31,14 +29,24 @@ def choose_code(spec: ModelSpec, share: MatrixShare) -> IntegerCode | None:
     return "int8" if is_sensitive else spec.quantize
 
 
-def bits_per_weight(code: IntegerCode) -> float:
-    return {"int8": 8, "int4": 4}[code] + 16 / GROUP_SIZES[code]
+def choose_group_size(code: IntegerCode, share: MatrixShare) -> int:
+    """How many neighbouring inputs share a bfloat16 scale. A head has a few inputs whose weights dwarf the others."""
+    return _SMALL_GROUP if code == "int4" or share.role == "head" else _LARGE_GROUP
+
+
+def list_groups(quantize: IntegerCode) -> set[tuple[IntegerCode, int]]:
+    """Each code and size of group that a model's matrices may have with that option."""
+    return {(quantize, _SMALL_GROUP), ("int8", _SMALL_GROUP), ("int8", _LARGE_GROUP)}
+
+
+def bits_per_weight(code: IntegerCode, share: MatrixShare) -> float:
+    return {"int8": 8, "int4": 4}[code] + 16 / choose_group_size(code, share)
 
 
 def split_values(spec: ModelSpec, qkv: MatrixShare) -> list[MatrixShare]:
     """A matrix has one code, so values that have more bits than the queries and keys are a matrix of their own."""
     values = replace(qkv, role="values", parts=qkv.parts[2:])
-    if choose_code(spec, values) == choose_code(spec, qkv) or choose_code(spec, qkv) == "int8":
+    if (choose_code(spec, qkv), choose_code(spec, values)) != ("int4", "int8"):
         return [qkv]
     return [replace(qkv, parts=qkv.parts[:2]), values]
 

@@ -24,7 +24,7 @@ def count_weight_bytes(sharding: Sharding, rank: int, dtype: DType) -> int:
 def _bits(spec: ModelSpec, share: MatrixShare, dtype: DType) -> float:
     """The bits of one weight, with its part of the scales. Parts are joined as in formats/regroup.py."""
     if code := choose_code(spec, share):
-        return bits_per_weight(code)
+        return bits_per_weight(code, share)
     expected = [_expect_scheme(spec, part.name) for part in share.parts]
     schemes = [scheme for scheme in expected if scheme]
     if len(schemes) < len(expected) or len({scheme.code.startswith("int") for scheme in schemes}) > 1:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardstep.engine.kernels.quantized import NIBBLE_VALUES, Quantized
 from shardstep.engine.spec.model import ModelSpec
-from shardstep.engine.spec.precision import GROUP_SIZES
+from shardstep.engine.spec.precision import list_groups
 from shardstep.engine.spec.quantization import Code
 
 
@@ -27,7 +27,7 @@ def list_forms(spec: ModelSpec, depth: int) -> list[MatrixForm | None]:
         for scheme in (spec.quantization.schemes if spec.quantization else ())
     }
     if spec.quantize:  # Some matrices are in int8 under either choice.
-        forms |= {MatrixForm(code, size) for code, size in GROUP_SIZES.items() if code in (spec.quantize, "int8")}
+        forms |= {MatrixForm(code, size) for code, size in list_groups(spec.quantize)}
     return [None, *sorted(forms)]
 
 

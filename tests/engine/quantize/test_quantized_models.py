@@ -37,7 +37,8 @@ def test_the_planned_size_is_the_loaded_one():
         config, loaded = group.ranks[0].shard.config, group.ready[0].weight_bytes
         assert [len(attention.qkv) for attention, _ in group.ranks[0].shard.weights.layers] == [2] * 30
     assert count_weight_bytes(Sharding(config.spec, 1), 0, config.dtype) == pytest.approx(loaded, rel=0.01)
-    assert 85e6 < loaded < 92e6
+    head, layers, sensitive = 49152 * 576, 30 * 576 * (576 * 2 + 192 * 2 + 1536 * 3), 576 * (30 * 192 + 2 * 1536)
+    assert 8 * loaded == 8.5 * head + 4.5 * (layers - sensitive) + 8.25 * sensitive
     assert not quantized(config.spec, "int8").sensitive_matrices
 
 

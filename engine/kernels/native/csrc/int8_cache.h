@@ -131,31 +131,32 @@ struct Int8 {
         struct { const int16_t *own, *later; } rows[BLOCK];
     };
 
-    // Multiply weights by their values' scales, in place, and round them. Returns the scale of the codes.
-    static INLINE float encode_weights(float *weights, const float *value_scales, long count, Input *codes) {
-        Vec largest = {};
-        each_vector(weights, count, 0, [&](long at, Vec v) {
-            v *= load_some(value_scales + at, count - at);
-            store_some(weights + at, v, count - at);
-            largest = larger(v, largest);
-        });
+    // Multiply up to a block of weights by their values' scales, and round them. Returns the scale of the codes.
+    static INLINE float encode_weights(const float *weights, const float *value_scales, long count, Input *codes) {
+        Vec products[BLOCK / LANES], largest = {};
+        UNROLL for (long v = 0, at = 0; v < BLOCK / LANES; v++, at += LANES) {
+            if (at >= count) break;
+            products[v] = load_some(weights + at, count - at) * load_some(value_scales + at, count - at);
+            largest = larger(products[v], largest);
+        }
         const float most = max_lanes(largest), factor = most > SMALLEST ? INT16_MAX / most : 0;
-        each_vector(weights, count, 0, [&](long at, Vec v) { store_rounded(codes + at, v * factor); });
+        UNROLL for (long v = 0; v < BLOCK / LANES; v++)
+            if (v * LANES < count) store_rounded(codes + v * LANES, products[v] * factor);
         return most * (1.0f / INT16_MAX);
     }
 
     // With an odd page size, pairs of positions do not match pairs of slots. Each key then gets a row of its own, and a
     // weight of zero for the slot beside it.
     static void list_rows(const Attention &op, ReadOrder pages, Span keys, int num_queries, Block &block) {
-        const long page_size = op.page_size, keys_per_row = page_size % 2 ? 1 : 2;
-        block.num_rows = ceil_div(keys.end - keys.first, keys_per_row);
-        for (long row = 0, page = keys.first / page_size, slot = keys.first % page_size; row < block.num_rows; row++) {
-            const long offset = (slot >> 1) * op.head_size;
+        const long size = op.head_size, page_size = op.page_size, keys_per_row = page_size % 2 ? 1 : 2;
+        const long count = block.num_rows = ceil_div(keys.end - keys.first, keys_per_row);
+        for (long row = 0, page = keys.first / page_size, slot = keys.first % page_size; row < count; row++) {
+            const long offset = (slot >> 1) * size;
             block.rows[row] = {(const int16_t *)pages.values[page] + offset,
                                (const int16_t *)pages.values[page + pages.lead] + offset};
             if ((slot += keys_per_row) == page_size) page++, slot = 0;
         }
-        for (long row = block.num_rows - 1; row >= 0 && keys_per_row == 1; row--)
+        for (long row = count - 1; row >= 0 && keys_per_row == 1; row--)
             for (int i = 0, half = (keys.first + row) % page_size % 2; i < num_queries; i++) {
                 Input *weights = block.weights[i], weight = weights[row];
                 weights[2 * row + half] = weight, weights[2 * row + 1 - half] = 0;
@@ -195,10 +196,13 @@ struct Int8 {
             for (int i = 0; i < Count; i++) {
                 const long first = std::max(keys.first, spans[i].first);
                 const long count = std::min(keys.end, spans[i].end) - first;
-                if (count < BLOCK) memset(block.weights[i], 0, BLOCK * sizeof(Input));
-                block.scales[i] = count <= 0 ? 0
-                                             : encode_weights(row_of(weights, i) + first, value_scales + first, count,
-                                                              block.weights[i] + first - keys.first);
+                const float *own = row_of(weights, i) + first, *scales = value_scales + first;
+                if (count == BLOCK) {  // With a constant count, the products stay in registers.
+                    block.scales[i] = encode_weights(own, scales, BLOCK, block.weights[i]);
+                } else {
+                    memset(block.weights[i], 0, BLOCK * sizeof(Input));
+                    block.scales[i] = encode_weights(own, scales, count, block.weights[i] + first - keys.first);
+                }
             }
             list_rows(kv.op, pages, keys, Count, block);
             for (long first = 0; first < kv.op.head_size; first += tile_vectors(Count) * LANES)
