@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -121,7 +122,12 @@ class Session:
         obstacle = next((text for text, holds in obstacles.items() if holds), None)
         if obstacle and config.cuda_graphs:
             raise EngineError(f"cuda_graphs=True cannot hold: {obstacle}.")
-        return None if obstacle or config.cuda_graphs is False else CudaGraphs
+        if obstacle or config.cuda_graphs is False:
+            return None
+        if torch.version.hip and isinstance(self._collectives, Distributed):
+            # ROCm fails a thread that polls an event during a capture, and that would end the process.
+            return partial(CudaGraphs, self._collectives.wait_for_watchdog)
+        return CudaGraphs
 
     def _make_runner(self, cache: PagedCache) -> ModelRunner:
         config, backend = self.shard.config, self.shard.backend
@@ -150,6 +156,10 @@ class Session:
         page_size = config.shape.page_size if config.shape else config.page_size
         page_size = page_size or max(self._collectives.all_reduce_words([kernels.page_size]))[0]
         layout = lay_out_page(self._model.layers, kernels, page_size)
+        if config.shape and self.shard.device != CPU:
+            # A restart keeps its shape, which fits only if the weights are stacked and torch has given back what that
+            # freed. CUDA and NCCL allocate outside torch, and a capture cannot make torch give memory back.
+            self._measure_free_gpu_memory(layout, page_size, config.shape.num_swap_pages)
         return layout, config.shape or self._agree_on_shape(layout, page_size)
 
     def _agree_on_shape(self, layout: PageLayout, page_size: int) -> CacheShape:
@@ -164,20 +174,19 @@ class Session:
         if self.shard.device == CPU:
             page_bytes, free = host_page_bytes, free_bytes(CPU) - num_swap_pages * host_page_bytes
         else:
-            num_pages = len(windows) * -(-config.limits.max_batch_tokens // page_size)
-            trial_shape = CacheShape(page_size, windows, num_pages, min(num_swap_pages, 1))
-            page_bytes, free = own_page_bytes, self._measure_free_gpu_memory(layout, trial_shape)
+            page_bytes, free = own_page_bytes, self._measure_free_gpu_memory(layout, page_size, num_swap_pages)
         counts = count_pages(budget, page_size, len(windows), page_bytes, free), num_swap_pages
         smallest = map(min, zip(*self._collectives.all_reduce_words(counts), strict=True))
         return CacheShape(page_size, windows, *smallest)
 
-    def _measure_free_gpu_memory(self, layout: PageLayout, trial_shape: CacheShape) -> int:
+    def _measure_free_gpu_memory(self, layout: PageLayout, page_size: int, num_swap_pages: int) -> int:
         """Runs the largest steps beside a small cache, and returns how many bytes are left for the real one.
 
         Graphs hold the cache's address, so they are captured only later, and their memory is set aside here.
         """
-        device = self.shard.device
-        cache = PagedCache(layout, trial_shape, device)
+        device, windows = self.shard.device, layout.layer_groups.windows
+        num_pages = len(windows) * -(-self.shard.config.limits.max_batch_tokens // page_size)
+        cache = PagedCache(layout, CacheShape(page_size, windows, num_pages, min(num_swap_pages, 1)), device)
         trial = self._make_runner(cache)
         torch.cuda.empty_cache()
         reserved = torch.cuda.memory_reserved(device)

@@ -1,7 +1,9 @@
 """Collectives over torch.distributed, for GPUs and for CPU ranks that share no memory."""
 
 import os
+import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, PrefixStore
+from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, FileStore, PrefixStore
 from xxhash import xxh3_64_intdigest
 
 from shardstep.engine.collectives.interface import Collectives, Gather
@@ -20,6 +22,7 @@ from shardstep.engine.spec.sharding import Split
 from shardstep.engine.system.device import CPU
 
 _CHECKED_ELEMENTS = 4096
+_MEETING_TIMEOUT = timedelta(seconds=20)  # The ranks set out together, so only one that has failed is this late.
 
 
 class Distributed:
@@ -44,7 +47,8 @@ class Distributed:
         options._timeout = self._timeout
         self._store = store  # torch keeps no reference to a store that is written in Python.
         self._gloo = gloo(store, rank, size, options)
-        self._group = self._make_group(self._gloo, dist.ProcessGroup.BackendType.GLOO)
+        self._backend = self._gloo, dist.ProcessGroup.BackendType.GLOO
+        self._group = self._make_group(store)
         self._control: Collectives | None = None
         self._reducers: list[Reducer] = []
         self._send_buffers: dict[tuple[object, ...], Tensor] = {}
@@ -65,7 +69,8 @@ class Distributed:
         options._timeout = self._timeout
         backend = nccl(PrefixStore("nccl", self._store), self.rank, self.size, options)
         backend.eager_connect_single_device(self._device)
-        self._group = self._make_group(backend, dist.ProcessGroup.BackendType.NCCL)
+        self._backend = backend, dist.ProcessGroup.BackendType.NCCL
+        self._group = self._make_group(self._store)
         self.name, self.can_be_captured = "NCCL", True
 
     def use_symmetric_memory(self) -> None:
@@ -73,10 +78,11 @@ class Distributed:
         memory: list[SymmetricMemory] = []
         reducers: list[Reducer] = []
         obstacle = self._try_on_all(lambda: memory.append(SymmetricMemory(self._dtype, self._device, self.size)))
-        obstacle = obstacle or self._try_on_all(lambda: reducers.extend(memory[0].connect(self._group)))
-        for reducer in [] if obstacle else reducers:
-            if not (obstacle := self._try_on_all(partial(self._check_reducer, reducer))):
-                self._reducers.append(reducer)
+        with ExitStack() as cleanup:
+            obstacle = obstacle or self._try_on_all(lambda: reducers.extend(self._connect(memory[0], cleanup)))
+            for reducer in [] if obstacle else reducers:
+                if not (obstacle := self._try_on_all(partial(self._check_reducer, reducer))):
+                    self._reducers.append(reducer)
         if self._reducers:
             self.name += f" and symmetric memory ({', '.join(reducer.name for reducer in self._reducers)})"
         else:
@@ -161,6 +167,10 @@ class Distributed:
         if self._control:
             self._control.abandon()
 
+    def wait_for_watchdog(self) -> None:
+        """Returns once NCCL's watchdog thread has seen every collective end, and so has no events left to poll."""
+        self._group._wait_for_pending_works()
+
     def _sum(self, x: Tensor) -> None:
         if x.is_cpu:
             self._sum_on_host(x)
@@ -185,8 +195,23 @@ class Distributed:
         gather = getattr(self._group, "all_gather_single", None) or self._group._allgather_base
         _wait(gather, out.view(-1), own.view(-1), _on_this_stream(AllgatherOptions()))
 
-    def _make_group(self, backend: Any, kind: Any) -> Any:
-        group: Any = dist.ProcessGroup(PrefixStore("group", self._store), self.rank, self.size)
+    def _connect(self, memory: SymmetricMemory, cleanup: ExitStack) -> list[Reducer]:
+        """The ranks meet in a private file, because the group's own store is served by rank 0's Python threads."""
+        path = b""
+        try:
+            if self.rank == 0:
+                path = os.fsencode(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardstep-")))
+        finally:  # The others wait for the path, even if there is none.
+            path = self.broadcast(path, size) if (size := self.all_reduce_words([len(path)])[0][0]) else b""
+        if not os.path.isdir(folder := os.fsdecode(path)):
+            raise EngineError("the ranks share no temporary folder")
+        store = FileStore(os.path.join(folder, "store"), self.size)
+        store.set_timeout(_MEETING_TIMEOUT)
+        return memory.connect(self._make_group(store), os.path.basename(folder))
+
+    def _make_group(self, store: Any) -> Any:
+        backend, kind = self._backend
+        group: Any = dist.ProcessGroup(PrefixStore("group", store), self.rank, self.size)
         group._set_default_backend(kind)
         group._register_backend(torch.device(self._device.type), kind, backend)
         return group

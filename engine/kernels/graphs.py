@@ -56,7 +56,8 @@ class BucketedProgram:
 class CudaGraphs:
     """A `Capture` whose graphs share one pool of memory, which is safe because none leaves a result there."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_capture: Callable[[], None] | None = None) -> None:
+        self._before_capture = before_capture
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
@@ -66,6 +67,8 @@ class CudaGraphs:
         with torch.cuda.stream(self._stream):
             run()  # Kernels compile and libraries allocate on first use, which cannot be captured.
             self._stream.synchronize()
+            if self._before_capture:
+                self._before_capture()
             collects = gc.isenabled()
             gc.disable()  # Freeing an old graph would spoil the capture.
             try:

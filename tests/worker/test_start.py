@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.native.kernels import NativeKernels
 from shardstep.engine.kernels.quantized import Quantized
@@ -165,9 +164,17 @@ def test_measuring_memory_captures_nothing_and_sets_the_graphs_memory_aside(tiny
         (rank,), num_graphs = group.ranks, len(captured)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: next(reserved))
     monkeypatch.setattr(session, "free_bytes", lambda _: 10 * GIB)
-    free = rank._measure_free_gpu_memory(rank._layout, CacheShape(rank.shape.page_size, rank.shape.windows, 1))
+    free = rank._measure_free_gpu_memory(rank._layout, rank.shape.page_size, 0)
     assert len(captured) == num_graphs == 4 * 4  # Steps of 1, 2, 4 and 8 rows: mixed, decode, head and sampler.
     assert 7.4 * GIB < free < 7.5 * GIB
+
+
+def test_a_restart_on_a_gpu_runs_its_trial_step_too_and_keeps_its_shape(tiny, monkeypatch):
+    with running_group(tiny("llama")) as group:
+        (rank,), trials = group.ranks, []
+    monkeypatch.setattr(rank, "_measure_free_gpu_memory", lambda *_: trials.append(1) or 0)
+    rank.shard.config, rank.shard.device = replace(rank.shard.config, shape=rank.shape), torch.device("cuda", 0)
+    assert rank._agree_on_cache()[1] == rank.shape and len(trials) == 1
 
 
 def test_a_running_compiler_is_effort_and_spinning_is_not():

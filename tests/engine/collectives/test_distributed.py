@@ -1,11 +1,12 @@
 """The collectives of GPU groups, over gloo. Symmetric memory's kernels have stand-ins."""
 
 import os
+import tempfile
 
 import pytest
 import torch
 
-from shardstep.engine.collectives import distributed
+from shardstep.engine.collectives import distributed, symmetric
 from shardstep.engine.collectives.segment import create_segment
 from shardstep.engine.collectives.shared_memory import SharedMemory
 from shardstep.engine.collectives.symmetric import Reducer
@@ -63,7 +64,9 @@ def test_an_all_reduce_that_is_wrong_on_one_rank_stops_every_rank():
         ("no memory", "gloo, without symmetric memory (it failed on rank 1)", []),
     ],
 )
-def test_symmetric_memory_is_used_only_where_it_passes_its_check_on_every_rank(monkeypatch, fault, name, used):
+def test_symmetric_memory_is_used_only_where_it_passes_its_check_on_every_rank(
+    monkeypatch, tmp_path, fault, name, used
+):
     def work(group):
         calls = []
 
@@ -81,10 +84,17 @@ def test_symmetric_memory_is_used_only_where_it_passes_its_check_on_every_rank(m
                 if fault == "no memory" and group.rank == 1:
                     raise RuntimeError("planted")
 
-            def connect(self, _):
+            def connect(self, own_group, name):
+                self.group = own_group  # So its store outlives the folder.
+                store = own_group.get_group_store()  # torch's rendezvous makes these calls.
+                store.set(str(group.rank), name)
+                assert store.add("barrier", 1) in (1, 2)
+                assert store.multi_get(["0", "1"]) == [name.encode()] * 2
+                assert isinstance(store.underlying_store, torch.distributed.FileStore)
+                assert os.listdir(tmp_path) == [name]
                 return [reducer("small", 1 << 14), reducer("large", 1 << 16)]
 
-        group._device = type("Device", (str,), {"memory": StandIn})("cpu")
+        group._device = type("Device", (str,), {"memory": StandIn, "type": "cpu"})("cpu")
         group.use_symmetric_memory()
         calls.clear()
         buffer = torch.ones(64, 1024)
@@ -93,9 +103,27 @@ def test_symmetric_memory_is_used_only_where_it_passes_its_check_on_every_rank(m
         return group.name, calls, buffer[[0, 1, 8], 0].tolist()
 
     monkeypatch.setattr(distributed, "SymmetricMemory", lambda dtype, device, size: device.memory())
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     first, second = on_each_rank(2, work)
     assert first == (name, used, [8, 4, 2])
-    assert second[1:] == first[1:]
+    assert second[1:] == first[1:] and not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "unlinked", "obstacle"),
+    [
+        ({}, None, None),
+        ({}, 3, "not all joined by NVLink"),
+        ({"NCCL_P2P_DISABLE": "1"}, None, "turn peer-to-peer access off"),
+        ({"NCCL_P2P_LEVEL": "LOC"}, None, "turn peer-to-peer access off"),
+    ],
+)
+def test_symmetric_memory_is_not_even_tried_where_its_kernels_could_hang(monkeypatch, settings, unlinked, obstacle):
+    monkeypatch.setattr(os, "environ", settings)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(symmetric, "_has_atomics", lambda _, peer: peer != unlinked)
+    found = symmetric._find_obstacle(torch.bfloat16, torch.device("cuda", 1), 4)
+    assert obstacle in found if obstacle else found is None
 
 
 def test_control_messages_of_one_host_go_through_shared_memory():
