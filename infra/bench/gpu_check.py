@@ -22,7 +22,12 @@ from gpu_workload import SIZES, Figures
 _ROOT = Path(__file__).parents[2]
 _NEEDED = ("torch", "triton", "transformers", "msgspec", "xxhash", "psutil")
 _NEEDED_FOR_TESTS = ("pytest", "pytest_timeout", "xdist")
-_TESTS = ("tests/gpu", "tests/engine/kernels/test_contract.py", "tests/engine/kernels/test_sampling.py")
+_TESTS = (
+    "tests/gpu",
+    *(f"tests/engine/kernels/test_{name}.py" for name in ("contract", "sampling", "triton")),
+    "tests/engine/quantize/test_quantizer.py",
+    "tests/engine/sampling/test_candidates.py",
+)
 _PARTS = ("tests", "pools", "quantized", "trained", "peers")
 _TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PART_SECONDS = 900  # The most that the tests, or any one run, may take.

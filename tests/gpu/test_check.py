@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -60,6 +61,12 @@ def test_the_gpu_check_kills_a_rank_of_each_pool_and_runs_vllm_beside_it(tmp_pat
     assert report["works"] and fast["seconds_with_a_kill"] > 0 and exact["exact"] and exact["bits"]
     found = {target["figure"]: target["found"] for target in report["targets"]}
     assert found["decode_rate_over_vllm"] == pytest.approx(fast["decode_rate"] / peer["decode_rate"], abs=1e-3)
+
+
+def test_the_gpu_check_runs_every_file_that_has_gpu_tests(bench):
+    paths = [ROOT / path for path in bench("gpu_check")._TESTS]
+    marked = [path for path in ROOT.glob("tests/**/test_*.py") if re.search(r"mark\.gpu\b|marked\(", path.read_text())]
+    assert marked and [path for path in marked if not any(map(path.is_relative_to, paths))] == []
 
 
 def test_the_report_tells_faults_from_missed_targets(bench):

@@ -8,12 +8,12 @@ from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.system.device import CPU
 
 
-def on_each_rank(size, work, dtype=torch.float32):
+def on_each_rank(size, work, dtype=torch.float32, device=CPU):
     """Returns what `work(group)` gives on each rank."""
     store = torch.distributed.HashStore()
     with ThreadPoolExecutor(size) as threads:
         groups = list(
-            threads.map(lambda rank: Distributed(store, rank, size, "127.0.0.1", 20, CPU, dtype), range(size))
+            threads.map(lambda rank: Distributed(store, rank, size, "127.0.0.1", 20, device, dtype), range(size))
         )
         return list(threads.map(work, groups))
 

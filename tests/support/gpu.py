@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
+from triton.runtime.jit import JITFunction
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
@@ -130,6 +131,8 @@ def imitate_tensor_cores(monkeypatch):
 
 
 InterpretedFunction.run = as_one_kernel(_interpret)
+if HAS_GPU:
+    JITFunction.run = as_one_kernel(JITFunction.run)
 interpreter._patch_lang = _patch_once_a_launch
 # A third of its time would go to checks for overflow, whose results it ignores.
 interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)

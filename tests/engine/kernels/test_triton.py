@@ -274,7 +274,7 @@ def test_an_exact_decoder_in_float16_has_the_same_bits_at_tp_1_and_2(tiny, monke
     assert runs[0] == runs[1]
 
 
-@pytest.mark.parametrize("case", CASES if HAS_GPU else [case for case in CASES if "mxfp4" in case][:1])
+@pytest.mark.parametrize("case", CASES if HAS_GPU else ["mxfp4", pytest.param("gptq_desc_act", marks=pytest.mark.slow)])
 def test_a_quantised_checkpoint_gives_the_logits_of_its_values(case):
     options = {"attention": "triton", "dtype": "float32", "cache_tokens": 256, "max_batch_tokens": len(PROMPT)}
     with running_group(str(CHECKPOINTS / case), on_gpu=HAS_GPU, **options) as group:

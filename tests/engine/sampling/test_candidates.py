@@ -15,7 +15,7 @@ from shardstep.engine.sampling.sampler import PICK_SIZE, read_samples
 from shardstep.engine.system.device import CPU
 from shardstep.worker.backend import load_native_library
 from support.collectives import on_each_rank, recordable
-from support.gpu import HAS_GPU, record
+from support.gpu import DEVICE, record
 
 VOCABULARY = [range(*ends) for ends in pairwise((0, 112, 208, 301))]
 KINDS = [
@@ -31,13 +31,11 @@ KINDS = [
 
 
 def make_buffers(logits, draws, ranks):
-    picks = torch.zeros(len(logits), PICK_SIZE, dtype=torch.int32)
-    return SamplerBuffers(logits, logits, torch.tensor(draws).double(), torch.tensor(ranks).int(), picks)
+    picks = logits.new_zeros(len(logits), PICK_SIZE, dtype=torch.int32)
+    return SamplerBuffers(logits, logits, logits.new_tensor(draws).double(), picks.new_tensor(ranks), picks)
 
 
-@pytest.mark.parametrize(
-    "backend", ["native", pytest.param("triton", marks=pytest.mark.skipif(HAS_GPU, reason="needs the interpreter"))]
-)
+@pytest.mark.parametrize("backend", ["native", pytest.param("triton", marks=pytest.mark.gpu)])
 def test_tokens_and_logprobs_are_those_of_whole_logits(backend):
     generator, kinds = torch.Generator().manual_seed(0), KINDS * (12 if backend == "native" else 1)
     draws = [kind._replace(uniform=float(torch.rand(1, generator=generator))) for kind in [*kinds, Draw(), Draw(1.0)]]
@@ -46,23 +44,25 @@ def test_tokens_and_logprobs_are_those_of_whole_logits(backend):
     whole = make_buffers(logits, draws, [0] * len(draws))
     PlainKernels("float32").sample(whole, 0)(len(draws))
 
+    device = DEVICE if backend == "triton" else CPU
+
     def work(group):
-        own = VOCABULARY[group.rank]
-        buffers = make_buffers(torch.zeros(len(draws), len(own)), draws, [row % 3 for row in range(len(draws))])
+        own, ranks = VOCABULARY[group.rank], [row % 3 for row in range(len(draws))]
+        buffers = make_buffers(torch.zeros(len(draws), len(own), device=device), draws, ranks)
         if backend == "native":
             sampler = CandidateSampler(buffers, VOCABULARY, NativeKernels(load_native_library()[0], "float32"), group)
             run = lambda: sampler(len(draws))  # noqa: E731
         else:
-            sampler = CandidateSampler(buffers, VOCABULARY, TritonKernels("float32", CPU), recordable(group))
+            sampler = CandidateSampler(buffers, VOCABULARY, TritonKernels("float32", device), recordable(group))
             run = record(lambda: sampler(len(draws)))
         assert all(map(sampler.can_sample, draws))
         needing_all = [Draw(1.0, top_p=0.9), Draw(1.0, min_p=0.1), Draw(1.0, top_k=65), Draw(is_adjusted=True)]
         assert not any(map(sampler.can_sample, needing_all))
         buffers.logits[:] = logits[:, own.start : own.stop]
         run()
-        return read_samples(buffers.picks.numpy(), draws, {})
+        return read_samples(buffers.picks.cpu().numpy(), draws, {})
 
-    expected, (found, *others) = read_samples(whole.picks.numpy(), draws, {}), on_each_rank(3, work)
+    expected, (found, *others) = read_samples(whole.picks.numpy(), draws, {}), on_each_rank(3, work, device=device)
     assert others == [found] * 2
     assert [sample.token_id for sample in found] == [sample.token_id for sample in expected]
     assert [sample.token_id for sample in found[-2:]] == [NO_TOKEN] * 2
