@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _LEXER_FUEL = 2_000_000  # For one mask. A tenth of it, the default, is too little for nested counts of \w.
+_MAX_ALTERNATIVES = 16_384  # At one place in a grammar. Each of 1,024 tools adds 13 in gpt-oss's format.
 # A lexer keeps every state that it builds, up to about 50 MiB for each second of work. Quick masks build next to none.
 _BUILDING_SECONDS, _MAX_BUILT_SECONDS = 0.002, 10.0
 _MAX_SHARED = 32
@@ -71,7 +72,7 @@ class Grammars:
         """llguidance bounds the work of this and of each mask. Past a bound, the matcher is in error."""
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
+        limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, max_items_in_row=_MAX_ALTERNATIVES, verbose_errors=False)
         return LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
 
     def allowed(self, segment: Segment) -> bytes:

@@ -1,12 +1,15 @@
 """A string schema as regexes on the string's own characters, for notations in which strings have no escapes."""
 
 import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from shardstep.cluster.admission.calls.lark import ANY
-from shardstep.cluster.admission.schemas.scalars import FORMAT_PATTERNS
+from shardstep.cluster.admission.calls.lark import ANY, Lark, sequence
+from shardstep.cluster.admission.schemas import probes
+from shardstep.cluster.admission.schemas.scalars import FORMAT_PATTERNS, are_only_lengths
 from shardstep.cluster.replies.syntax import escape
 
+_MAX_COUNTED = 32
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -28,8 +31,47 @@ _FORMATS = {
 }
 
 
-def conditions_on(schema: dict[str, Any]) -> list[str]:
-    """The Lark expressions that all must match. The schema is a narrowed string, or lists only strings."""
+def bare_string(
+    lark: Lark,
+    schema: dict[str, Any],
+    close: str,
+    words: Collection[int],
+    padding: str = "",
+    exclusions: Sequence[str] = (),
+) -> str:
+    """The rules for a string, its padding, and the marker that ends it. Raises `ValueError` if they are too costly.
+
+    The schema is a narrowed string, or lists only strings. `words` are the added tokens that free text may hold.
+    """
+    if not (conditions := [*_conditions_on(schema), *exclusions]):
+        return lark.until(close, words)
+    first, *rest = lark.pieces(close)
+    if isinstance(first, int):
+        text = lark.lexeme(f"({' & '.join([*conditions, ANY])}) /({padding})/")
+        return f"{text} {sequence([first, *rest])}"
+    constraints = schema.get("allOf", [])
+    least = max((each.get("minLength", 0) for each in constraints), default=0)
+    most = min((each["maxLength"] for each in constraints if "maxLength" in each), default=None)
+    if constraints and are_only_lengths(constraints) and not exclusions:
+        too_short = f" & ~(/(?s:.{{0,{least - 1}}})({padding})?{first}/ {ANY})" if least else ""
+        text = f"/(?s:.{{0,{'' if most is None else most}}})({padding})?{first}/{too_short}"
+        return f"{lark.lazy(text)} {sequence(rest)}"
+    # Counting many characters while looking out for the marker passes llguidance's limits in the middle of a call.
+    if most is not None and most > _MAX_COUNTED and _may_hold(constraints, close[0]):
+        raise ValueError(f"a maxLength over {_MAX_COUNTED} cannot be enforced here together with the other keywords.")
+    text = f"({' & '.join([*conditions, ANY, f'~({ANY} /{first}/ {ANY})'])}) /{padding}{first}/"
+    return f"{lark.lexeme(text)} {sequence(rest)}"
+
+
+def _may_hold(constraints: list[dict[str, Any]], sign: str) -> bool:
+    if any("format" in each for each in constraints):
+        return False
+    patterns = [each["pattern"] for each in constraints if "pattern" in each]
+    return probes.is_satisfiable({"type": "string", "allOf": [{"pattern": each} for each in (*patterns, escape(sign))]})
+
+
+def _conditions_on(schema: dict[str, Any]) -> list[str]:
+    """The Lark expressions that all must match."""
     if "enum" in schema:
         return [f"/({'|'.join(map(escape, schema['enum']))})/"]
     conditions = []

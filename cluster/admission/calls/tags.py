@@ -9,7 +9,7 @@ from functools import partial
 from typing import NoReturn
 
 from shardstep.cluster.admission.calls.lark import Lark, sequence
-from shardstep.cluster.admission.calls.strings import conditions_on
+from shardstep.cluster.admission.calls.strings import bare_string
 from shardstep.cluster.admission.calls.values import Narrowed, ValueRules, words_for
 from shardstep.cluster.admission.schemas.document import Document, type_of
 from shardstep.cluster.admission.schemas.narrowing import NOTHING
@@ -27,7 +27,7 @@ class TagRules:
 
     def __init__(self, lark: Lark, schema: Narrowed, tags: TaggedArguments, words: Collection[int]) -> None:
         self._lark, self._schema, self._tags, self._padding = lark, schema, tags, escape(tags.padding)
-        self._values = ValueRules(lark, schema, '"', words)
+        self._values, self._words = ValueRules(lark, schema, '"', words), words
         self._objects = self._values.alternatives(schema)
         if any("enum" in each for each in self._objects):
             raise ValueError("an enum or a const of whole arguments cannot be enforced here.")
@@ -80,15 +80,14 @@ class TagRules:
         exclusions = [f"~/[{escape(parameter.brackets)}](?s:.*)/"] if parameter.brackets else []
         exclusions += [f"~{_LOOKS_LIKE_JSON}"] if parameter.fits and len(self._schemas_of(key)) > 1 else []
         if {"type": "string"} in alternatives and not exclusions:
-            return self._values.bare_string([], close)
+            return bare_string(lark, {}, close, self._words)
         first, *rest = lark.pieces(close)
         ending = f"({padding})?{first if isinstance(first, str) else ''}"
         after = sequence(rest if isinstance(first, str) else [first, *rest])
         written = []
         for each in alternatives:
             if (kind := _kind_of(each)) == "string":
-                conditions = [*(conditions_on(each) or ["/(?s:.*)/"]), *exclusions]
-                written.append(self._values.bare_string(conditions, close, padding))
+                written.append(bare_string(lark, each, close, self._words, padding, exclusions))
             elif kind in ("null", "boolean"):
                 values = each.get("enum", [None] if kind == "null" else [True, False])
                 written.append(f"/({'|'.join(words_for(value, True) for value in values)}){ending}/ {after}")

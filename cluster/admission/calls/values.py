@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from shardstep.cluster.admission.calls.lark import ANY, Lark, sequence, short_hash, token_set
-from shardstep.cluster.admission.calls.strings import conditions_on, searching
+from shardstep.cluster.admission.calls.lark import Lark, short_hash, token_set
+from shardstep.cluster.admission.calls.strings import bare_string, searching
 from shardstep.cluster.admission.schemas.narrowing import NOTHING
 from shardstep.cluster.replies.arguments import BARE_KEY
 from shardstep.cluster.replies.syntax import escape
@@ -81,24 +81,12 @@ class ValueRules:
                 members = self.members(schema, self._member, self._free_key, separator='","')
                 return self._lark.rule(rf'"{{" {members} /{_GAP}\x7d/')
             case {"type": "string"} if not self._is_json:
-                return f"{self._lark.pattern(self._quote)} {self.bare_string(conditions_on(schema), self._quote)}"
+                return self._quoted(schema)
             case {"type": "string"} if "allOf" not in schema:
                 return self._free_string()
         definitions = {"$defs": self._schema["$defs"]} if schema["type"] == "object" else {}
         options = {"x-guidance": self._schema["x-guidance"] | {"item_separator": ", ?", "key_separator": ": ?"}}
         return self._lark.rule(f"%json {json.dumps(schema | definitions | options, separators=(',', ':'))}")
-
-    def bare_string(self, conditions: list[str], close: str, padding: str = "") -> str:
-        """A string without escapes, and the marker that ends it."""
-        lark = self._lark
-        if not conditions:
-            return lark.until(close, self._words)
-        first, *rest = lark.pieces(close)
-        if isinstance(first, int):
-            text = lark.lexeme(f"({' & '.join(conditions)}) /({padding})/")
-            return f"{text} {sequence([first, *rest])}"
-        text = " & ".join([*conditions, ANY, f"~({ANY} /{first}/ {ANY})"])
-        return f"{lark.lexeme(f'({text}) /{padding}{first}/')} {sequence(rest)}"
 
     def members(self, schema: Narrowed, member: _Member, free_key: _FreeKey, separator: str) -> str:
         """An object's members in any order, each declared one at most once."""
@@ -139,6 +127,9 @@ class ValueRules:
         key = " & ".join([f"/{characters}/", *conditions])
         return f"{self._lark.lexeme(f'/{_GAP}{quote}/ ({key}) /{quote}: ?/')} {self.value(schema)}"
 
+    def _quoted(self, schema: Narrowed) -> str:
+        return f"{self._lark.pattern(self._quote)} {bare_string(self._lark, schema, self._quote, self._words)}"
+
     def _free_string(self) -> str:
         whole, begun, ending = f'/"{_JSON_CHARACTERS}"/', f'/"{_JSON_CHARACTERS}/', f'/{_JSON_CHARACTERS}"/'
         if not self._words:
@@ -153,7 +144,7 @@ class ValueRules:
         if values[0] is None or isinstance(values[0], bool):
             return f"/({'|'.join(words_for(value, not self._is_json) for value in values)})/"
         if isinstance(values[0], str) and not self._is_json:
-            return f"{self._lark.pattern(self._quote)} {self.bare_string(conditions_on({'enum': values}), self._quote)}"
+            return self._quoted({"enum": values})
         return f"/({'|'.join(escape(json.dumps(value, ensure_ascii=False)) for value in values)})/"
 
     def _constant(self, value: list[Any] | dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ import pytest
 
 from shardstep import Chat, InvalidRequest
 from shardstep.cluster.admission.calls import tools as tools_module
+from shardstep.cluster.api.sizes import MAX_TOOLS
 from support.replies import ASK, EXAMPLES, SPELLINGS, TOOLS, bench_for, record, tool
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -104,6 +105,8 @@ def test_properties_may_come_in_any_order_but_only_once():
     ("schema", "text", "value"),
     [
         (STRING, "12", "12"),
+        (STRING | {"minLength": 1, "maxLength": 100_000}, "<b></p>", "<b></p>"),
+        (STRING | {"pattern": r"\S", "maxLength": 4000}, " a", " a"),
         (STRING, "\n<code> \n", "\n<code> \n"),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"], "maxLength": 9}, "null", None),
@@ -144,6 +147,13 @@ def test_what_cannot_be_enforced_is_left_out_alone_and_only_strict_refuses_it(aw
     assert caught.value.param == "tools"
 
 
+def test_the_length_of_a_string_between_tags_does_not_count_its_padding():
+    chat = Chat(ASK, [tool("f", record(a=STRING | {"minLength": 2, "maxLength": 3}))])
+    for text in ("", "a", "\n", "ab", "a\n", "abc", "abcd", "abc\n", "a</parameter>"):
+        reply = f"<tool_call><function=f><parameter=a>\n{text}\n</parameter></function></tool_call>"
+        assert bench_for("qwen_xml").allows(reply, chat) == (2 <= len(text) <= 3), text
+
+
 def test_the_largest_loose_tools_give_way_when_all_are_too_large(monkeypatch):
     monkeypatch.setattr(tools_module, "_MAX_REQUEST_BYTES", 3000)
     allows, tools = bench_for("hermes").allows, [tool("f", SCHEMAS["wide"]), tool("g", record(["a"], a=INTEGER))]
@@ -179,3 +189,10 @@ def test_an_answer_that_looks_like_a_bare_call_is_not_taken_for_one():
 
 def test_a_regex_keeps_the_newlines_that_it_asks_for():
     assert bench_for("hermes").hear("<think></think>\nx", Chat(ASK), regex="\nx").choices[0].text == "\nx"
+
+
+@pytest.mark.slow
+def test_the_most_tools_that_a_chat_may_have_can_be_called():
+    chat = Chat(ASK, [tool(f"t{index}") for index in range(MAX_TOOLS)])
+    reply = "<|channel|>commentary to=functions.t77<|message|>{}"
+    assert [call.name for call in bench_for("harmony").hear(reply, chat).choices[0].tool_calls] == ["t77"]

@@ -104,3 +104,11 @@ def test_tokens_show_a_format_only_if_the_template_takes_tools_and_writes_no_oth
 def test_a_bad_response_template_is_refused_with_its_cause(template, cause, tmp_path):
     with pytest.raises(InvalidOption, match=f"response.json cannot be used.*{cause}"):
         bench_with(tmp_path, template, byte_tokenizer())
+
+
+def test_the_tokens_that_count_only_whole_are_those_that_llguidance_takes_for_special():
+    tokenizer = tokenizer_for("mistral", "added")
+    tokenizer.add_tokens(["[SPECIAL]"], special_tokens=True)
+    bench = Bench(tokenizer)
+    special = set(filter(bench.grammars.tokenizer.is_special_token, tokenizer.added_tokens_decoder))
+    assert special == set(bench.syntax.whole_tokens) < set(tokenizer.added_tokens_decoder)
