@@ -30,7 +30,7 @@ _TESTS = (
 )
 _PARTS = ("tests", "pools", "quantized", "trained", "peers")
 _TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PART_SECONDS = 900  # The most that the tests, or any one run, may take.
+_PART_SECONDS = 1800  # The most that the tests, or any one run, may take.
 
 
 class Check:

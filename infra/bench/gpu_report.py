@@ -53,6 +53,8 @@ def summarise(report: dict[str, Any]) -> Iterator[str]:
         cells = "".join((format(run[name], spec) if name in run else "").rjust(width) for name, spec, width in figures)
         outcome = "FAILED" if "error" in run else "survived" if "seconds_with_a_kill" in run else ""
         yield f"{name_run(run):<58}{cells}  {outcome}".rstrip()
+    for tp, name in sorted({(run["tp"], run["collectives"]) for run in report["runs"] if run.get("splits_rows")}):
+        yield f"At tp={tp} the all-reduces go over {name}."
     for each in report["targets"]:
         verdict = "Met" if each["is_met"] else "Missed"
         yield "{}: {model}, tp={tp}: {figure} is {found:g}, and the target is {target:g}.".format(verdict, **each)

@@ -60,11 +60,14 @@ def count_step(spec: ModelSpec, tp: int, is_exact: bool, num_tokens: int, num_sa
     """The bytes that a rank sends in each collective of one step with greedy sampling."""
     absent: Any = None
     kernels: Any = IdleKernels()
+    sharding = Sharding(spec, tp, not is_exact)
+    heads = sharding.heads(0)[0]  # These shapes divide evenly, so every layer has the same share.
+    qkv = [((len(heads.queries) + 2 * len(heads.kv)) * spec.head_size, absent)]
     layer = (
-        AttentionWeights(absent, absent, None, None, absent, None),
+        AttentionWeights(absent, qkv, None, None, absent, None),
         MlpWeights(absent, None, [absent], [absent], None),
     )
-    weights = Weights(Sharding(spec, tp, not is_exact), absent, None, [layer] * len(spec.layers), absent, absent)
+    weights = Weights(sharding, absent, None, [layer] * len(spec.layers), absent, absent)
     collectives = CountedCollectives(tp)
     decoder = Decoder(weights, kernels, collectives, num_tokens, is_exact)
     cache = PagedCache(lay_out_page(decoder.layers, kernels, 1), CacheShape(1, (None,), 1), _META)

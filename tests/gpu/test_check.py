@@ -84,6 +84,9 @@ def test_the_report_tells_faults_from_missed_targets(bench):
     assert list(judge.list_faults(report)) == faults
     targets = [(each["figure"], each["is_met"]) for each in judge.compare_with_targets(report)]
     assert targets == [("share_of_decode_limit", False), ("throughput", True), ("decode_rate_over_bf16", True)]
+    split = own | {"tp": 8, "exact": False, "splits_rows": True, "collectives": "NCCL"}
+    lines = judge.summarise({"runs": [*runs, split], "targets": [], "not_run": [], "faults": [], "works": True})
+    assert [line for line in lines if "all-reduces" in line] == ["At tp=8 the all-reduces go over NCCL."]
 
 
 @pytest.mark.slow
