@@ -10,11 +10,12 @@ from torch import Tensor
 
 from shardstep.engine.spec.model import IntegerCode
 
-METHOD_VERSION = 1
+METHOD_VERSION = 2
 """Raise it whenever `search_int4_scales` gives other values or its groups change, since those are kept on disk."""
 
 _PEAK = 4096  # Weights become integers up to this, so a sum of 32 products with codes is at most 2^20.
-_PEAK_CODES = (7.0, 7.3, 7.6, 7.85, 8.1, 8.35, 8.6, 8.9)
+_PEAK_CODES = (6.9, 7.1, 7.7, 7.85, 8.0, 8.15, 8.3)
+_PEAK_COPIES = 15
 
 
 def find_int8_scales(groups: Tensor) -> Tensor:
@@ -27,6 +28,7 @@ def search_int4_scales(groups: Tensor) -> Tensor:
 
     int4 has one more code below zero than above, so a scale takes the sign that puts the group's largest weight there.
     Each try places that weight a little differently, rounds, and then fits the scale to those codes by least squares.
+    The largest weight counts many times over, because models depend on such weights far more than their size suggests.
     """
     weights = groups.T.clone(memory_format=torch.contiguous_format)  # torch is quickest along a long last axis.
     lowest, highest = weights.amin(0), weights.amax(0)
@@ -36,8 +38,8 @@ def search_int4_scales(groups: Tensor) -> Tensor:
     best_scales, best_gains = torch.ones_like(unit), torch.zeros_like(unit)
     for peak_code in _PEAK_CODES:
         torch.mul(weights, peak_code / _PEAK, out=codes).round_().clamp_(-8, 7)
-        overlap = torch.mul(weights, codes, out=products).sum(0)
-        scales = overlap / codes.mul_(codes).sum(0)
+        overlap = torch.mul(weights, codes, out=products).sum(0) + _PEAK_COPIES * _PEAK * round(peak_code)
+        scales = overlap / (codes.mul_(codes).sum(0) + _PEAK_COPIES * round(peak_code) ** 2)
         gains = overlap * scales  # The squared error is that of the weights themselves, less this.
         best_scales, best_gains = torch.where(gains > best_gains, scales, best_scales), torch.fmax(gains, best_gains)
     return (best_scales * unit).bfloat16()
