@@ -40,11 +40,20 @@ def searches(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize(("code", "limit"), [("int8", 0.0068), ("int4", 0.082)])  # Plain rounding to int4 gives 0.085.
 @pytest.mark.parametrize("size", [1e-20, 1, 1e20])
-def test_values_are_near_weights_of_any_size(code, limit, size):
-    error = values(code, weights=WEIGHTS.float() * size) / size - WEIGHTS
-    assert error.norm() / WEIGHTS.float().norm() < limit
+def test_int8_is_near_weights_of_any_size(size):
+    error = values("int8", weights=WEIGHTS.float() * size) / size - WEIGHTS
+    assert error.norm() / WEIGHTS.float().norm() < 0.0068
+
+
+@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
+def test_int4_beats_plain_rounding_and_keeps_each_groups_largest_weight(size):
+    groups = WEIGHTS[:, :288].float().reshape(-1, 32)
+    error = (values(weights=WEIGHTS.float() * size) / size)[:, :288].reshape(-1, 32) - groups
+    largest = groups.abs().argmax(1, keepdim=True)
+    scales = groups.gather(1, largest) / -8
+    assert error.norm() < 0.99 * ((groups / scales).round().clamp(-8, 7) * scales - groups).norm()
+    assert (error.gather(1, largest) / groups.gather(1, largest)).abs().mean() < 0.01
 
 
 @every_code
