@@ -5,6 +5,7 @@ out. Bytes are those that one rank sends in a ring, which is the least that any 
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from shardstep.cluster.models.families import FAMILIES
 from shardstep.engine.cache.paged import PagedCache, lay_out_page
 from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.core.limits import CacheShape
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.kernels.interface import Batch, Draw, Op, Sequences
 from shardstep.engine.kernels.program import Program
 from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.model.weights import AttentionWeights, MlpWeights, Weights
-from shardstep.engine.sampling.sampler import LogitsBatch, Sampler, SamplerInputs
+from shardstep.engine.sampling.sampler import LogitsBatch, LogitsRow, Sampler, SamplerInputs
 from shardstep.engine.spec.model import ModelSpec
 from shardstep.engine.spec.sharding import Sharding
 
@@ -78,7 +80,9 @@ def count_step(spec: ModelSpec, tp: int, is_exact: bool, num_tokens: int, num_sa
     sampler = Sampler(decoder.vocabulary, inputs, kernels, collectives, None, uses_candidates=not is_exact)
     Program(decoder.body(batch, cache))(num_tokens)
     Program([*decoder.head(inputs.indices, sampler.own_logits), *sampler.after_head])(num_sampled)
-    sampler.sample([absent] * num_sampled, LogitsBatch([0] * num_sampled, [Draw()] * num_sampled, [0] * num_sampled))
+    segment: Any = SimpleNamespace(rule=SamplingRule())
+    wanted = [LogitsRow(segment, 0, None)] * num_sampled
+    sampler.sample(wanted, LogitsBatch([0] * num_sampled, [Draw()] * num_sampled, [0] * num_sampled))
     return collectives.sent
 
 
