@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardstep.engine.core.messages import RequestTag, Segment
 from shardstep.engine.errors import EngineError
-from shardstep.engine.sampling.grammars import Grammars
+from shardstep.engine.sampling.grammars import Grammars, without
 from shardstep.engine.sampling.host_budget import HostBudget
 from shardstep.engine.sampling.masks import TokenMasks
 from shardstep.engine.sampling.processors import make_processor
@@ -59,7 +59,7 @@ class LogitsAdjuster:
             if not segment.rule.runs_on_host:
                 continue
             own = (scores if row in changed else logits)[row]
-            if not self.budget.allows(segment.tag):
+            if not self.budget.allows(segment.tag) or (self._grammars and not self._grammars.is_ready(segment)):
                 errors[row] = None
             elif error := self._run_on_host(own, segment):
                 errors[row] = error
@@ -72,7 +72,7 @@ class LogitsAdjuster:
         self._biases.add(scores, biased)
         if penalised := {row: segment for row, segment in segments.items() if segment.rule.has_penalties}:
             _penalise(scores, penalised, last_ids)
-        short = {row: each for row, each in segments.items() if _is_below_min_length(each)}
+        short = {row: each for row, each in segments.items() if _is_below_min_length(each) and not each.rule.grammar}
         self._bans.add(scores, [(row, each.tag, each.rule.stop_token_ids, -numpy.inf) for row, each in short.items()])
 
     def _run_on_host(self, row: Tensor, segment: Segment) -> str | None:
@@ -97,6 +97,8 @@ class LogitsAdjuster:
 
     def _constrain(self, row: Tensor, segment: Segment) -> None:
         bits = self._grammars.allowed(segment) if self._grammars and segment.rule.grammar else None
+        if bits is not None and _is_below_min_length(segment):
+            bits = without(bits, segment.rule.stop_token_ids)
         limits = self._reasoning_limits if segment.rule.reasoning_limit >= 0 else None
         forced = limits.forced_token(segment) if limits else None
         if forced is not None and (bits is None or bits[forced // 8] >> forced % 8 & 1):

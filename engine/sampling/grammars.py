@@ -1,6 +1,8 @@
 """Structured output: which tokens a grammar allows next. The driver checks a grammar with this too."""
 
 import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,6 +18,8 @@ from shardstep.engine.errors import EngineError
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+MAX_SECONDS_IN_STEP = 0.25
+"""A grammar that takes longer to compile is compiled on another thread."""
 _LEXER_FUEL = 2_000_000  # For one mask. A tenth of it, the default, is too little for nested counts of \w.
 _MAX_ALTERNATIVES = 16_384  # At one place in a grammar. Each of 1,024 tools adds 13 in gpt-oss's format.
 # A lexer keeps every state that it builds, up to about 50 MiB for each second of work. Quick masks build next to none.
@@ -59,6 +63,8 @@ class Grammars:
         self._vocabulary = vocabulary
         self._compiled: WeakKeyDictionary[RequestTag, _Compiled] = WeakKeyDictionary()
         self._shared: dict[tuple[str, str], _Compiled] = {}  # The least recently used comes first.
+        self._compiling: WeakKeyDictionary[RequestTag, tuple[tuple[str, str], Future[_Compiled]]] = WeakKeyDictionary()
+        self._compiler = ThreadPoolExecutor(1, "grammar")
 
     @cached_property
     def tokenizer(self) -> "LLTokenizer":
@@ -74,6 +80,20 @@ class Grammars:
 
         limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, max_items_in_row=_MAX_ALTERNATIVES, verbose_errors=False)
         return LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
+
+    def is_ready(self, segment: Segment) -> bool:
+        """Whether `allowed` would be quick. If not, another thread is compiling the grammar, without the GIL."""
+        tag, key = segment.tag, (segment.rule.cache_salt, segment.rule.grammar)
+        if segment.rule.grammar_seconds <= MAX_SECONDS_IN_STEP or tag in self._compiled or key in self._shared:
+            self._compiling.pop(tag, None)
+            return True
+        future = next((future for other, future in self._compiling.values() if other == key), None)
+        if future and future.done():
+            self._shared[key] = future.result()
+            self._share(segment)
+            return True
+        self._compiling[tag] = key, future or self._compiler.submit(self._compile_shared, key)
+        return False
 
     def allowed(self, segment: Segment) -> bytes:
         """A bit for each of the tokeniser's ids, the lowest first."""
@@ -93,12 +113,15 @@ class Grammars:
 
     def _share(self, segment: Segment) -> _Compiled:
         key = segment.rule.cache_salt, segment.rule.grammar
-        if (compiled := self._shared.pop(key, None)) is None:
-            compiled = _Compiled(self.compile(segment.rule.grammar), key)
-            compiled.start.compute_bitmask()  # A matcher remembers its last mask, and so do its copies.
+        compiled = self._shared.pop(key, None) or self._compile_shared(key)
         self._compiled[segment.tag] = self._shared[key] = compiled
         if len(self._shared) > _MAX_SHARED:
             del self._shared[next(iter(self._shared))]
+        return compiled
+
+    def _compile_shared(self, key: tuple[str, str]) -> _Compiled:
+        compiled = _Compiled(self.compile(key[1]), key)
+        compiled.start.compute_bitmask()  # A matcher remembers its last mask, and so do its copies.
         return compiled
 
     def _bound_memory(self) -> None:
@@ -124,6 +147,13 @@ def _advance(compiled: _Compiled, history: History) -> tuple[bytes, "LLMatcher"]
 def unpack(bits: bytes, size: int) -> NDArray[numpy.bool_]:
     """Whether each of the model's ids is allowed. Those that the tokeniser lacks are not."""
     return numpy.unpackbits(numpy.frombuffer(bits, numpy.uint8), count=size, bitorder="little").view(numpy.bool_)
+
+
+def without(bits: bytes, token_ids: Sequence[int]) -> bytes:
+    """The mask without these tokens, unless it allows no other."""
+    allowed, banned = unpack(bits, 8 * len(bits)), numpy.asarray(token_ids, numpy.int64)
+    allowed[banned[banned < len(allowed)]] = False
+    return numpy.packbits(allowed, bitorder="little").tobytes() if allowed.any() else bits
 
 
 def fault_of(matcher: "LLMatcher") -> str:

@@ -1,9 +1,11 @@
 """Masks on a rank, with a real vocabulary."""
 
+import threading
 from array import array
 
 import numpy
 import pytest
+import torch
 import transformers
 
 from shardstep import Sampling
@@ -13,6 +15,7 @@ from shardstep.engine.core.messages import RequestTag, Segment
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.errors import EngineError
 from shardstep.engine.sampling import grammars as grammars_module
+from shardstep.engine.sampling.adjust import LogitsAdjuster
 from shardstep.engine.sampling.grammars import Grammars, Vocabulary, unpack
 from support.models import EOS, SMOL, byte_tokenizer
 
@@ -58,3 +61,36 @@ def test_a_lexer_that_is_dropped_for_its_size_catches_up(monkeypatch):
     monkeypatch.setattr(grammars_module, "_MAX_BUILT_SECONDS", -1)
     grammars = Grammars(vocabulary)
     assert [mask for mask in walk(grammars, grammar, 6) if not grammars._compiled] == expected
+
+
+def byte_grammars(regex, **fields):
+    """A way to ask an adjuster for the ids that may follow an output. It gives None if the row is postponed."""
+    tokenizer = byte_tokenizer()
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str(), 257, (EOS,))
+    grammars, tag = Grammars(vocabulary), RequestTag()
+    rule = SamplingRule(grammar=GrammarCompiler(vocabulary).grammar_of(Sampling(regex=regex))[0], **fields)
+
+    def following(output):
+        history, adjuster = History([0, *tokenizer.encode(output)], 1), LogitsAdjuster(grammars)
+        segment, row = Segment(0, 0, history.token_ids, [], rule, range(0), True, history, tag), torch.zeros(1, 257)
+        adjuster.budget.begin_step([segment])
+        if adjuster.adjust(row, scores := row.clone(), {0: segment}, torch.zeros(1)):
+            return None
+        return tokenizer.decode((row + scores)[0].isfinite().nonzero()[:, 0])
+
+    return grammars, following
+
+
+def test_a_least_length_bans_the_end_only_while_the_grammar_can_go_on():
+    stop_token_ids = array("i", [EOS])
+    _, following = byte_grammars("a{1,3}|b", min_length=3, stop_token_ids=stop_token_ids)
+    assert list(map(following, ("a", "aa", "b"))) == ["a", "a<eos>", "<eos>"]
+
+
+def test_no_step_waits_for_a_costly_grammar_to_compile():
+    grammars, following = byte_grammars("a|b", grammar_seconds=1.0)
+    grammars._compiler.submit((gate := threading.Event()).wait, 10)
+    assert [following(""), following("")] == [None, None]
+    gate.set()
+    grammars._compiler.shutdown()
+    assert following("") == "ab"
