@@ -8,17 +8,18 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from shardstep.cluster.admission.schemas.budget import Budget
 from shardstep.cluster.admission.schemas.narrowing import narrow
 from shardstep.cluster.admission.schemas.probes import explain, grammar_for
 from shardstep.cluster.api.errors import InvalidRequest, describe
 from shardstep.engine.core.sampling import Sampling
-from shardstep.engine.sampling.grammars import Grammars, Vocabulary, fault_of
+from shardstep.engine.sampling.grammars import MAX_SECONDS_IN_STEP, Grammars, Vocabulary, fault_of
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-_MAX_CPU_SECONDS = 0.25  # Rank 0 does the same work inside a step.
-_MAX_TOOLS_CPU_SECONDS = 1.0  # Rank 0 keeps such a grammar for the requests that follow.
+_MAX_CPU_SECONDS = MAX_SECONDS_IN_STEP
+_MAX_TOOLS_CPU_SECONDS = 3.0  # Rank 0 compiles such a grammar beside its steps, and keeps it for later requests.
 _MAX_NARROWING_SECONDS = 0.5  # Of CPU. Narrowing holds the GIL, which slows the driver's other threads.
 _MAX_GRAMMAR_BYTES = 512 << 10
 # With forcing, fixed text that spells an added token, such as <think>, must be that token, which no grammar allows.
@@ -98,7 +99,12 @@ def _from_regex(regex: str) -> str:
 
 @lru_cache(maxsize=64)
 def _from_schema(text: str) -> str:
-    grammar = grammar_for(narrow(json.loads(text), _MAX_NARROWING_SECONDS))
+    try:
+        grammar = grammar_for(narrow(json.loads(text), Budget(deadline=time.thread_time() + _MAX_NARROWING_SECONDS)))
+    except TimeoutError:
+        raise ValueError(
+            f"it is too costly: resolving its alternatives takes over {_MAX_NARROWING_SECONDS} s."
+        ) from None
     if len(grammar) > _MAX_GRAMMAR_BYTES:
         raise ValueError(f"written out in full, it has {len(grammar):,} bytes; the limit is {_MAX_GRAMMAR_BYTES:,}.")
     return grammar

@@ -68,10 +68,6 @@ class ReplyPlanner:
         fields = self._reasoning_limit(plan, sampling.max_reasoning_tokens)
         if not plan.has_grammar:
             return PlannedReply(plan, fields)
-        if sampling.min_tokens and chat.tools:
-            raise InvalidRequest(
-                "min_tokens cannot go with tools, whose calls decide where the output ends.", "min_tokens"
-            )
         keeps_newlines = bool(sampling.regex) and can_begin_with(answer, "\n")
         plan = replace(plan, has_free_text=not (answer or chat.must_call()), keeps_newlines=keeps_newlines)
         is_named = not isinstance(chat.tool_choice, str) and "function" in chat.tool_choice

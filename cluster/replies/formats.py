@@ -1,6 +1,6 @@
 """How each family of models writes its reasoning and its tool calls. The parser and the grammar both follow from this.
 
-Markers are patterns: text as the chat template writes it, in which any white space may vary or be missing. `{name}`
+Markers are patterns: text as the chat template writes it, in which white space may vary or be missing. `{name}`
 stands for a tool's name, `{key}` for a parameter's, and `{id}` for an id that the model makes up.
 """
 
@@ -57,6 +57,12 @@ class Calls:
     """Tokens with which the model waits for results. Some models' files do not list them as EOS."""
     ids: Literal["any", "nine characters", "name and count"] = "any"
     """The ids that the chat template takes back."""
+    shortened: "Calls | None" = None
+    """The same calls as the model writes them when it skips the opening in the middle of free text."""
+
+    @property
+    def spellings(self) -> tuple["Calls", ...]:
+        return (self, self.shortened) if self.shortened else (self,)
 
 
 @dataclass(frozen=True)
@@ -71,12 +77,13 @@ MISTRAL_THINK = Reasoning("[THINK]", "[/THINK]")
 GEMMA_THOUGHT = Reasoning("<|channel>thought", "<channel|>")
 
 HERMES = Calls("<tool_call>", ('\n{"name": "{name}", "arguments":',), tails=("}\n</tool_call>",))
-QWEN_XML = Calls(
-    "<tool_call>",
-    ("\n<function={name}>",),
+_FUNCTION_TAGS = Calls(
+    "<function=",
+    ("{name}>",),
     TaggedArguments("\n<parameter={key}>", "</parameter>", padding="\n"),
     tails=("\n</function>\n</tool_call>",),
 )
+QWEN_XML = replace(_FUNCTION_TAGS, opening="<tool_call>", heads=("\n<function={name}>",), shortened=_FUNCTION_TAGS)
 GLM = Calls(
     "<tool_call>",
     ("{name}",),

@@ -144,8 +144,10 @@ class ReplyParser:
     def _read_text(self) -> Reader[None]:
         plan, frame = self._plan, self._plan.syntax.format.frame
         if plan.calls and plan.calls.opening and plan.has_free_text:
-            yield from self._scanner.until(plan.syntax.regex(plan.calls.opening), self._add_text)
+            openings = "|".join(f"({plan.syntax.regex(each.opening)})" for each in plan.calls.spellings)
+            found = yield from self._scanner.until(openings, self._add_text)
             self.place = "call"
+            yield from self._read_calls(plan.calls.spellings[found.lastindex - 1])
         else:
             yield from self._scanner.until(
                 plan.syntax.regex(frame.close) if frame and frame.close else _NEVER, self._add_text

@@ -6,11 +6,13 @@ is turned back into the texts that it matches.
 
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from shardstep.cluster.replies.formats import Calls, Frame, JsonArguments, Reasoning, ReplyFormat, TaggedArguments
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_FIELDS = ("content", "tool_calls", *_REASONING_FIELDS)
 _ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\((?:\?(?:P?<\w+>|:|<?[=!]))?|.", re.DOTALL)
 _QUANTIFIER = re.compile(r"(?:[*+?]|\{\d*,?\d*\})[?+]?")
 _MAX_SPELLINGS = 16
@@ -20,6 +22,9 @@ def convert(template: Any) -> ReplyFormat:
     """Raises `ValueError` at what no grammar could be made for."""
     if not isinstance(template, Mapping) or not isinstance(fields := template.get("fields"), Mapping):
         raise ValueError("it must be a JSON object with fields.")
+    for name in fields:
+        if name not in _FIELDS and (meant := get_close_matches(name, _FIELDS, 1, cutoff=0.8)):
+            raise ValueError(f"it has the field {name}. Did you mean {meant[0]}?")
     try:
         thoughts = [fields[name] for name in _REASONING_FIELDS if name in fields]
         reasoning = [Reasoning(_markers(each, "open")[0], _markers(each, "close")[0]) for each in thoughts]

@@ -38,6 +38,8 @@ class Syntax:
         """`slots` has a regex for `name`, and may have one for `key`. No two regexes in the result are neighbours."""
         regexes = _SLOTS | {f"{{{slot}}}": regex for slot, regex in slots.items()}
         pieces: list[Piece] = [""]
+        # Without a space after its name, `read json` would be a call of `readjson` too.
+        regexes["{name}"] = regexes.get("{name}", "") + "[ \\t\\n]" * bool(re.search(r"\{name\}\s+\w", pattern))
         for part in self._parts.split(pattern):
             if part in self.id_of:
                 pieces += [self.id_of[part], ""]

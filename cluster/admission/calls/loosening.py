@@ -17,7 +17,6 @@ _HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 # These fail as long as the schemas inside or beside them are left out, so they are tried last.
 _LATE = ("oneOf", "not", "uniqueItems", "propertyNames", "minProperties", "maxProperties")
-_MAX_TRIES = 150
 
 
 def open_empty_objects(schema: dict[str, Any]) -> None:
@@ -27,7 +26,7 @@ def open_empty_objects(schema: dict[str, Any]) -> None:
             del inner["properties"]
 
 
-def loosen(schema: dict[str, Any], can_enforce: Callable[[dict[str, Any]], bool]) -> None:
+def loosen(schema: dict[str, Any], can_enforce: Callable[[dict[str, Any]], bool], may_try: Callable[[], bool]) -> None:
     """Each schema for which `can_enforce` holds has more keywords than the one before, so the last is the best."""
     left_out, candidates = set(), []
     for inner in _schemas_in(schema):
@@ -39,9 +38,7 @@ def loosen(schema: dict[str, Any], can_enforce: Callable[[dict[str, Any]], bool]
     candidates.sort(key=lambda each: each[1] in _LATE)
     left_out.update(candidates)
     groups = [candidates]
-    for _ in range(_MAX_TRIES):
-        if not groups:
-            break
+    while groups and may_try():
         group = groups.pop()
         if can_enforce(_without(schema, left_out.difference(group))):
             left_out.difference_update(group)

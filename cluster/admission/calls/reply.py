@@ -71,7 +71,9 @@ class ReplyGrammar:
             return lark.text(tokens, self._characters_without_calls())
         if not calls.opening:
             return lark.text(tokens)
-        group = f"{lark.until(calls.opening, lark.other_tokens)} {self._group(calls)}"
+        group = lark.rule(
+            *(f"{lark.until(each.opening, lark.other_tokens)} {self._group(each)}" for each in calls.spellings)
+        )
         if self._demands.is_parallel:
             return lark.rule(f"({group})* {lark.text(tokens)}")
         return lark.rule(f"{group} {self._ending()}", lark.text(tokens))
@@ -79,8 +81,10 @@ class ReplyGrammar:
     def _characters_without_calls(self) -> str:
         """With `tool_choice` none, a call must not begin, even if it takes no token of its own."""
         calls = self._format.calls
-        starts = [] if not calls else [calls.opening] if calls.opening else [f" {head}" for head in calls.heads]
-        before = ANY if calls and calls.opening else ""
+        if calls and calls.opening:
+            before, starts = ANY, [each.opening for each in calls.spellings]
+        else:
+            before, starts = "", [f" {head}" for head in calls.heads] if calls else []
         firsts = [self._lark.pieces(each, name='[^"]+') for each in starts]
         banned = [
             f"~({before} /{pieces[0]}/ {ANY})" for pieces in firsts if len(pieces) == 1 and isinstance(pieces[0], str)

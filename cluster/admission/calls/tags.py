@@ -11,6 +11,7 @@ from typing import NoReturn
 from shardstep.cluster.admission.calls.lark import Lark, sequence
 from shardstep.cluster.admission.calls.strings import bare_string
 from shardstep.cluster.admission.calls.values import Narrowed, ValueRules, words_for
+from shardstep.cluster.admission.schemas.budget import Budget
 from shardstep.cluster.admission.schemas.document import Document, type_of
 from shardstep.cluster.admission.schemas.narrowing import NOTHING
 from shardstep.cluster.replies.arguments import BARE_KEY, Parameter, Parameters
@@ -19,7 +20,7 @@ from shardstep.cluster.replies.syntax import escape
 
 _BRACKETS = {"array": "[", "object": "{"}
 _LOOKS_LIKE_JSON = r"/\s*([\x5b\x7b\-0-9](?s:.*)|true|false|null|True|False|None)/"
-_MAX_CHECK_SECONDS = 1.0
+_MAX_CHECK_STEPS = 100_000
 
 
 class TagRules:
@@ -105,7 +106,7 @@ def _kind_of(alternative: Narrowed) -> str:
 def _fits(root: Narrowed, schemas: list[Narrowed], text: str) -> bool:
     try:
         value = json.loads(text, parse_constant=_refuse)
-        return not isinstance(value, str) and Document(root, _MAX_CHECK_SECONDS).fits_any(value, schemas)
+        return not isinstance(value, str) and Document(root, Budget(_MAX_CHECK_STEPS)).fits_any(value, schemas)
     except (ValueError, RecursionError):
         return False
 

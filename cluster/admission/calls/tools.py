@@ -12,14 +12,15 @@ from shardstep.cluster.admission.calls.lark import Lark
 from shardstep.cluster.admission.calls.loosening import loosen, open_empty_objects
 from shardstep.cluster.admission.calls.tags import TagRules
 from shardstep.cluster.admission.calls.values import ValueRules
+from shardstep.cluster.admission.schemas.budget import Budget
 from shardstep.cluster.admission.schemas.narrowing import narrow
 from shardstep.cluster.replies.arguments import Parameters
 from shardstep.cluster.replies.formats import Calls, TaggedArguments
 from shardstep.cluster.replies.syntax import SPACE, Syntax
 
-_MAX_NARROWING_SECONDS = 0.5  # Of CPU, as the next two are.
-_MAX_LOOSENING_SECONDS = 2.0
-_MAX_REQUEST_SECONDS = 10.0
+_MAX_STEPS_OF_TRY, _MAX_STEPS_OF_LOOSENING = 30_000, 100_000
+_STEPS_OF_CHECK, _CHARACTERS_IN_STEP = 400, 20  # What a try takes besides narrowing.
+_MAX_SECONDS = 10.0  # Of CPU, for one tool and for all of a request's.
 _MAX_TOOL_BYTES = 256 << 10
 _MAX_REQUEST_BYTES = 1 << 20
 _MAX_CACHED_SCHEMA = 64 << 10
@@ -60,16 +61,17 @@ class ToolCompiler:
 
     def compile(self, functions: list[Mapping[str, Any]]) -> dict[str, ToolRules]:
         """Raises `ValueError` for a strict tool that cannot be enforced, and for tools that take too long."""
-        began, tools = time.thread_time(), {}
+        budget, tools = Budget(deadline=time.thread_time() + _MAX_SECONDS), {}
         for function in functions:
             text = json.dumps(_NO_PARAMETERS if function.get("parameters") is None else function["parameters"])
             compile_ = self._cached if len(text) <= _MAX_CACHED_SCHEMA else self._compile
             try:
+                budget.spend()
                 tools[function["name"]] = compile_(text, bool(function.get("strict")))
             except ValueError as error:
                 raise ValueError(f"{function['name']} is strict, and its schema cannot be enforced: {error}") from None
-            if time.thread_time() - began > _MAX_REQUEST_SECONDS:
-                raise ValueError(f"their schemas take over {_MAX_REQUEST_SECONDS:g} s to compile.")
+            except TimeoutError:
+                raise ValueError(f"their schemas take over {_MAX_SECONDS:g} s to compile.") from None
         loose = [function["name"] for function in functions if not function.get("strict")]
         loose.sort(key=lambda name: tools[name].size)
         while (size := _size({k: v for tool in tools.values() for k, v in tool.rules.items()})) > _MAX_REQUEST_BYTES:
@@ -83,32 +85,34 @@ class ToolCompiler:
         return tools
 
     def _compile(self, text: str, is_strict: bool) -> ToolRules:
-        schema, began = json.loads(text), time.thread_time()
+        """How far a schema is loosened depends only on counted work, so that a tool's grammar is always the same."""
+        schema, deadline = json.loads(text), time.thread_time() + _MAX_SECONDS
         open_empty_objects(schema)
         try:
-            return self._write(schema)
+            return self._write(schema, Budget(_MAX_STEPS_OF_TRY, deadline))
         except ValueError:
             if is_strict:
                 raise
-        best = self._write({})
+        best, steps_left = self._write({}, Budget()), _MAX_STEPS_OF_LOOSENING
 
         def can_enforce(looser: dict[str, Any]) -> bool:
-            nonlocal best
-            if time.thread_time() - began > _MAX_LOOSENING_SECONDS:
-                return False
+            nonlocal best, steps_left
+            budget = Budget(_MAX_STEPS_OF_TRY, deadline)
             try:
-                best = self._write(looser)
+                best = self._write(looser, budget)
             except ValueError:
                 return False
+            finally:
+                steps_left -= budget.num_steps + _STEPS_OF_CHECK + len(text) // _CHARACTERS_IN_STEP
             return True
 
-        loosen(schema, can_enforce)
+        loosen(schema, can_enforce, lambda: steps_left > 0)
         return best
 
-    def _write(self, schema: dict[str, Any]) -> ToolRules:
+    def _write(self, schema: dict[str, Any], budget: Budget) -> ToolRules:
         if "object" not in str(schema.get("type", "object")):
             raise ValueError("its type must be object.")
-        narrowed = narrow(schema | {"type": "object"}, _MAX_NARROWING_SECONDS)
+        narrowed = narrow(schema | {"type": "object"}, budget)
         lark, notation, parameters = Lark(self._syntax, self._eos_token_ids), self._calls.arguments, Parameters()
         try:
             if isinstance(notation, TaggedArguments):

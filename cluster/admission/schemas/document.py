@@ -1,13 +1,13 @@
 """Resolves a JSON schema's references and combinations into clauses. A value fits the schema if it fits any clause."""
 
 import json
-import time
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
 from shardstep.cluster.admission.schemas import probes, scalars
+from shardstep.cluster.admission.schemas.budget import Budget
 from shardstep.cluster.api.errors import brief
 
 Schema = dict[str, Any] | bool
@@ -130,10 +130,10 @@ class Clause:
 
 
 class Document:
-    """One user's schema. Its methods raise `ValueError` at what cannot be enforced, or when time is up."""
+    """One user's schema. Its methods raise `ValueError` at what cannot be enforced, or as `Budget.spend` does."""
 
-    def __init__(self, root: dict[str, Any], max_cpu_seconds: float) -> None:
-        self._max_cpu_seconds, self._began = max_cpu_seconds, time.thread_time()
+    def __init__(self, root: dict[str, Any], budget: Budget) -> None:
+        self.budget = budget
         self._locations: dict[int, tuple[str, str]] = {}
         """The JSON pointer and the base URI of each object."""
         self._named: dict[str, Any] = {"": root}
@@ -156,21 +156,17 @@ class Document:
         )
 
     def fits_any(self, value: Any, schemas: Iterable[Schema]) -> bool:
-        self.check_time()
+        self.budget.spend()
         return any(self.fits(value, [schema]) for schema in schemas)
 
     def is_satisfiable(self, schema: dict[str, Any]) -> bool:
         if (text := json.dumps(schema)) not in self._answers:
-            self.check_time()
+            self.budget.spend(probes.STEPS)
             self._answers[text] = probes.is_satisfiable(schema)
         return self._answers[text]
 
     def pointer_to(self, schema: Schema) -> str:
         return self._locations.get(id(schema), ("#", ""))[0]
-
-    def check_time(self) -> None:
-        if time.thread_time() - self._began > self._max_cpu_seconds:
-            raise ValueError(f"it is too costly: resolving its alternatives takes over {self._max_cpu_seconds} s.")
 
     def _index(self, node: Any, pointer: str, base: str) -> None:
         if isinstance(node, dict):
@@ -236,7 +232,7 @@ class Document:
     def _both(self, first: list[Clause], second: list[Clause]) -> list[Clause]:
         clauses = []
         for one in first:
-            self.check_time()
+            self.budget.spend(len(second))
             for other in second:
                 parts = {id(part): part for part in one.parts + other.parts}
                 clauses.append(self._new_clause(list(parts.values()), one.exclusions + other.exclusions))

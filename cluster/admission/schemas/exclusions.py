@@ -11,7 +11,7 @@ _MAX_DEPTH = 3  # How far into objects and arrays a difference is looked for.
 def keep_apart(document: Document, clause: Clause, kind: str) -> Clause:
     """The clause, narrowed until none of its values of this type fits an exclusion."""
     for schema in clause.exclusions:
-        document.check_time()
+        document.budget.spend()
         for exclusion in document.clauses([schema]):
             if not _differ(document, clause, exclusion, kind, 0):
                 if (part := _difference(document, clause, exclusion, kind)) is None:
@@ -67,7 +67,7 @@ def _differ(document: Document, clause: Clause, exclusion: Clause, kind: str, de
 
 
 def _are_disjoint(document: Document, first: list[Schema], second: list[Schema], depth: int) -> bool:
-    document.check_time()
+    document.budget.spend()
     return depth <= _MAX_DEPTH and all(
         _differ(document, one, other, kind, depth)
         for one in document.clauses(first)

@@ -13,6 +13,7 @@ from itertools import combinations, islice, pairwise, permutations
 from typing import Any
 
 from shardstep.cluster.admission.schemas import probes, scalars
+from shardstep.cluster.admission.schemas.budget import Budget
 from shardstep.cluster.admission.schemas.document import TYPES, Clause, Document, Schema, canonical
 from shardstep.cluster.admission.schemas.exclusions import keep_apart
 
@@ -25,10 +26,10 @@ NOTHING: dict[str, Any] = {"enum": []}
 """The schema that no value fits."""
 
 
-def narrow(schema: dict[str, Any], max_cpu_seconds: float) -> dict[str, Any]:
+def narrow(schema: dict[str, Any], budget: Budget) -> dict[str, Any]:
     """Raises `ValueError`, with the cause and the place, if the schema cannot be enforced."""
     try:
-        return _Narrower(Document(schema, max_cpu_seconds)).write(schema)
+        return _Narrower(Document(schema, budget)).write(schema)
     except RecursionError:
         raise ValueError("it has too long a chain of references.") from None
 
@@ -69,7 +70,7 @@ class _Narrower:
         """The definitions that some finite value fits."""
         finite: set[str] = set()
         while True:
-            self._document.check_time()
+            self._document.budget.spend(len(definitions))
             num_known = len(finite)
             for name in reversed(definitions):
                 if any(_can_finish(each, finite) for each in definitions[name]):
@@ -91,7 +92,7 @@ class _Narrower:
         clauses = self._document.clauses(schemas)
         has_number = any("number" in clause.types for clause in clauses)
         for clause in clauses:
-            self._document.check_time()
+            self._document.budget.spend()
             if clause.values is not None:
                 yield _listing(self._values(clause))
                 continue
@@ -193,7 +194,7 @@ class _Narrower:
         return keys, patterns, others
 
     def _has_key(self, pattern: str, keys: list[str]) -> bool:
-        self._document.check_time()
+        self._document.budget.spend(probes.STEPS)
         return probes.has_another_key(pattern, keys)
 
     def _pattern_of_keys(self, names: list[Schema], has_patterns: bool) -> str | None:

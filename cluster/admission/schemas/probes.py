@@ -8,6 +8,9 @@ from typing import Any
 # llguidance allows any character of an undeclared key as a \u escape, so such a key could repeat a declared one.
 NO_UNICODE_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
+STEPS = 20
+"""What one question takes from a `Budget`."""
+
 # What llguidance says, and what that means to someone who has never heard of it.
 _EXPLANATIONS = {
     "NoExtension|no text can match": "no text can match it.",

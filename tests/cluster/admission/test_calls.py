@@ -2,14 +2,18 @@
 
 import json
 import re
+import time
+from itertools import count
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
 from shardstep import Chat, InvalidRequest
 from shardstep.cluster.admission.calls import tools as tools_module
+from shardstep.cluster.admission.schemas import budget as budget_module
 from shardstep.cluster.api.sizes import MAX_TOOLS
-from support.replies import ASK, EXAMPLES, SPELLINGS, TOOLS, bench_for, record, tool
+from support.replies import ASK, CALLS, EXAMPLES, SPELLINGS, TOOLS, Bench, bench_for, record, tokenizer_for, tool
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 NODE = record(["value"], value={"type": "number", "maximum": 3}, next={"$ref": "#/$defs/node"})
@@ -152,6 +156,41 @@ def test_the_length_of_a_string_between_tags_does_not_count_its_padding():
     for text in ("", "a", "\n", "ab", "a\n", "abc", "abcd", "abc\n", "a</parameter>"):
         reply = f"<tool_call><function=f><parameter=a>\n{text}\n</parameter></function></tool_call>"
         assert bench_for("qwen_xml").allows(reply, chat) == (2 <= len(text) <= 3), text
+
+
+def test_a_slow_host_gives_a_costly_schema_the_same_grammar_or_refuses_it(monkeypatch):
+    costly = {"allOf": [{"anyOf": [{"minimum": each}, {"maximum": each}]} for each in range(3)]}
+    chat = Chat(ASK, [tool("f", record(["a"], a=INTEGER, b=costly))])
+    monkeypatch.setattr(tools_module, "_MAX_STEPS_OF_TRY", 200)
+
+    def grammar_at(seconds_a_look):
+        monkeypatch.setattr(
+            budget_module, "time", SimpleNamespace(thread_time=count(time.thread_time(), seconds_a_look).__next__)
+        )
+        return Bench(tokenizer_for("hermes", "added")).resolve(chat)[1].rule.grammar
+
+    assert grammar_at(0) == grammar_at(0.003)
+    with pytest.raises(InvalidRequest, match="take over 10 s"):
+        grammar_at(1)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_call_between_tags_that_skips_its_opening_is_still_a_call_and_held_to_its_schema(spelling):
+    bench, example = bench_for("qwen_xml", spelling), EXAMPLES["qwen_xml"]
+    reply = example.reply.replace("<tool_call>\n", "", 1)
+    (choice,) = bench.hear(reply).choices
+    assert (choice.text, [(call.name, json.loads(call.arguments)) for call in choice.tool_calls]) == (
+        example.text,
+        CALLS,
+    )
+    assert not bench.allows(reply.replace("7", "x"), Chat(ASK, TOOLS))
+    assert not bench.allows("<function=edit_all>", Chat(ASK, TOOLS, "none"))
+
+
+def test_a_name_that_ends_in_a_word_of_the_head_is_read_whole():
+    chat = Chat(ASK, [tool("read", record(["a"], a=INTEGER)), tool("readjson")])
+    (choice,) = bench_for("harmony").hear("<|channel|>commentary to=functions.readjson<|message|>{}", chat).choices
+    assert [call.name for call in choice.tool_calls] == ["readjson"]
 
 
 def test_the_largest_loose_tools_give_way_when_all_are_too_large(monkeypatch):

@@ -96,6 +96,7 @@ def test_tokens_show_a_format_only_if_the_template_takes_tools_and_writes_no_oth
     [
         ([], "a JSON object with fields"),
         ({"fields": {"thinking": {"open": "<a>"}}}, "lacks its close"),
+        ({"fields": {"tool_cals": {"open": "<a>"}}}, "Did you mean tool_calls"),
         ({"fields": {"thinking": 3}}, "not as transformers describes"),
         ({"fields": {"tool_calls": {"open": "[", "content": "kv-lines"}}}, "json or xml-inline, not kv-lines"),
         ({"fields": {"tool_calls": TAGGED | {"content_args": {"tag_pattern": "(?P<key>a)"}}}}, "tag_pattern"),
