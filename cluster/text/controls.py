@@ -2,8 +2,7 @@
 
 Control tokens are the special tokens, and the other added tokens with which the chat template marks turns, such as
 DeepSeek's tokens for the user and the assistant, or Qwen's `<tool_response>`. In a chat that involves tools, so are
-those that mark tools, calls and results. Other added tokens are ordinary vocabulary. That includes `<think>` and
-`</think>`, since replies hold them and come back as messages.
+those that mark tools, calls, results and reasoning. Other added tokens are ordinary vocabulary.
 """
 
 import re
@@ -23,11 +22,23 @@ class ControlTokens:
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._added = dict(tokenizer.added_tokens_decoder)
         special_ids = set(tokenizer.all_special_ids)
+        self.reasoning_tags = frozenset(
+            token.content
+            for token_id, token in self._added.items()
+            if tool_sample is not None and not (token.special or token_id in special_ids)
+            if _marks_reasoning(token.content)
+        )
+        """A message may still hold these, such as `<think>`, since replies hold them and come back as messages."""
         self.id_of: dict[str, int] = {
             token.content: token_id
             for token_id, token in self._added.items()
             if token.content.strip()
-            and (token.special or token_id in special_ids or _marks_turns(token.content, template, tool_sample))
+            and (
+                token.special
+                or token_id in special_ids
+                or token.content in self.reasoning_tags
+                or _marks_turns(token.content, template, tool_sample)
+            )
         }
         self.ids = frozenset(self.id_of.values()) - {tokenizer.unk_token_id}
         """The control tokens' ids, except the unknown token's, which any text may give."""
@@ -99,9 +110,16 @@ class ControlTokens:
         return backend, aliases, {backend.token_to_id(token.content): token_id for token_id, token in ordinary.items()}
 
 
+def _is_markup(name: str) -> bool:
+    return bool(re.search(r"\w", name) and re.search(r"[^\w\s\N{LOWER ONE EIGHTH BLOCK}]", name))
+
+
+def _marks_reasoning(name: str) -> bool:
+    return _is_markup(name) and bool(re.search("think|thought|reason", name, re.IGNORECASE))
+
+
 def _marks_turns(name: str, template: ChatTemplate, tool_sample: str | None) -> bool:
-    is_markup = re.search(r"\w", name) and re.search(r"[^\w\s\N{LOWER ONE EIGHTH BLOCK}]", name)
-    if not is_markup or re.search("think|thought|reason", name, re.IGNORECASE):
+    if not _is_markup(name) or _marks_reasoning(name):
         return False
     if tool_sample is not None and (name in tool_sample or "tool" in name.lower()):
         return True

@@ -15,6 +15,7 @@ from shardstep.cluster.text.template import ChatTemplate, Message
 from shardstep.cluster.text.tool_forms import CALL_TAGS
 
 _FIRST_SURROGATE = 0xD800
+_TRUSTED_ROLES = ("assistant", "system", "developer")
 _FUNCTION_KEYS = ("name", "description", "parameters", "arguments")
 
 
@@ -22,7 +23,8 @@ class Masker:
     def __init__(self, controls: ControlTokens, template: ChatTemplate, special_names: Collection[str]) -> None:
         self._template = template
         names = [name.strip() for name in controls.id_of]
-        self._names = "\0".join(names).lower()
+        # A template may look for a part of a reasoning tag, as SmolLM3's does for /think.
+        self._names = "\0".join(name for name in names if name not in controls.reasoning_tags).lower()
         alphabet = sorted(set(self._names + self._names.upper() + "".join(names)))
         self._hide_all = {ord(each): _FIRST_SURROGATE + i for i, each in enumerate(alphabet) if not each.isspace()}
         self._hide_ends = {ord(end): self._hide_all[ord(end)] for name in names for end in (name[0], name[-1])}
@@ -31,10 +33,11 @@ class Masker:
         tags = set(re.findall(r"</?[\w:|]+>|\[/?\w+\]", template.source))
         tags = {tag for tag in tags if tag.lower() not in self._names and len(controls.split(tag)) == 1}
         self._tags = _any_tag(tags)
+        self._tags_with_reasoning = _any_tag(tags | controls.reasoning_tags)
         # Some programs explain calls in a system message of their own, and send the model's calls back as its text.
-        self._tags_with_calls = _any_tag(tags | (set(CALL_TAGS) - set(special_names)))
+        self._tags_with_calls = _any_tag(tags | controls.reasoning_tags | (set(CALL_TAGS) - set(special_names)))
         # It must also find the keys and values that it knows, unless brackets around one would make a control token.
-        cores = {re.sub(r"^\W+|\W+$", "", name).lower() for name in names}
+        cores = {re.sub(r"^\W+|\W+$", "", name).lower() for name in set(names) - controls.reasoning_tags}
         self._keywords = {word for word in template.words if word.lower() not in cores}
 
     def mask(self, chat: Chat) -> Chat:
@@ -57,14 +60,15 @@ class Masker:
 
     def _mask_message(self, message: Message) -> Message:
         masked = dict(message)
-        tags = self._tags_with_calls if message["role"] in ("assistant", "system", "developer") else self._tags
+        own_tags = self._tags_with_reasoning if message["role"] in ("user", *_TRUSTED_ROLES) else self._tags
+        tags = self._tags_with_calls if message["role"] in _TRUSTED_ROLES else own_tags
         for key, value in message.items():
             if key == "tool_calls":
                 masked[key] = list(map(self._mask_tool_or_call, value))
             elif isinstance(value, list):
                 masked[key] = [part | {"text": self._mask(part["text"], tags)} for part in value]
             elif key != "role" or not self._template.knows(value):  # Some templates build <|user|> from the role.
-                masked[key] = self._mask(value, tags if key == "content" else self._tags)
+                masked[key] = self._mask(value, tags if key == "content" else own_tags)
         return masked
 
     def _mask_tool_or_call(self, item: Mapping[str, Any]) -> dict[str, Any]:

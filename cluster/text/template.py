@@ -27,14 +27,14 @@ def replace_chat_template(tokenizer: Any, path: str) -> None:
     if tokenizer is None:
         raise InvalidOption("chat_template cannot apply, since the model has no tokeniser.")
     tokenizer.chat_template = read_text(Path(path).expanduser(), "chat template")
-    if "messages" not in tokenizer.chat_template:
-        raise InvalidOption(f"The chat template {path} does not use the variable messages.")
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
     except TemplateSyntaxError as error:
         raise InvalidOption(f"Line {error.lineno} of the chat template {path} is not Jinja: {error.message}") from None
     except Exception:  # A template may refuse this chat, and take others.
-        return
+        pass
+    if "messages" not in tokenizer.chat_template:
+        raise InvalidOption(f"The chat template {path} does not use the variable messages.")
 
 
 def as_text(content: str | list[dict[str, str]]) -> str:

@@ -67,6 +67,9 @@ class ToolAdapter:
         if "tool_calls" not in message:
             return [message]
         forms = self.forms
+        if message["content"] and forms.needs_text_apart:
+            text = {"role": "assistant", "content": message["content"]}
+            return [text, *self._adapt_turn({**message, "content": ""}, results, numbers)]
         calls = [self._adapt_call(call, next(numbers)) for call in message["tool_calls"]]
         places = _match_results(message["tool_calls"], results)
         answers = [

@@ -15,7 +15,8 @@ _NAME, _DESCRIPTION, _RESULT, _ID = "nameprobe", "descriptionprobe", "resultprob
 _ARGUMENTS, _OTHER_ARGUMENTS = {"keyprobe": "firstprobe"}, {"keyprobe": "secondprobe"}
 _PARAMETERS = {"type": "object", "properties": {"keyprobe": {"type": "string", "description": "a"}}, "required": []}
 _TOOL = {"type": "function", "function": {"name": _NAME, "description": _DESCRIPTION, "parameters": _PARAMETERS}}
-_USER = {"role": "user", "content": "a"}
+_TEXT = "textprobe"
+_USER, _ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class ToolForms:
     ids: Literal["any", "nine characters", "named"]
     """A named id is `functions.NAME:NUMBER`. Kimi's template shows it in place of the name."""
     takes_several_calls: bool
+    needs_text_apart: bool
+    """Whether it leaves out the text beside a call, and takes that text as a message of its own."""
     takes_text_with_reasoning: bool
     """Whether a message with calls may have both."""
     needs_result_name: bool
@@ -61,12 +64,20 @@ def probe_tool_forms(template: ChatTemplate) -> ToolForms:
     both = render([call, other])
     is_named_by_id = "idprobe01" in both and "otherprobe" not in both
     answers = [{"tool_call_id": each["id"]} for each in (call, other)]
+    result = {"role": "tool", "content": _RESULT, "tool_call_id": _ID, "name": _NAME}
+    turn: list[dict[str, Any]] = [
+        {**_ASSISTANT, "content": _TEXT},
+        {**_ASSISTANT, "content": "", "tool_calls": [call]},
+        result,
+    ]
+    apart = template.try_render(Chat([_USER, *turn, _ASSISTANT, _USER], [_TOOL]))
     return ToolForms(
         tools_variable=next((name for name, text in offered.items() if _NAME in text), None),
         needs_whole_tools=not template.try_render(Chat([_USER], [{"type": "function", "function": {"name": _NAME}}])),
         arguments="text" if takes_text else "object" if "firstprobe" in as_object else None,
         ids="named" if is_named_by_id else "nine characters" if shown and not render([_call(first, "a")]) else "any",
         takes_several_calls="firstprobe" in both and "secondprobe" in both,
+        needs_text_apart=_TEXT in apart and _TEXT not in render([call], content=_TEXT),
         takes_text_with_reasoning=bool(render([call], content="a", reasoning_content="a")),
         needs_result_name=_RESULT in shown and _RESULT not in render([call], [{"tool_call_id": _ID}]),
         labels_results=render([call, other], answers) != render([call, other], answers[::-1]),

@@ -15,7 +15,7 @@ from support.models import byte_tokenizer
 
 SPECIAL = ["<|go|>", "<|end|>", "<|type_id|>", "<|function|>"]
 MARKERS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
-HARMLESS = ["hi", " ", "\n", "a < b", "<b>", '"\\', "é猫", "type", "id", "string", "</think>", "[1]"]
+HARMLESS = ["hi", " ", "\n", "a < b", "<b>", '"\\', "é猫", "type", "id", "string", "/think", "[1]"]
 FORGING = [*SPECIAL, *MARKERS, "<|", "|>", "|end|", "tool_response", "end", "<", ">"]
 USER = {"role": "user", "content": "hi"}
 
@@ -179,6 +179,25 @@ def test_parallel_calls_take_turns_where_the_template_shows_one_a_message(calls)
     together = [USER, calling(one, two, content="So."), result("b", "2"), result("a", "1")]
     in_turn = [USER, calling(one, content="So."), result("a", "1"), calling(two), result("b", "2")]
     assert encode(source, together) == encode(source, in_turn)
+
+
+def test_reasoning_tags_are_text_in_results_and_tools_and_stay_tokens_in_messages():
+    source, tags = TEMPLATES["json"], "<think>a</think>"
+    messages = [{"role": "user", "content": tags}, calling(call(), content=tags), result(tags)]
+    chat, theirs = Chat(messages, [tool(description=tags)], template_args={"style": tags}), tokenizers_for(source)[0]
+    assert rendered(source, chat).count(tags) == 6
+    assert [each for each in theirs.convert_ids_to_tokens(encode(source, chat)) if "think" in each] == [
+        "<think>",
+        "</think>",
+    ] * 2
+
+
+def test_text_beside_a_call_gets_its_own_message_where_the_template_would_leave_it_out():
+    source = template().replace(
+        "{{ m.content }}{% endif %}{% for c", "{{ '' if m.tool_calls else m.content }}{% endif %}{% for c"
+    )
+    text = rendered(source, Chat([USER, calling(call(), content="Let me see."), result()], [tool()]))
+    assert "<|go|>assistant\nLet me see.<|end|><|go|>assistant\n<tool_call>" in text
 
 
 def test_results_follow_the_order_of_their_calls_unless_the_template_labels_them():
