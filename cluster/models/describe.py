@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import transformers
@@ -9,6 +10,8 @@ import transformers
 from shardstep.cluster.api.errors import ShardstepError, describe
 from shardstep.cluster.models.families import FAMILIES
 from shardstep.cluster.models.files import ModelFiles
+from shardstep.cluster.models.layout import read_json
+from shardstep.cluster.models.overrides import check_overrides
 from shardstep.cluster.models.quantization import describe_quantization
 from shardstep.cluster.models.rotary import merge_rope_scaling, stable_positions
 from shardstep.engine.model.fallback import outline_modules, read_config
@@ -35,7 +38,10 @@ def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpe
         raise ShardstepError(f"{files.name} has the model type {model_type}, which transformers does not know.{hint}")
     has_family = model_type in FAMILIES
     try:
-        config = read_config(str(files.folder), trust_remote_code and not has_family, files.config_overrides)
+        read = partial(read_config, str(files.folder), trust_remote_code and not has_family)
+        if files.config_overrides:
+            check_overrides(files.config_overrides, read_json(files.folder / "config.json"), read(None))
+        config = read(files.config_overrides)
         is_mended = merge_rope_scaling(config, stored)
         _refuse_unsupported(config, files.name)
         quantization = describe_quantization(files, config)

@@ -29,6 +29,29 @@ def test_overrides_give_the_model_that_editing_the_config_would(tiny, tmp_path, 
     assert (found.spec, found.defaults) == (edited.spec, edited.defaults) != (plain.spec, plain.defaults)
 
 
+def test_a_scaling_keeps_the_models_rope_theta_and_is_not_edited(tiny, tmp_path):
+    shutil.copytree(tiny("qwen3"), tmp_path, dirs_exist_ok=True)
+    models.edit_json(tmp_path / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    found = resolve_model(str(tmp_path), Options(config_overrides={"rope_scaling": scaling}))
+    assert (found.config.rope_parameters["rope_theta"], list(scaling)) == (1e6, ["rope_type", "factor"])
+
+
+@pytest.mark.parametrize("beside", [{}, {"rope_scaling": YARN}])
+def test_a_rope_theta_replaces_the_one_in_rope_parameters(tiny, beside):
+    found = resolve_model(tiny("qwen3"), Options(config_overrides={"rope_theta": 123.0, **beside}))
+    assert found.config.rope_parameters["rope_theta"] == 123
+
+
+@pytest.mark.parametrize(
+    ("overrides", "meant"),
+    [({"rope_scalling": YARN}, "rope_scaling"), ({"rope_scaling": YARN | {"beta_fats": 16}}, "beta_fast")],
+)
+def test_a_key_that_nothing_reads_is_refused(tiny, overrides, meant):
+    with pytest.raises(ShardstepError, match=f"no setting of this model. Did you mean {meant}"):
+        resolve_model(tiny("qwen3"), Options(config_overrides=overrides))
+
+
 def test_objects_merge_key_by_key_but_one_scaling_replaces_another():
     stored = {"text_config": {"a": 1, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "b": 2}
     linear = {"type": "linear", "factor": 2}
