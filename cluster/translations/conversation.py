@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from shardstep.cluster.api.errors import InvalidRequest, brief
 from shardstep.cluster.openai.bodies import CHAT
@@ -9,8 +10,9 @@ from shardstep.cluster.openai.calls import HTTP_SAMPLING_FIELDS, Call, read_call
 from shardstep.cluster.openai.fields import Json, naming_fields, without_nulls
 from shardstep.engine.core.sampling import Sampling
 
-SHARED_FIELDS = {*HTTP_SAMPLING_FIELDS, "model", "stream", "priority", "chat_template_kwargs", "structured_outputs"} - {
-    "n"
+SHARED_FIELDS = {
+    *(name for name in HTTP_SAMPLING_FIELDS if name != "n"),
+    *("model", "stream", "priority", "chat_template_kwargs", "structured_outputs"),
 }
 """These mean in every API what they mean in a chat completion."""
 
@@ -71,6 +73,15 @@ def read_as_chat(body: Json, translated: Json, names: Mapping[str, str]) -> Call
     names |= {pools: names.get(chats, chats) for pools, chats in call.field_names.items()}
     # Agents send a max_tokens that suits a hosted model, whatever this one's cache holds.
     return replace(call, field_names=names, clips_max_tokens=True)
+
+
+def without_types(tools: list[Any], prefixes: tuple[str, ...]) -> list[Any]:
+    """A hosted tool's type may end with a date."""
+
+    def is_left_out(tool: object) -> bool:
+        return isinstance(tool, dict) and isinstance(kind := tool.get("type"), str) and kind.startswith(prefixes)
+
+    return [tool for tool in tools if not is_left_out(tool)]
 
 
 def unsupported(kind: object, what: str, param: str) -> InvalidRequest:

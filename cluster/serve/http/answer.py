@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from starlette.types import Receive, Send
 
@@ -35,8 +35,7 @@ _FEW_TOKENS = 16
 _KEEP_ALIVE_SECONDS = 15.0  # Agents give up on a stream that is silent for long, as in a slow prefill.
 
 
-@dataclass(frozen=True)
-class ReceivedCall:
+class ReceivedCall(NamedTuple):
     call: Call
     reply: ReplyFormat
     key: str
@@ -49,12 +48,7 @@ class Answer:
 
     def __init__(self, gateway: Gateway, caller: Caller, received: ReceivedCall, path: str, send: Send) -> None:
         self._gateway, self._caller, self._path, self._send = gateway, caller, path, send
-        self._call, self._reply, self._key, self._num_bytes = (
-            received.call,
-            received.reply,
-            received.key,
-            received.num_bytes,
-        )
+        self._call, self._reply, self._key, self._num_bytes = received
         self._emitting = asyncio.Lock()
         self._is_silent = True
 

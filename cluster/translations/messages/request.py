@@ -10,7 +10,13 @@ from shardstep.cluster.openai.calls import Call
 from shardstep.cluster.openai.encoding import to_json
 from shardstep.cluster.openai.fields import Json, malformed, refuse_the_rest, typed_field, without_nulls
 from shardstep.cluster.openai.reply_format import MakeReply
-from shardstep.cluster.translations.conversation import SHARED_FIELDS, Conversation, read_as_chat, unsupported
+from shardstep.cluster.translations.conversation import (
+    SHARED_FIELDS,
+    Conversation,
+    read_as_chat,
+    unsupported,
+    without_types,
+)
 from shardstep.cluster.translations.messages.reply import MessagesReply
 
 MESSAGES, COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
@@ -41,7 +47,7 @@ _BLOCK_TYPES = ("text", "thinking", "tool_use", "tool_result")
 def read_messages(body: Json) -> tuple[Call, MakeReply]:
     refuse_the_rest(body, FIELDS, _NEUTRAL)
     messages, output = _read_conversation(body), typed_field(body, "output_config", {})
-    tools = [tool for tool in typed_field(body, "tools", []) if not _is_left_out(tool)]
+    tools = without_types(typed_field(body, "tools", []), _LEFT_OUT)
     thinks, budget = _read_thinking(body.get("thinking"))
     last = messages[-1] if messages else {}
     translated = {
@@ -69,9 +75,8 @@ def _read_conversation(body: Json) -> list[Json]:
     for message in messages:
         match message:
             case {"role": "user" | "assistant" | "system" as role, "content": str() | list() as content}:
-                for block in (
-                    content if content and isinstance(content, list) else [{"type": "text", "text": content or ""}]
-                ):
+                is_blocks = content and isinstance(content, list)
+                for block in content if is_blocks else [{"type": "text", "text": content or ""}]:
                     _add_block(role, block, conversation)
             case _:
                 raise malformed(
@@ -115,10 +120,6 @@ def _texts(content: object, param: str) -> Iterator[str]:
                 raise unsupported(kind, "A block", param)
             case _:
                 raise malformed(param, "text, or an object with a type and a text", block, "A block")
-
-
-def _is_left_out(tool: object) -> bool:
-    return isinstance(tool, dict) and isinstance(kind := tool.get("type"), str) and kind.startswith(_LEFT_OUT)
 
 
 def _read_tool(tool: object) -> Json:

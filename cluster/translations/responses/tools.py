@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from shardstep.cluster.api.errors import InvalidRequest
 from shardstep.cluster.api.sizes import MAX_TOOLS
 from shardstep.cluster.openai.fields import Json, malformed, without_nulls
-from shardstep.cluster.translations.conversation import unsupported
+from shardstep.cluster.translations.conversation import unsupported, without_types
 
 # OpenAI would run these itself, and Codex offers them unasked. The model is not told of them.
 _LEFT_OUT = ("web_search", "image_generation", "tool_search")
@@ -29,7 +29,7 @@ class Toolbox:
         self.functions: list[Json] = []
         """As a chat completion has them."""
         self.by_function: dict[str, Tool] = {}
-        self.served = [tool for tool in tools if not _is_left_out(tool)]
+        self.served = without_types(tools, _LEFT_OUT)
         match self.served, tools:
             case [], [{"type": kind}, *_]:
                 raise unsupported(kind, "A tool", "tools")
@@ -49,7 +49,7 @@ class Toolbox:
             case None | "auto" | "none" | "required":
                 return choice
             case {"type": "allowed_tools", "mode": mode, "tools": [*tools]}:
-                allowed = [self._refer_to(tool) for tool in tools if not _is_left_out(tool)]
+                allowed = [self._refer_to(tool) for tool in without_types(tools, _LEFT_OUT)]
                 return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": allowed}}
         return self._refer_to(choice)
 
@@ -61,13 +61,10 @@ class Toolbox:
 
     def _add(self, tool: object, namespace: str | None) -> None:
         match tool:
-            case {"type": "function", "name": str() as name, **rest}:
-                own, fields = (
-                    Tool(name, namespace),
-                    {key: rest.get(key) for key in ("description", "parameters", "strict")},
-                )
-            case {"type": "custom", "name": str() as name, **rest}:
-                own, fields = Tool(name, namespace, True), _describe_custom(rest.get("description"), rest.get("format"))
+            case {"type": "function" as kind, "name": str() as name, **rest}:
+                fields = {key: rest.get(key) for key in ("description", "parameters", "strict")}
+            case {"type": "custom" as kind, "name": str() as name, **rest}:
+                fields = _describe_custom(rest.get("description"), rest.get("format"))
             case {"type": kind} if kind not in ("function", "custom", "namespace"):
                 raise unsupported(kind, "A tool", "tools")
             case _:
@@ -75,12 +72,8 @@ class Toolbox:
         if len(self.functions) == MAX_TOOLS:
             raise InvalidRequest(f"There may be at most {MAX_TOOLS:,} tools.", "tools")
         flat_name = function_name(name, namespace)
-        self.by_function[flat_name] = own
+        self.by_function[flat_name] = Tool(name, namespace, is_custom=kind == "custom")
         self.functions.append({"type": "function", "function": {"name": flat_name, **without_nulls(fields)}})
-
-
-def _is_left_out(tool: object) -> bool:
-    return isinstance(tool, dict) and isinstance(kind := tool.get("type"), str) and kind.startswith(_LEFT_OUT)
 
 
 def _describe_custom(description: object, text_format: object) -> Json:
