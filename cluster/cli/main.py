@@ -31,6 +31,7 @@ from shardstep.cluster.cli.flags import (
     sampling_flags,
 )
 from shardstep.cluster.cli.logs import start_logs, start_server_logs
+from shardstep.cluster.cli.vllm_flags import advice_for
 
 if TYPE_CHECKING:
     from shardstep.cluster.api.frontend import Frontend
@@ -272,7 +273,8 @@ def run(arguments: list[str]) -> int:
     try:
         return int(commands.main(arguments, "shardstep", standalone_mode=False) or 0)
     except click.ClickException as error:
-        error.show()
+        advice = isinstance(error, click.NoSuchOption) and advice_for(error.option_name)
+        (click.UsageError(advice) if advice else error).show()
         return error.exit_code
     except (ShardstepError, OSError) as error:
         logger.error("error: %s", error)

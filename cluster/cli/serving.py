@@ -76,6 +76,8 @@ async def _serve(driver: Driver, listen_config: ListenConfig, drain_timeout: flo
     await server.start()
     if server.http_url:
         logger.info("OpenAI's HTTP is at %s", server.http_url)
+    else:
+        logger.info("Only gRPC is served. --http-port adds OpenAI's and Anthropic's APIs.")
     logger.info("Serving on %s", server.address)
     await server.serve_until_pool_ends()
     return signals

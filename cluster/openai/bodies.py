@@ -13,6 +13,8 @@ from shardstep.cluster.openai.fields import Json, malformed, without_nulls
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 CHAT_NAMES = {"prompt": "messages", "template_args": "chat_template_kwargs", "continue_last": "continue_final_message"}
 """From the pool's name for a part of a chat to the body's."""
+CHAT_ALIASES = {"max_tokens": "max_completion_tokens", "max_reasoning_tokens": "thinking_token_budget"}
+"""From a sampling field to another name that a chat may give it, and that wins if both are given."""
 _MAX_CHOICE_TEXTS = 1 << 15  # More could not fit in a regex.
 
 
@@ -124,6 +126,7 @@ class ChatFields(BaseModel):
 class ChatBody(Body, ChatFields):
     max_completion_tokens: Any = None
     max_reasoning_tokens: Any = None
+    thinking_token_budget: Any = None
     logprobs: Flag = False
     top_logprobs: Any = 0
 
@@ -132,11 +135,11 @@ class ChatBody(Body, ChatFields):
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         implied = {"max_reasoning_tokens": 0} if self.reasoning_effort == "none" else {}
         given = {
-            "max_tokens": self.max_completion_tokens,
             "max_reasoning_tokens": self.max_reasoning_tokens,
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
-        return [self.chat()], implied | without_nulls(given)
+        aliased = {ours: getattr(self, name) for ours, name in CHAT_ALIASES.items()}
+        return [self.chat()], implied | without_nulls(given) | without_nulls(aliased)
 
 
 def _without_cache_control(tool: Any) -> Any:

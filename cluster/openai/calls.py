@@ -6,7 +6,7 @@ from typing import Any
 
 from shardstep.cluster.api.checks import check_sampling
 from shardstep.cluster.api.errors import InvalidRequest, brief
-from shardstep.cluster.openai.bodies import CHAT, CHAT_NAMES, COMPLETIONS, Body, ChatBody, CompletionBody
+from shardstep.cluster.openai.bodies import CHAT, CHAT_ALIASES, CHAT_NAMES, COMPLETIONS, Body, ChatBody, CompletionBody
 from shardstep.cluster.openai.fields import Json, naming_fields, read_object, refuse_the_rest, without_nulls
 from shardstep.engine.core.sampling import MAX_CHOICES, SAMPLING_FIELDS, Sampling
 
@@ -20,6 +20,7 @@ HTTP_SAMPLING_FIELDS = [
 IGNORED_FIELDS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("request_id", "session_id", "stream_interval", "spaces_between_special_tokens"),  # vLLM's.
 )
 # A route that has no use for one of these fields takes it only with a value that changes nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -33,6 +34,11 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": ("medium",),
     "verbosity": ("medium",),
     "echo": (False,),
+    # These are vLLM's defaults, which some of its clients spell out.
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("bad_words", "documents"), ([],)),
+    "include_reasoning": (True,),
+    "length_penalty": (1,),
 }
 
 
@@ -103,7 +109,10 @@ def read_call(url: object, given: object, defaults: Sampling) -> Call:
         )
     if body.get("best_of") == sampling.n:
         body.pop("best_of", None)
-    refuse_the_rest(body, {*type(known).model_fields, *HTTP_SAMPLING_FIELDS, *IGNORED_FIELDS}, _NEUTRAL)
+    if old := next((name for name in ("guided_json", "guided_regex", "guided_choice") if name in body), None):
+        raise InvalidRequest(f"{old} is not supported. Use structured_outputs.{old.removeprefix('guided_')}.", old)
+    neutral = _NEUTRAL | {"add_special_tokens": (not is_chat,)}  # A chat's template writes them.
+    refuse_the_rest(body, {*type(known).model_fields, *HTTP_SAMPLING_FIELDS, *IGNORED_FIELDS}, neutral)
     return Call(
         is_chat=is_chat,
         model=known.model,
@@ -132,5 +141,5 @@ def _add_grammar(body: Body, fields: Json) -> dict[str, str]:
 
 
 def _field_names(body: Json, is_chat: bool) -> dict[str, str]:
-    names = CHAT_NAMES | {"logprobs": "top_logprobs"} if is_chat else {"prompt_logprobs": "logprobs"}
-    return names | ({"max_tokens": "max_completion_tokens"} if is_chat and "max_completion_tokens" in body else {})
+    aliases = {ours: name for ours, name in CHAT_ALIASES.items() if name in body}
+    return CHAT_NAMES | aliases | {"logprobs": "top_logprobs"} if is_chat else {"prompt_logprobs": "logprobs"}

@@ -69,6 +69,14 @@ def test_a_wrong_key_in_a_config_file_gets_the_nearest_right_one(tmp_path, caplo
     assert "Did you mean max_queue?" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("flag", "advice"), [("--tensor-parallel-size=2", "use --tp."), ("--tool-call-parser", "the model's files")]
+)
+def test_a_flag_of_vllms_gets_what_takes_its_place(flag, advice, capsys):
+    assert cli.run(["serve", flag]) == 2
+    assert advice in capsys.readouterr().err
+
+
 def test_status_alone_asks_the_address_that_serve_has_by_default(server, monkeypatch, capsys):
     asked, connect = [], client.Client
     monkeypatch.setattr(client, "Client", lambda address: asked.append(address) or connect(server))

@@ -48,11 +48,25 @@ def test_a_chat_is_tokenised_as_it_would_be_run(http, pool):
         (CHAT, {"messages": HI, "structured_outputs": {"regex": "("}}, "structured_outputs"),
         (CHAT, {"messages": HI, "structured_outputs": {"regex": "a"}, "regex": "b"}, "regex"),
         (CHAT, {"messages": HI, "chat_template_kwargs": []}, "chat_template_kwargs"),
+        (CHAT, {"messages": HI, "thinking_token_budget": "few"}, "thinking_token_budget"),
+        (CHAT, {"messages": HI, "guided_json": {}}, "guided_json"),
+        (CHAT, {"messages": HI, "add_special_tokens": True}, "add_special_tokens"),
+        ("/v1/completions", {"prompt": "a", "add_special_tokens": False}, "add_special_tokens"),
+        (CHAT, {"messages": HI, "include_stop_str_in_output": True}, "include_stop_str_in_output"),
     ],
 )
 def test_a_refusal_names_its_field(http, path, body, param):
     reply = http.post(path, json=body)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+def test_vllms_defaults_may_be_spelt_out(http):
+    defaults = {"use_beam_search": False, "length_penalty": 1.0, "bad_words": [], "include_stop_str_in_output": False}
+    defaults |= {"include_reasoning": True, "spaces_between_special_tokens": True, "request_id": "a"}
+    for path, prompt in ((CHAT, {"messages": HI}), ("/v1/completions", {"prompt": "a"})):
+        body = prompt | {"seed": 1, "max_tokens": 4}
+        spelt = http.post(path, json=body | defaults | {"add_special_tokens": path != CHAT})
+        assert spelt.json()["choices"] == http.post(path, json=body).json()["choices"]
 
 
 def test_every_route_that_takes_a_body_needs_a_key(pool):
