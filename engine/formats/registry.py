@@ -17,6 +17,9 @@ METHODS: dict[str, Callable[[Settings], Quantization | None]] = {
     "auto-round": auto_round.describe,
     "mxfp4": mxfp4.describe,
     "modelopt": modelopt.describe,
+    "modelopt_fp8": modelopt.describe,
+    "modelopt_fp4": modelopt.describe,
+    "modelopt_mixed": modelopt.describe,
 }
 """By `quant_method`."""
 

@@ -74,6 +74,12 @@ def test_the_early_files_of_compressed_tensors_load(tmp_path):
     torch.testing.assert_close(found, load_file(tmp_path / "logits.expected")["logits"][-1], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("method", ["modelopt_fp8", "modelopt_fp4", "modelopt_mixed"])
+def test_modelopt_goes_by_its_quant_algo_under_any_name(tmp_path, method):
+    renamed = resolve_model(changed_copy("modelopt_mixed", tmp_path, {"quant_method": method}), Options())
+    assert renamed.spec == resolve_model(str(CHECKPOINTS / "modelopt_mixed"), Options()).spec
+
+
 def test_the_file_beside_the_config_is_part_of_the_identity(tmp_path):
     folder = changed_copy("modelopt_nvfp4", tmp_path)
     before = identify(ModelFiles(folder, None, False))
