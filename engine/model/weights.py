@@ -16,6 +16,8 @@ from shardstep.engine.spec.matrices import MatrixShare, RankMatrices
 from shardstep.engine.spec.precision import choose_code, split_values
 from shardstep.engine.spec.sharding import Sharding
 
+_COMPARED_AT_ONCE = 4096  # Rows of the embedding and the head, which would be large in memory if read whole.
+
 
 @dataclass(frozen=True)
 class AttentionWeights(Generic[Matrix]):
@@ -112,9 +114,10 @@ class WeightLoader(Generic[Matrix]):
         if any(map(self._stored.is_quantized, names)):
             return False
         # All of the rows decide, so that every rank gives its table the same role.
-        shape, run = (spec.vocab_size, spec.hidden_size), range(spec.vocab_size)
-        embedding, head = (self._checkpoint.read(f"{name}.weight", shape, run) for name in names)
-        return torch.equal(embedding, head)
+        shape, rows = (spec.vocab_size, spec.hidden_size), range(spec.vocab_size)
+        runs = (rows[at : at + _COMPARED_AT_ONCE] for at in rows[::_COMPARED_AT_ONCE])
+        read = self._checkpoint.read
+        return all(torch.equal(*(read(f"{name}.weight", shape, run) for name in names)) for run in runs)
 
     def _attention(self, layer: int) -> AttentionWeights[Matrix]:
         spec, names, heads = self._spec, self._spec.names, self._sharding.heads(layer)[self._rank]

@@ -21,6 +21,7 @@ from shardstep.engine.system.device import CPU
 
 _CPU_BLOCK_WEIGHTS = 1 << 18  # A block stays in the CPU's caches through all the tries of a search.
 _GPU_BLOCK_WEIGHTS = 1 << 24
+_BLOCKS_OF_A_READ = 32  # The floats of one read are in memory together, and a whole table of them would be large.
 _MAX_THREADS = 16  # More would only wait for the interpreter's lock.
 
 
@@ -39,8 +40,10 @@ class Quantizer:
         inputs = range(groups.start * size, min(groups.stop * size, share.depth))
         codes = torch.empty(share.width, len(inputs) if code == "int8" else -(-len(inputs) // 2), dtype=torch.uint8)
         scales = torch.empty(share.width, len(groups), dtype=torch.bfloat16)
-        widths = [len(part.columns) for part in share.parts]
-        for part, its_codes, its_scales in zip(share.parts, codes.split(widths), scales.split(widths), strict=True):
+        most = max(_BLOCKS_OF_A_READ * self._block_weights // share.depth, 1)
+        parts = [piece for part in share.parts for piece in part.cut(most)]
+        widths = [len(part.columns) for part in parts]
+        for part, its_codes, its_scales in zip(parts, codes.split(widths), scales.split(widths), strict=True):
             rectangle = Rectangle(f"{part.name}[{share.stack[0]}]" if share.stack else part.name, part.columns, groups)
             weights = read(replace(share, parts=(part,), inputs=inputs))
             if weights.numel():

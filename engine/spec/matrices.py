@@ -18,6 +18,10 @@ class Part(NamedTuple):
     """That of the whole stored matrix."""
     columns: range
 
+    def cut(self, most: int) -> list["Part"]:
+        """The same columns in one or more parts, each with at most that many."""
+        return [self._replace(columns=self.columns[at : at + most]) for at in range(0, len(self.columns) or 1, most)]
+
 
 @dataclass(frozen=True)
 class MatrixShare:

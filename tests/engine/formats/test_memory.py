@@ -1,8 +1,8 @@
 """Quantised weights stay small, in a plan and during a load."""
 
-import os
-import subprocess
-import sys
+import gc
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,23 +15,9 @@ from shardstep.cluster.plan import make_plan
 from shardstep.engine.spec.sharding import Sharding
 from support.models import edit_json
 from support.quantised import CASES, CHECKPOINTS, PROMPT, changed_copy
-from support.ranks import running_group
+from support.ranks import Shard, make_config, make_placements, running_group
 
-# A rank's peak of resident memory while it loads, less what it had before.
-MEASURE = """
-import pathlib, re, sys
-from support.ranks import Shard, make_config, make_placements
-
-def read(field):
-    return 1024 * int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-
-shard = Shard(make_config(sys.argv[1], dtype="bfloat16"), make_placements(1)[0])
-pathlib.Path("/proc/self/clear_refs").write_text("5")
-before = read("VmRSS")
-shard.load_weights(False)
-print(read("VmHWM") - before)
-"""
-HIDDEN, MLP, LAYERS, VOCABULARY = 1024, 4096, 32, 16384
+HIDDEN, MLP = 1024, 4096
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -62,31 +48,57 @@ def test_a_pool_shows_the_format(ray_runtime):
     assert (status.quantization, status.cache_dtype) == ("compressed-tensors fp8+int4+int8", "float32")
 
 
-def write_large_gptq(folder):
+def write_large_model(folder, num_layers, vocab_size, write_matrix, **config):
+    """The file has both the head and the embedding, with equal values."""
     changed_copy("gptq", folder, {"group_size": 128}, model_type="llama", layer_types=None)
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": MLP, "num_hidden_layers": LAYERS, "vocab_size": VOCABULARY}
-    edit_json(folder / "config.json", num_attention_heads=16, num_key_value_heads=16, head_dim=64, **sizes)
-    tensors = {f"{name}.weight": torch.ones(VOCABULARY, HIDDEN).half() for name in ("embed_tokens", "lm_head")}
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": MLP, "num_hidden_layers": num_layers, "vocab_size": vocab_size}
+    edit_json(folder / "config.json", num_attention_heads=16, num_key_value_heads=16, head_dim=64, **sizes, **config)
+    tensors = {f"{name}.weight": halves(vocab_size, HIDDEN) for name in ("embed_tokens", "lm_head")}
     tensors["norm.weight"] = torch.ones(HIDDEN)
     shapes = {f"self_attn.{name}": (HIDDEN, HIDDEN) for name in "qkvo"}
     shapes |= {"mlp.gate": (HIDDEN, MLP), "mlp.up": (HIDDEN, MLP), "mlp.down": (MLP, HIDDEN)}
-    for layer in range(LAYERS):
+    for layer in range(num_layers):
         for name in ("input", "post_attention"):
             tensors[f"layers.{layer}.{name}_layernorm.weight"] = torch.ones(HIDDEN)
-        for name, (depth, width) in shapes.items():
-            module = f"layers.{layer}.{name}_proj"
-            tensors[f"{module}.qweight"] = torch.ones(depth // 8, width, dtype=torch.int32)
-            tensors[f"{module}.qzeros"] = torch.ones(depth // 128, width // 8, dtype=torch.int32)
-            tensors[f"{module}.scales"] = torch.ones(depth // 128, width).half()
+        for name, shape in shapes.items():
+            tensors |= {f"layers.{layer}.{name}_proj.{key}": each for key, each in write_matrix(*shape).items()}
     save_file(tensors, folder / "model.safetensors")
 
 
+def halves(*shape):
+    return torch.ones(shape, dtype=torch.float16)
+
+
+def measure_load(folder, **options):
+    """A rank's peak of resident memory, less what it had before, as a multiple of the weights that it then holds."""
+
+    def read(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    shard = Shard(make_config(str(folder), dtype="bfloat16", **options), make_placements(1)[0])
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS")
+    shard.load_weights(False)
+    peak, held = read("VmHWM") - before, shard.backend.kernels.weight_bytes
+    (folder / "model.safetensors").unlink()
+    print(f"The peak was {peak / held:.2f} times the {held / 1e6:.0f} MB of weights.")
+    return peak / held
+
+
 @pytest.mark.slow
-def test_a_load_takes_little_more_memory_than_the_files(tmp_path):
-    write_large_gptq(tmp_path)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    peak = int(subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path], env=environment))
-    size = (tmp_path / "model.safetensors").stat().st_size
-    (tmp_path / "model.safetensors").unlink()
-    print(f"The peak was {peak / size:.2f} times the file's {size / 1e6:.0f} MB.")
-    assert 0.9 * size < peak < 1.3 * size
+def test_a_load_takes_little_more_memory_than_the_weights(tmp_path):
+    def write_gptq(depth, width):
+        qweight = torch.ones(depth // 8, width, dtype=torch.int32)
+        qzeros = torch.ones(depth // 128, width // 8, dtype=torch.int32)
+        return {"qweight": qweight, "qzeros": qzeros, "scales": halves(depth // 128, width)}
+
+    write_large_model(tmp_path, 24, 16384, write_gptq)
+    assert 0.5 < measure_load(tmp_path) < 1.3
+
+
+@pytest.mark.slow
+def test_so_does_quantising_a_model_that_is_half_embedding(tmp_path):
+    config = {"tie_word_embeddings": True, "quantization_config": None}
+    write_large_model(tmp_path, 5, 81920, lambda depth, width: {"weight": halves(width, depth)}, **config)
+    assert 0.5 < measure_load(tmp_path, quantize="int8") < 1.3
