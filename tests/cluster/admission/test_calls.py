@@ -99,6 +99,11 @@ def test_a_choice_by_name_allows_one_call_of_that_tool_after_any_reasoning():
     assert allows(f"{call}\n{call}", Chat(ASK, chat.tools, "required"))
 
 
+def test_a_reply_with_tools_cannot_end_inside_its_reasoning():
+    allows, chat = bench_for("hermes").allows, Chat(ASK, TOOLS)
+    assert allows("<think>Sunny.</think>Sunny.", chat) and not allows("<think>Sunny.", chat)
+
+
 def test_properties_may_come_in_any_order_but_only_once():
     schema = record(["b"], a=INTEGER, b=record(c=INTEGER, d=INTEGER))
     assert accepts(schema, {"b": {"d": 1, "c": 2}, "a": 3}) and not accepts(schema, {"a": 3})
