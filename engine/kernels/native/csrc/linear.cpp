@@ -10,7 +10,7 @@
 namespace {
 
 // A matmul of up to FEW_ROWS rows is bound by memory. Each of its tasks reads up to STREAMS strips at once.
-constexpr int FEW_ROWS = BF16_DOT ? TILE_ROWS : LANES / 4, STREAMS = 4;
+constexpr int FEW_ROWS = LANES / 4, STREAMS = 4;
 // With more rows, a task is a strip times a block of them. The block stays in the L2 cache while the strips pass by.
 constexpr long BLOCK_BYTES = 160 << 10;
 constexpr long MIN_BLOCK_TILES = 8;
@@ -126,7 +126,9 @@ void multiply_many(const Linear &op, Selection rows, Rows x) {
 template <class Format>
 void multiply(const Linear &op, Selection rows) {
     const Rows x = prepare_inputs(op, rows, Format::PER_STEP == 2);
-    rows.count <= FEW_ROWS ? multiply_few<Format>(op, rows, x) : multiply_many<Format>(op, rows, x);
+    // With bf16 dot products, one prefetched stream is the quicker way for few rows too.
+    const bool is_few = !BF16_DOT && rows.count <= FEW_ROWS;
+    is_few ? multiply_few<Format>(op, rows, x) : multiply_many<Format>(op, rows, x);
 }
 
 void apply(const Linear &op, Selection rows) {
