@@ -40,6 +40,13 @@ def qwen3(config: Config) -> ModelSpec:
     return replace(qwen2(config), names=WeightNames(query_key_norms=_QUERY_KEY_NORMS), **_attention_bias(config))
 
 
+def smollm3(config: Config) -> ModelSpec:
+    spec = ministral(config)
+    # Despite its name, no_rope_layers has a 1 for each layer that does have rotary positions.
+    layers = [each if config.no_rope_layers[i] else replace(each, rotary=None) for i, each in enumerate(spec.layers)]
+    return replace(spec, layers=tuple(layers), has_mlp_bias=config.mlp_bias, **_attention_bias(config))
+
+
 def phi3(config: Config) -> ModelSpec:
     return replace(mistral(config), names=WeightNames(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",)))
 
@@ -153,7 +160,7 @@ def gpt2(config: Config) -> ModelSpec:
     )
 
 
-_DENSE = (llama, mistral, ministral, qwen2, qwen3, phi3, gemma2, gemma3_text, gemma3, gpt2)
+_DENSE = (llama, mistral, ministral, qwen2, qwen3, smollm3, phi3, gemma2, gemma3_text, gemma3, gpt2)
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     family.__name__: family for family in (*_DENSE, mixtral, qwen3_moe, gpt_oss)
 }

@@ -26,10 +26,12 @@ class Phases:
         self.seconds: dict[str, float] = defaultdict(float)
         self._last = time.monotonic()
 
-    def end(self, name: str) -> None:
+    def end(self, name: str, done: str = "") -> None:
+        """`done` tells the log what this part of the phase did, if it is not the usual."""
         began, self._last = self._last, time.monotonic()
         self.seconds[name] += self._last - began
-        logger.info("%sPhase %s, %.1f s: %s.", self._log_prefix, name, self._last - began, _DONE.get(name, "done"))
+        done = done or _DONE.get(name, "done")
+        logger.info("%sPhase %s, %.1f s: %s.", self._log_prefix, name, self._last - began, done)
 
     def end_with(self, others: "Phases") -> None:
         """Ends a wait for another thread, and counts that thread's phases in its place."""

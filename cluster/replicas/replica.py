@@ -100,7 +100,7 @@ class Replica:
         group, locations = self._inspect_new_group()
         copies = group.find_weights(layout.model.wanted, _FETCHING)
         layout.model.accept(copies, [each.host for each in locations])
-        self.phases.end("fetch")
+        self.phases.end("fetch", "checked the weights on each rank's node")
         nodes = {each.node for each in locations}
         timeouts = self._timeouts(is_warm=nodes <= self._warm_nodes)
         shape = layout.settle_cache(group.load(copies, layout.config.limits, timeouts))

@@ -45,6 +45,7 @@ FAMILIES = {
     "qwen2": ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1}),
     "qwen2_unused_window": ("qwen2", {"sliding_window": 8, "use_sliding_window": False, "max_window_layers": 0}),
     "qwen3": ("qwen3", {"head_dim": 20}),
+    "smollm3": ("smollm3", HYBRID | {"use_sliding_window": True, "no_rope_layers": [1, 0, 1]}),
     "phi3": ("phi3", {"sliding_window": 9} | rope("default", partial_rotary_factor=0.6)),
     "phi3_longrope": ("phi3", rope("longrope", short_factor=[1.5] * 5, long_factor=[4.0] * 5, **SHORT) | SHORT),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5}),
