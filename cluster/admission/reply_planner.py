@@ -19,7 +19,7 @@ from shardstep.cluster.replies.formats import Calls, Reasoning
 from shardstep.cluster.replies.plan import ReplyPlan
 from shardstep.cluster.replies.syntax import Syntax
 from shardstep.cluster.text.tokenizer import Tokenizer
-from shardstep.engine.core.sampling import Sampling
+from shardstep.engine.core.sampling import MAX_INT32, Sampling
 
 _TOOL_KEYS = ("name", "parameters", "strict")
 _MAX_CACHED_CHARACTERS = 512 << 10
@@ -109,15 +109,18 @@ class ReplyPlanner:
         return replace(plan, follows_reasoning=is_closed, may_reason=not (is_closed and has_grammar))
 
     def _reasoning_limit(self, plan: ReplyPlan, limit: int | None) -> dict[str, Any]:
-        reasoning = self._format.reasoning
-        if limit is None or not reasoning or not (plan.may_reason or plan.place == "reasoning"):
+        """Under a grammar the ranks follow the reasoning even without a limit, to close it when the model stops."""
+        reasoning, may_reason = self._format.reasoning, plan.may_reason or plan.place == "reasoning"
+        if not (reasoning and may_reason) or (limit is None and not plan.has_grammar):
             return {}
         try:
             close_ids = self._token_ids(reasoning)
         except ValueError as error:
+            if limit is None:
+                return {}
             raise InvalidRequest(f"max_reasoning_tokens cannot be used: {error}", "max_reasoning_tokens") from None
         return {
-            "reasoning_limit": limit,
+            "reasoning_limit": MAX_INT32 if limit is None else limit,
             "reasoning_open": "" if plan.place == "reasoning" else self._rank_regex(f" {reasoning.open}"),
             "reasoning_close": self._rank_regex(reasoning.close),
             "reasoning_close_ids": array("i", close_ids),
@@ -133,7 +136,8 @@ class ReplyPlanner:
     def _compile(self, plan: ReplyPlan, demands: Demands, functions: str) -> tuple[ReplyPlan, tuple[str, float]]:
         """`functions` is JSON. Returns the plan with its tools, and the grammar."""
         self._compiler.load_tokenizer()
-        lark, calls = Lark(self._syntax, self._compiler.eos_token_ids), self._format.calls
+        lark = Lark(self._syntax, self._compiler.eos_token_ids, self._tokenizer.special_names.keys())
+        calls = self._format.calls
         tools = self._tools.compile(json.loads(functions)) if calls else {}
         if calls and tools:
             if demands.answer_is_json and not demands.must_call:

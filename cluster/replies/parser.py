@@ -1,5 +1,6 @@
 """One choice's reply, split into reasoning, text and tool calls while it arrives."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -60,6 +61,7 @@ class ReplyParser:
         self._num_undecided = 0  # Tokens that are reasoning unless they turn out to begin its close.
         self._is_inside_arguments = False
         self._new = Parsed()
+        self._reasoned: list[str] = []
         resumes = plan.continues and plan.place == "reasoning"
         self._reasoning = _Trimmer(drops_leading=True, holds_trailing=True, has_begun=resumes)
         drops_leading = plan.follows_reasoning and not plan.keeps_newlines
@@ -93,6 +95,8 @@ class ReplyParser:
             if self.place == "reasoning":
                 self._add_reasoning(held)
                 self.num_reasoning_tokens += self._num_undecided
+                if calls and not is_cut_short:
+                    self._answer_with_reasoning(calls)
             elif self.place != "call" and (held.strip() or not self.num_calls):
                 self._add_text(held)
         if self.place != "call" and not self.num_calls:
@@ -179,7 +183,16 @@ class ReplyParser:
     def _arguments(self, calls: Calls) -> ArgumentReader:
         return ArgumentReader(self._plan.syntax, calls, self._scanner, self._unmark, self._add_arguments)
 
+    def _answer_with_reasoning(self, calls: Calls) -> None:
+        """After a tool's result, a model may write its answer as reasoning and stop. That is then its text too."""
+        written = "".join(self._reasoned)
+        if self._plan.has_free_text and not (
+            calls.opening and re.search(self._plan.syntax.regex(calls.opening), written)
+        ):
+            self._add_text(written.strip("\n"))
+
     def _add_reasoning(self, text: str) -> None:
+        self._reasoned.append(text)
         self._new.reasoning += self._reasoning.add(text.translate(self._unmark))
 
     def _add_text(self, text: str) -> None:

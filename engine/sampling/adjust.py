@@ -104,7 +104,16 @@ class LogitsAdjuster:
         if forced is not None and (bits is None or bits[forced // 8] >> forced % 8 & 1):
             row.fill_(-torch.inf)[forced : forced + 1].zero_()
         elif bits is not None:
+            if limits and (closing := limits.closing_token(segment)) is not None:
+                _close_in_place_of_stopping(row, closing, segment.rule.stop_token_ids, bits)
             self._masks.apply(row, bits)
+
+
+def _close_in_place_of_stopping(row: Tensor, closing: int, stop_ids: Sequence[int], bits: bytes) -> None:
+    """A model that wants to stop inside its reasoning closes it. If it were only denied the stop, it would ramble."""
+    stops, is_allowed = numpy.asarray(stop_ids, numpy.int64), numpy.frombuffer(bits, numpy.uint8)
+    if len(banned := stops[is_allowed.take(stops >> 3, mode="clip") >> (stops & 7) & 1 == 0]):
+        row[closing] = row[upload(numpy.append(banned, closing), row.device)].max()
 
 
 class _TokenBiases:

@@ -1,4 +1,4 @@
-"""Ends a sequence's reasoning at its limit, by making the tokens that close it the only choice."""
+"""Which token would close a sequence's reasoning, and whether its limit makes that token the only choice."""
 
 import codecs
 import re
@@ -46,19 +46,27 @@ class ReasoningLimits:
 
     def forced_token(self, segment: Segment) -> int | None:
         """The token that must come next, if any. A character that the limit falls inside is finished first."""
-        history, rule = segment.history, segment.rule
-        if (progress := self._progress.get(history)) is None:
-            progress = self._progress[history] = _Progress(rule, history.num_prompt_tokens)
-        while not progress.is_over and progress.position < len(history.token_ids):
-            progress.add(self._spell(history.token_ids[progress.position]))
-        count = progress.num_reasoned
-        if progress.is_over or count is None or count < rule.reasoning_limit or progress.is_inside_character:
+        is_due = (self._catch_up(segment).num_reasoned or 0) >= segment.rule.reasoning_limit
+        return self.closing_token(segment) if is_due else None
+
+    def closing_token(self, segment: Segment) -> int | None:
+        """The next token of those that would close the reasoning here. None unless the sequence is reasoning."""
+        history, rule, progress = segment.history, segment.rule, self._catch_up(segment)
+        if progress.is_over or (count := progress.num_reasoned) is None or progress.is_inside_character:
             return None
         close, token_ids = list(rule.reasoning_close_ids), history.token_ids
         written = max(
             n for n in range(min(len(close), count + 1)) if list(token_ids[len(token_ids) - n :]) == close[:n]
         )
         return close[written]
+
+    def _catch_up(self, segment: Segment) -> _Progress:
+        history = segment.history
+        if (progress := self._progress.get(history)) is None:
+            progress = self._progress[history] = _Progress(segment.rule, history.num_prompt_tokens)
+        while not progress.is_over and progress.position < len(history.token_ids):
+            progress.add(self._spell(history.token_ids[progress.position]))
+        return progress
 
     def _spell(self, token_id: int) -> bytes:
         tokenizer = self._grammars.tokenizer

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from contextlib import nullcontext
 from dataclasses import asdict, replace
@@ -14,7 +15,7 @@ from shardstep.cluster.batch.job import run_job
 from shardstep.cluster.batch.spec import JobSpec
 from support.pools import PROCESSORS, SCHEMA, serving
 from support.replies import tool
-from support.scripted import WEATHER, saying, scripted_model
+from support.scripted import AFTER_TOOL, AFTER_USER, WEATHER, saying, scripted_model
 
 ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
 GREEDY = Sampling(temperature=0, logprobs=1)
@@ -94,3 +95,13 @@ def test_a_rank_that_is_killed_inside_arguments_or_reasoning_changes_nothing(age
     os.kill(agent.status().workers[0].pid, signal.SIGKILL)
     assert [handle.result().choices for handle in handles] == expected and agent.status().restarts == 1
     assert expected[0][0].finish_reason == "tool_calls" and expected[1][0].reasoning == "x" * 90
+
+
+@pytest.mark.slow
+def test_a_model_that_stops_inside_its_reasoning_still_answers(ray_runtime, tmp_path):
+    script = {AFTER_USER: ["<think>", "It is sunny."], AFTER_TOOL: ["</think>", "Sunny!"]}
+    with Pool(scripted_model(tmp_path, script)) as pool:
+        for regex in (None, "[A-Z][a-z]{4}!"):
+            (choice,) = pool.submit(Chat(ASK, [WEATHER]), replace(GREEDY, max_tokens=40, regex=regex)).result().choices
+            assert (choice.reasoning, choice.finish_reason) == ("It is sunny.", "stop")
+            assert re.fullmatch(regex or "It is sunny[.]", choice.text)

@@ -21,8 +21,8 @@ def short_hash(text: str) -> str:
 class Lark:
     """A set of rules. A rule is named after its body, so the sets of several tools share what they have in common."""
 
-    def __init__(self, syntax: Syntax, eos_token_ids: Collection[int]) -> None:
-        self.syntax, self._eos_token_ids = syntax, eos_token_ids
+    def __init__(self, syntax: Syntax, eos_token_ids: Collection[int], special_ids: Collection[int] = ()) -> None:
+        self.syntax, self._eos_token_ids, self._special_ids = syntax, eos_token_ids, special_ids
         self.rules: dict[str, str] = {}
 
     def write(self, start: str) -> str:
@@ -52,8 +52,9 @@ class Lark:
 
     @cached_property
     def other_tokens(self) -> frozenset[int]:
-        """The added tokens that no regex matches, and that are neither markers nor EOS."""
-        return frozenset(self.syntax.whole_tokens.keys() - self.syntax.marks.keys()).difference(self._eos_token_ids)
+        """The added tokens that are text, though no regex matches them. A special one could begin a user's turn."""
+        added = frozenset(self.syntax.whole_tokens.keys() - self.syntax.marks.keys())
+        return added.difference(self._eos_token_ids, self._special_ids)
 
     def text(self, tokens: Collection[int], characters: str = "/(?s:.+)/") -> str:
         """Any number of these tokens and characters."""

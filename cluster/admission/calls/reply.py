@@ -34,8 +34,9 @@ class ReplyGrammar:
         if not reasoning or not (plan.may_reason or plan.place == "reasoning"):
             return lark.write(self._body(plan.follows_reasoning))
         tokens = lark.other_tokens | (plan.syntax.marks.keys() - self._ends)
-        # The reasoning must be closed. After a tool's result, a model may else answer inside it, and leave no text.
         thought = f"{lark.until(reasoning.close, tokens)} {self._body(follows_reasoning=True)}"
+        if plan.has_free_text:  # Nothing is demanded of the reply, so it may end anywhere.
+            thought = lark.rule(thought, lark.text(tokens - {lark.pieces(reasoning.close)[0]}))
         if plan.place == "reasoning":
             return lark.write(thought)
         return lark.write(f"{self._marker(reasoning.open)} {thought} | {self._body(follows_reasoning=False)}")

@@ -99,9 +99,9 @@ def test_a_choice_by_name_allows_one_call_of_that_tool_after_any_reasoning():
     assert allows(f"{call}\n{call}", Chat(ASK, chat.tools, "required"))
 
 
-def test_a_reply_with_tools_cannot_end_inside_its_reasoning():
-    allows, chat = bench_for("hermes").allows, Chat(ASK, TOOLS)
-    assert allows("<think>Sunny.</think>Sunny.", chat) and not allows("<think>Sunny.", chat)
+def test_a_reply_may_end_inside_its_reasoning_only_if_no_call_is_required():
+    allows = bench_for("hermes").allows
+    assert allows("<think>Sunny.", Chat(ASK, TOOLS)) and not allows("<think>Sunny.", Chat(ASK, TOOLS, "required"))
 
 
 def test_properties_may_come_in_any_order_but_only_once():

@@ -106,6 +106,12 @@ def test_channels_give_reasoning_and_text_without_tools_too(spelling):
         assert (parts(result.choices[0]), result.usage.reasoning_tokens) == (("Hm", "Yes", []), 2)
 
 
+def test_with_tools_an_answer_in_reasoning_that_is_never_closed_is_the_text_too():
+    hear = bench_for("hermes").hear
+    assert parts(hear("<think>\nIt is sunny.\n").choices[0]) == ("It is sunny.", "It is sunny.", [])
+    assert hear("<think>It is sunny.", max_tokens=4).choices[0].text == hear(f"<think>So {CALL}").choices[0].text == ""
+
+
 def test_text_around_calls_is_kept_and_white_space_alone_is_not():
     hear = bench_for("hermes").hear
     assert hear(f"First\n{CALL}\n  then\n{CALL}\n").choices[0].text == "First\n\n  then"
@@ -122,9 +128,9 @@ def test_a_marker_that_has_a_token_is_text_when_it_is_spelled_out():
     )
 
 
-def test_a_token_without_text_inside_a_marker_makes_no_call_that_the_grammar_missed():
-    (choice,) = bench_for("hermes", "text").hear(CALL.replace("_call>", "<pad>_call>", 1).replace("1", '"x"')).choices
-    assert (choice.tool_calls, choice.finish_reason) == ([], "stop")
+def test_with_tools_no_special_token_can_hide_a_marker_or_begin_another_turn():
+    allows, chat = bench_for("hermes", "text").allows, Chat(ASK, TOOLS)
+    assert allows("<tool and", chat) and not allows("<tool<pad>_call>", chat)
 
 
 def test_json_that_names_no_tool_is_llamas_text():
