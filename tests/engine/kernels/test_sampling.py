@@ -33,13 +33,9 @@ def sample(backend, logits, rules, given_id=None):
     ]
     kernels, count = make_kernels(backend, "float32"), len(rules)
     inputs = StepInputs(Limits(count, 1), CacheShape(1, (None,), 1), 1, count, kernels.device)
-    sampler = Sampler(
-        logits.to(kernels.device).expand(count, -1).contiguous(),
-        inputs.for_sampler,
-        kernels,
-        Solo(kernels.device),
-        None,
-    )
+    vocabulary = [range(logits.shape[-1])]
+    sampler = Sampler(vocabulary, inputs.for_sampler, kernels, Solo(kernels.device), None, uses_candidates=False)
+    sampler.own_logits.copy_(logits)
     logits_rows = [LogitsRow(segment, 0, given_id) for segment in segments]
     logits_batch = sampler.describe(logits_rows)
     inputs.stage([], 1, [logits_batch])

@@ -64,6 +64,7 @@ def test_nor_do_those_with_weights_quantised_at_load(tiny, family, code):
     check_every_way(tiny(family), "bfloat16", quantize=code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_nor_do_those_of_a_real_model(dtype):
     check_every_way(SMOL, dtype)
