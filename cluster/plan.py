@@ -9,7 +9,7 @@ from shardstep.cluster.api.errors import InvalidOption, ShardstepError, engine_e
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.resolve import ResolvedModel, resolve_model
 from shardstep.cluster.startup import cache_budget, check_options
-from shardstep.engine.core.limits import CacheShape
+from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.errors import EngineError
 from shardstep.engine.model.rehearsal import rehearse_load
 from shardstep.engine.spec.footprint import Footprint
@@ -70,18 +70,18 @@ def make_plan(options: Options, memory_bytes: int | None) -> PoolPlan:
     if on_gpus and isinstance(spec, ModelSpec) and options.attention not in ("sdpa", "eager"):
         step_tokens = choose_gpu_step_tokens(memory - max(footprint.weight_bytes))
     step_tokens, budget = options.max_batch_tokens or step_tokens, cache_budget(options, on_gpus)
-    obstacle, counts = None, []
+    limits, obstacle, shapes = Limits(step_tokens, options.max_batch_requests), None, []
     try:
         for sharers in [[rank] for rank in ranks] if on_gpus else [[*ranks] * options.replicas]:
             check_weights_fit(spec, dtype, options.tp, sharers, memory, on_gpus)
-            counts.append(footprint.count_pages(sharers, memory, budget, page_size, step_tokens, on_gpus))
+            shapes.append(footprint.shape_cache(sharers, memory, budget, page_size, limits, on_gpus))
     except EngineError as error:
-        obstacle, counts = str(error), [0]
-    num_pages = min(counts)
+        obstacle, shapes = str(error), [CacheShape(page_size, windows, 0)]
+    num_pages, num_states = min(shape.num_pages for shape in shapes), min(shape.num_states for shape in shapes)
 
     def plan_rank(rank: int) -> RankPlan:
-        queries, kv = ((min(counts), max(counts)) for counts in zip(*footprint.heads[rank], strict=True))
-        cache_bytes = num_pages * footprint.page_bytes(rank, page_size)
+        queries, kv = ((min(counts), max(counts)) for counts in zip(*footprint.heads[rank] or [(0, 0)], strict=True))
+        cache_bytes = num_pages * footprint.page_bytes(rank, page_size) + num_states * footprint.state_bytes[rank]
         return RankPlan(rank, queries, kv, footprint.weight_bytes[rank], cache_bytes)
 
     return PoolPlan(

@@ -17,6 +17,7 @@ from shardstep.cluster.replicas.phases import Phases
 from shardstep.cluster.replicas.replica import Replica
 from shardstep.engine.core.limits import Limits
 from shardstep.engine.sampling.processors import import_processor
+from shardstep.engine.spec.layers import LatentAttention
 from shardstep.engine.spec.memory import CacheBudget, check_weights_fit
 from shardstep.engine.spec.model import ModelSpec
 from shardstep.engine.spec.sharding import Sharding
@@ -100,6 +101,7 @@ def group_config(model: "ResolvedModel", options: Options, on_gpus: bool) -> Gro
             prefix_cache=options.prefix_cache,
             policy=options.scheduler,
             admission_margin=options.admission_margin,
+            short_context=model.spec.short_context if isinstance(model.spec, ModelSpec) else None,
         ),
         cache=cache_budget(options, on_gpus),
         page_size=options.page_size,
@@ -127,6 +129,10 @@ def check_options(model: "ResolvedModel", options: Options) -> None:
     if isinstance(model.spec, ModelSpec):
         with engine_errors_as(InvalidOption):
             Sharding(model.spec, options.tp)
+        if options.cache_dtype == "int8" and any(isinstance(each.mixer, LatentAttention) for each in model.spec.layers):
+            raise InvalidOption(
+                "cache_dtype=int8 is not supported with latent attention, whose cache is small as it is."
+            )
     with engine_errors_as(ShardstepError):
         for path in options.logits_processors:
             import_processor(path)

@@ -9,6 +9,7 @@ from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.flash.versions import FASTEST_FIRST, FLASH_2, AttentionNeeds, FlashVersion
 from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.kernels.plain.kernels import PlainKernels
+from shardstep.engine.spec.layers import DeltaNet, LatentAttention
 from shardstep.engine.spec.model import ModelSpec
 from shardstep.engine.step.kernel_check import KernelCheck
 from shardstep.engine.system.device import CPU
@@ -129,9 +130,13 @@ def _flash(version: FlashVersion, config: GroupConfig, device: torch.device) -> 
     _refuse_exact(config)
     _refuse_int8_cache(config)
     if isinstance(spec := config.spec, ModelSpec):
-        needs = AttentionNeeds(config.dtype, spec.head_size, spec.names.sinks is not None, config.page_size)
-        if obstacle := version.obstacle(needs):
-            raise EngineError(obstacle)
+        for mixer in (layer.mixer for layer in spec.layers):
+            if isinstance(mixer, LatentAttention):
+                raise EngineError("it has no latent attention")
+            if not isinstance(mixer, DeltaNet):
+                needs = AttentionNeeds(config.dtype, mixer.head_size, spec.names.sinks is not None, config.page_size)
+                if obstacle := version.obstacle(needs):
+                    raise EngineError(obstacle)
         if config.attention == "auto" and version is FLASH_2 and spec.max_positions > _FLASH_2_CONTEXT:
             raise EngineError("it splits a decode's keys by the model's longest context, which leaves the GPU idle")
     elif config.attention == "auto":

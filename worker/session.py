@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from operator import mul
 
 import torch
 
@@ -16,7 +17,7 @@ from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.graphs import Capture, CudaGraphs
 from shardstep.engine.sampling.grammars import Grammars
 from shardstep.engine.sampling.processors import import_processor
-from shardstep.engine.spec.memory import count_pages, count_swap_pages
+from shardstep.engine.spec.memory import UnitBytes, count_cache, count_swap
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 from shardstep.engine.step.runner import ModelRunner, RunnerConfig
 from shardstep.engine.system.device import CPU
@@ -165,19 +166,19 @@ class Session:
     def _agree_on_shape(self, layout: PageLayout, page_size: int) -> CacheShape:
         """Each rank counts the pages that it has room for, and the smallest counts win."""
         config, placement = self.shard.config, self.shard.placement
-        windows, own_page_bytes = layout.layer_groups.windows, sum(layout.slot_bytes)
+        windows, own = layout.layer_groups.windows, layout.unit_bytes
         budget = replace(config.cache, memory_fraction=config.cache.memory_fraction * placement.memory_share)
         # This exchange also waits until every rank's weights are in memory, so free memory is measured after it.
-        table = self._collectives.all_reduce_words([own_page_bytes])
-        host_page_bytes = sum(table[rank][0] for rank in placement.neighbours)
-        num_swap_pages = count_swap_pages(budget, host_page_bytes, free_bytes(CPU))
+        table = self._collectives.all_reduce_words(own)
+        of_host = UnitBytes(*map(sum, zip(*(table[rank] for rank in placement.neighbours), strict=True)))
+        swap = count_swap(budget, of_host, free_bytes(CPU))
         if self.shard.device == CPU:
-            page_bytes, free = host_page_bytes, free_bytes(CPU) - num_swap_pages * host_page_bytes
+            sizes, free = of_host, free_bytes(CPU) - sum(map(mul, swap, of_host))
         else:
-            page_bytes, free = own_page_bytes, self._measure_free_gpu_memory(layout, page_size, num_swap_pages)
-        counts = count_pages(budget, page_size, len(windows), page_bytes, free), num_swap_pages
-        smallest = map(min, zip(*self._collectives.all_reduce_words(counts), strict=True))
-        return CacheShape(page_size, windows, *smallest)
+            sizes, free = own, self._measure_free_gpu_memory(layout, page_size, swap[0])
+        counts = *count_cache(budget, page_size, len(windows), config.limits.max_batch_requests, sizes, free), *swap
+        pages, states, swap_pages, swap_states = map(min, zip(*self._collectives.all_reduce_words(counts), strict=True))
+        return CacheShape(page_size, windows, pages, swap_pages, states, swap_states)
 
     def _measure_free_gpu_memory(self, layout: PageLayout, page_size: int, num_swap_pages: int) -> int:
         """Runs the largest steps beside a small cache, and returns how many bytes are left for the real one.
@@ -186,7 +187,9 @@ class Session:
         """
         device, windows = self.shard.device, layout.layer_groups.windows
         num_pages = len(windows) * -(-self.shard.config.limits.max_batch_tokens // page_size)
-        cache = PagedCache(layout, CacheShape(page_size, windows, num_pages, min(num_swap_pages, 1)), device)
+        num_swapped, num_states = min(num_swap_pages, 1), min(len(layout.state_bytes), 1)
+        shape = CacheShape(page_size, windows, num_pages, num_swapped, num_states, num_swapped * num_states)
+        cache = PagedCache(layout, shape, device)
         trial = self._make_runner(cache)
         torch.cuda.empty_cache()
         reserved = torch.cuda.memory_reserved(device)

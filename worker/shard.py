@@ -7,7 +7,8 @@ from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.decoder import Decoder
-from shardstep.engine.model.weights import WeightLoader, Weights
+from shardstep.engine.model.layer_weights import Weights
+from shardstep.engine.model.weights import WeightLoader
 from shardstep.engine.quantize.quantizer import Quantizer
 from shardstep.engine.quantize.saved_scales import SavedScales, find_folder
 from shardstep.engine.spec.memory import check_weights_fit
@@ -78,8 +79,8 @@ class Shard:
 
     def open_checkpoint(self) -> Checkpoint:
         config = self.config
-        prefixes = config.spec.names.prefixes if isinstance(config.spec, ModelSpec) else ()
-        return Checkpoint(config.weight_paths, prefixes, config.weight_index)
+        names = config.spec.names if isinstance(config.spec, ModelSpec) else None
+        return Checkpoint(config.weight_paths, names, config.weight_index)
 
     def allocate_cache(self, layout: PageLayout, shape: CacheShape) -> None:
         self.cache = PagedCache(layout, shape, self.device)

@@ -13,11 +13,12 @@ from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.layout import read_json
 from shardstep.cluster.models.overrides import check_overrides
 from shardstep.cluster.models.quantization import describe_quantization
-from shardstep.cluster.models.rotary import merge_rope_scaling, stable_positions
-from shardstep.engine.model.fallback import outline_modules, read_config
+from shardstep.cluster.models.rotary import merge_rope_scaling, read_context, read_short_context
+from shardstep.engine.model.fallback import SAME_ARCHITECTURE, outline_modules, read_config
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
+_RECURRENT_LAYER_TYPES = ("full_attention", "linear_attention")
 # The check at load sees only short prompts, and some of these take effect only after thousands of tokens.
 _UNSUPPORTED = (
     "is_encoder_decoder",
@@ -33,6 +34,7 @@ def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpe
     """Returns the spec, and transformers' config."""
     stored = files.read_json("config.json")
     model_type = str(stored.get("model_type"))
+    model_type = SAME_ARCHITECTURE.get(model_type, model_type)
     if model_type not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in stored):
         hint = " It comes with its own code, which runs only with trust_remote_code." if "auto_map" in stored else ""
         raise ShardstepError(f"{files.name} has the model type {model_type}, which transformers does not know.{hint}")
@@ -63,8 +65,15 @@ def describe_model(files: ModelFiles, trust_remote_code: bool) -> tuple[ModelSpe
 
 def _refuse_unsupported(config: Any, name: str) -> None:
     text = config.get_text_config()
-    found = [feature for feature in _UNSUPPORTED if getattr(config, feature, None) or getattr(text, feature, None)]
-    found += sorted({f"{kind} layers" for kind in getattr(text, "layer_types", None) or () if kind not in _LAYER_TYPES})
+    # Attention in both directions among the tokens of an image leaves text alone.
+    stated = {feature: getattr(config, feature, None) or getattr(text, feature, None) for feature in _UNSUPPORTED}
+    found = [feature for feature, value in stated.items() if value and value != "vision"]
+    kinds = (
+        _RECURRENT_LAYER_TYPES
+        if config.model_type in FAMILIES and hasattr(text, "linear_key_head_dim")
+        else _LAYER_TYPES
+    )
+    found += sorted({f"{kind} layers" for kind in getattr(text, "layer_types", None) or () if kind not in kinds})
     found += ["is_causal=False"] if getattr(text, "is_causal", True) is False else []
     if found:
         raise ShardstepError(f"{name} ({config.model_type}) is not supported, because of its {', '.join(found)}.")
@@ -92,7 +101,12 @@ def _describe_fallback(config: Any, files: ModelFiles, trust_remote_code: bool, 
         )
     model = outline_modules(config, trust_remote_code)
     _refuse_own_attention(model, files.name)
-    sizes = text.vocab_size, stable_positions(text), model.num_parameters()
+    # transformers' modules would take longrope's frequencies from the longest sequence of a batch, for all of them.
+    sizes = (
+        text.vocab_size,
+        min(read_context(text), read_short_context(text) or read_context(text)),
+        model.num_parameters(),
+    )
     rope_parameters = text.rope_parameters if has_mended_rope else None
     return FallbackSpec(str(files.folder), trust_remote_code, *sizes, rope_parameters, files.config_overrides or None)
 

@@ -70,7 +70,7 @@ def resolve_model(name: str, options: Options) -> ResolvedModel:
             f"Linear rope scaling stretches the context of {files.name} from {stated:,} to {max_context:,} tokens. If "
             f"its max_position_embeddings includes the factor already, set max_context={stated}.",
         )
-    loaded = _load_tokenizer(files, options.trust_remote_code)
+    loaded = _load_tokenizer(files, config, options.trust_remote_code)
     if options.chat_template:
         replace_chat_template(loaded, options.chat_template)
     tokenizer, defaults = Tokenizer(loaded), read_defaults(files, config, loaded, spec.vocab_size)
@@ -93,13 +93,15 @@ def _with_quantize(spec: ModelSpec | FallbackSpec, model_type: str, code: Intege
     return quantized(spec, code)
 
 
-def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
+def _load_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> Any:
     # Without its files, transformers would quietly make a tokeniser that knows no words.
     if not any(matches(name, VOCABULARIES) for name in files.layout.descriptions):
         if not files.has_no_weights:  # A config alone is enough to plan with.
             logger.warning("%s has no tokeniser, so prompts must be token ids and outputs have no text.", files.name)
         return None
     try:
-        return transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+        return transformers.AutoTokenizer.from_pretrained(
+            files.folder, config=config, trust_remote_code=trust_remote_code
+        )
     except Exception as error:
         raise ShardstepError(f"Cannot load the tokeniser of {files.name}: {describe(error)}") from error

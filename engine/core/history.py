@@ -14,19 +14,24 @@ class History:
     def __init__(self, token_ids: Sequence[int], num_prompt_tokens: int, salt: str = "") -> None:
         self.token_ids = array("i", token_ids)
         self.num_prompt_tokens = num_prompt_tokens
-        self._salt = salt
+        self._salt, self._marks = salt, ""
         self._prefix_hashes: list[bytes] = []
         self._num_tallied = 0
         self._place_of_id: dict[int, int] = {}
         self._distinct_ids = array("i")
         self._output_counts = array("i")
 
+    def rename(self, mark: str) -> None:
+        """From now on, share no prefix with histories that lack this mark."""
+        self._marks += mark
+        self._prefix_hashes.clear()
+
     def prefix_hash(self, page_index: int, page_size: int) -> bytes:
         """Name every token up to the end of that page. SHA-256, so that no prompt can be crafted to match another's."""
         hashes = self._prefix_hashes
         while len(hashes) <= page_index:
             start = len(hashes) * page_size
-            parent = hashes[-1] if hashes else sha256(b"salt " + self._salt.encode()).digest()
+            parent = hashes[-1] if hashes else sha256(f"{self._marks} salt {self._salt}".encode()).digest()
             hashes.append(sha256(parent + self.token_ids[start : start + page_size].tobytes()).digest())
         return hashes[page_index]
 

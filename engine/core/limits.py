@@ -6,6 +6,8 @@ from typing import Literal
 
 Policy = Literal["fifo", "prefill_first"]
 
+MIN_STATES = 3
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -15,6 +17,8 @@ class Limits:
     policy: Policy = "fifo"
     admission_margin: float = 0.0
     """The share of the pages that a newcomer must leave free, for those that run already to grow into."""
+    short_context: int | None = None
+    """A sequence that outgrows this length is computed again, because its rotary frequencies change."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,9 @@ class CacheShape:
     """For each group, how many keys a query sees, itself included. None is all of them."""
     num_pages: int
     num_swap_pages: int = 0
+    num_states: int = 0
+    """How many recurrent states there is room for. It is 0 for a model that has none, and else MIN_STATES or more."""
+    num_swap_states: int = 0
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)

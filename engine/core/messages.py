@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shardstep.engine.core.history import History
@@ -11,6 +12,8 @@ from shardstep.engine.core.rule import SamplingRule
 
 NO_TOKEN = -1
 """What the sampler returns for a row that it cannot sample, or that it puts off to a later step."""
+
+NO_STATE = -1
 
 GRAMMAR_FAULT = "The output cannot be held to its json_schema, regex or tools"
 """How the error of such a sample begins."""
@@ -61,6 +64,15 @@ class RequestTag:
         self.owner = owner
 
 
+class StateUse(NamedTuple):
+    """The slots of recurrent state that a segment reads and writes. No other segment of the step uses a written one."""
+
+    source: int
+    """It has the state before the first token. At the start of a sequence it is `NO_STATE`."""
+    targets: dict[int, int]
+    """By the index of a token in the segment, the slot for the state after it. The last token always has one."""
+
+
 class Segment(NamedTuple):
     """A run of one sequence's tokens that a step computes."""
 
@@ -78,19 +90,26 @@ class Segment(NamedTuple):
     """Whether the segment ends at the sequence's last token, so that a new one is sampled."""
     history: History
     tag: RequestTag
+    states: StateUse | None = None
+    """None unless the model has recurrent layers."""
+    is_long: bool = False
+    """Whether the sequence has outgrown the model's short context."""
 
     @property
     def is_decode(self) -> bool:
         return self.samples and len(self.token_ids) == 1 and self.start >= self.history.num_prompt_tokens
 
 
-class Plan(NamedTuple):
-    """A step, in the order in which it must be carried out. A move is a source page and a destination page."""
+@dataclass
+class Plan:
+    """A step, in the order in which it must be carried out. A move is a source and a destination: pages, or states."""
 
-    swaps_out: list[tuple[int, int]]
-    swaps_in: list[tuple[int, int]]
-    segments: list[Segment]
-    copies: list[tuple[int, int]]
+    swaps_out: list[tuple[int, int]] = field(default_factory=list)
+    state_swaps_out: list[tuple[int, int]] = field(default_factory=list)
+    swaps_in: list[tuple[int, int]] = field(default_factory=list)
+    state_swaps_in: list[tuple[int, int]] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Sample(NamedTuple):

@@ -8,7 +8,7 @@ Prefix = tuple[int, bytes]
 
 
 class PagePool:
-    """Hands out page numbers. A page is in use, kept for prefix hits, or empty.
+    """Hands out numbers of pages, or of slots for recurrent states. A page is in use, kept for prefix hits, or empty.
 
     An empty page that has been used before goes out first, since its memory is touched already; then one never used;
     then the kept page that has gone unused longest. Nothing here grows with pages that were never used.
@@ -34,6 +34,10 @@ class PagePool:
     def count_idle(self, pages: Sequence[int]) -> int:
         """How many free pages it would take to share these."""
         return sum(page not in self._references for page in pages)
+
+    def is_private(self, page: int) -> bool:
+        """Whether its one user may overwrite it."""
+        return self._references[page] == 1 and page not in self._prefix_of_page
 
     def allocate(self) -> int:
         """Take a page for writing. The caller has checked `num_free`."""
@@ -70,6 +74,12 @@ class PagePool:
         published = self._page_of_prefix.setdefault(prefix, page)
         self._prefix_of_page[published] = prefix
         return published
+
+    def forget(self, prefix: Prefix) -> None:
+        """Make the page of that prefix empty, if it is only kept."""
+        if (page := self._page_of_prefix.get(prefix, -1)) in self._kept:
+            del self._kept[page], self._page_of_prefix[prefix], self._prefix_of_page[page]
+            self._empty.append(page)
 
     def find(self, prefix: Prefix) -> int | None:
         return self._page_of_prefix.get(prefix)

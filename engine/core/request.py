@@ -9,7 +9,7 @@ from shardstep.engine.core.sequence import Sequence
 class RequestState:
     """A choice becomes a `Sequence` only when its turn comes, so a waiting request holds its prompt and rule once."""
 
-    def __init__(self, command: Admit, number: int, num_groups: int) -> None:
+    def __init__(self, command: Admit, number: int, num_groups: int, short_context: int | None) -> None:
         self.number = number
         """Its place in the order of arrival."""
         self.tag = RequestTag(command.owner)
@@ -24,7 +24,7 @@ class RequestState:
         self.has_started = False
         self.leader: Sequence | None = None
         """The running choice that is computing the prompt. The others wait to be forked from it."""
-        self._command, self._num_groups = command._replace(resumed=()), num_groups
+        self._command, self._model = command._replace(resumed=()), (num_groups, short_context)
 
     @property
     def num_running(self) -> int:
@@ -43,7 +43,7 @@ class RequestState:
         return next(reversed(self.waiting.values()))
 
     def make(self, sequence_id: int) -> Sequence:
-        sequence = Sequence(self._command, sequence_id, self.unmade.pop(sequence_id), self.tag, self._num_groups)
+        sequence = Sequence(self._command, sequence_id, self.unmade.pop(sequence_id), self.tag, *self._model)
         self.sequences[sequence_id] = sequence
         return sequence
 

@@ -68,6 +68,9 @@ class Scheduler:
         self._num_slots = min(limits.max_batch_requests, limits.max_batch_tokens)
         self._margin = int(limits.admission_margin * shape.num_pages)
         self._tables = PageTables(shape, limits.prefix_cache)
+        self._states = self._tables.states
+        if self._states:
+            self._num_slots = min(self._num_slots, self._states.max_running)
         self._requests: dict[int, RequestState] = {}  # By the id of each choice that has not ended.
         self._running: dict[int, Sequence] = {}  # In order of admission.
         self._waiting = WaitingQueue()
@@ -93,7 +96,7 @@ class Scheduler:
     def apply(self, command: Command) -> None:
         if isinstance(command, Admit):
             self._num_requests += 1
-            request = RequestState(command, self._num_requests, len(self._shape.windows))
+            request = RequestState(command, self._num_requests, len(self._shape.windows), self._limits.short_context)
             self._requests.update(dict.fromkeys(request.unmade, request))
             self._waiting.update(request, self._num_steps)
         elif command.sequence_id in self._requests:
@@ -108,7 +111,7 @@ class Scheduler:
             self._tables.tidy(sequence)
         pool = self._tables.pool
         shares = Shares(self._running.values(), self._tables.count_own, self._num_slots, pool.num_pages, pool.num_free)
-        draft = _Draft(Plan([], [], [], []), shares, self._limits.max_batch_tokens)
+        draft = _Draft(Plan(), shares, self._limits.max_batch_tokens)
         self._admit_early(draft)
         self._advance_running(draft)
         # After a preemption, a newcomer would only take the pages that were just fought over.
@@ -117,8 +120,14 @@ class Scheduler:
         for sequence in draft.preempted:
             self._requests[sequence.id].pause(sequence)
             self._waiting.update(self._requests[sequence.id], self._num_steps)
-        self._digest.update(array("i", chain(*draft.plan.swaps_out, *draft.plan.swaps_in, *draft.plan.copies)))
-        return draft.plan
+        plan = draft.plan
+        for segment in plan.segments if self._states else ():
+            assert self._states and segment.states
+            self._states.add_snapshots(self._running[segment.sequence_id], segment.start, segment.states)
+            self._digest.update(array("i", chain([segment.states.source], *segment.states.targets.items())))
+        moves = (*plan.swaps_out, *plan.state_swaps_out, *plan.swaps_in, *plan.state_swaps_in, *plan.copies)
+        self._digest.update(array("i", chain(*moves)))
+        return plan
 
     def commit(self, plan: Plan, samples: list[Sample]) -> Report:
         """Record the oldest uncommitted step. A segment has a sample for each scored position, then its new token."""
@@ -149,6 +158,9 @@ class Scheduler:
             return Output(sequence.id, sample, "error") if sample.error else None
         if finish_reason := sequence.commit(sample.token_id):
             self._end(sequence.id, is_finished=finish_reason != "error")
+        elif sequence.has_outgrown:
+            self._tables.release(sequence)
+            sequence.outgrow()
         return Output(sequence.id, sample, finish_reason)
 
     def _advance_running(self, draft: _Draft) -> None:
@@ -174,7 +186,7 @@ class Scheduler:
         draft.shares.remove(sequence)
         # A step swaps out before it swaps in, so it would overwrite swap pages that this plan has yet to read.
         if self._tables.can_swap_out(sequence) and not draft.plan.swaps_in:
-            draft.plan.swaps_out.extend(self._tables.swap(sequence))
+            self._tables.swap(sequence, draft.plan)
             self._num_swaps += 1
         else:
             self._tables.release(sequence)
@@ -277,7 +289,7 @@ class Scheduler:
         self._running[sequence.id] = request.waiting.pop(sequence.id)
         draft.shares.add(sequence)
         if hit is None:
-            draft.plan.swaps_in.extend(self._tables.swap(sequence))
+            self._tables.swap(sequence, draft.plan)
         else:
             self._tables.adopt(sequence, hit)
         if not request.has_started:
@@ -297,6 +309,7 @@ class Scheduler:
         scored = sequence.unscored[: max(sequence.num_computed - sequence.unscored.start, 0)]
         sequence.unscored = sequence.unscored[len(scored) :]
         draft.num_samples += len(scored) + samples
+        states = self._states.advance(sequence, start, samples) if self._states else None
         if samples:
             sequence.pending.append(draft.num_samples - 1)
             if self._requests[sequence.id].leader is sequence:
@@ -305,7 +318,8 @@ class Scheduler:
         tables = [table[:] for table in sequence.tables]
         draft.plan.segments.append(
             Segment(
-                sequence.id, start, token_ids, tables, sequence.rule, scored, samples, sequence.history, sequence.tag
+                *(sequence.id, start, token_ids, tables, sequence.rule, scored, samples),
+                *(sequence.history, sequence.tag, states, sequence.is_long),
             )
         )
         for part in (array("q", (sequence.id, start, count, len(scored), samples)), token_ids, *tables):
@@ -336,5 +350,9 @@ class Scheduler:
             self._tables.tidy(sequence)
             self._held[sequence.id] = sequence
             self._num_held_pages += len(self._tables.live_pages(sequence))
+            if self._states:
+                self._states.hold(sequence)
+                while sum(len(each.states) for each in self._held.values()) > self._states.max_held:
+                    self._end_hold(next(iter(self._held)))
         else:
             self._tables.release(sequence)

@@ -14,7 +14,13 @@ class Sequence:
     """Known tokens, and a count of how many of them planned steps have put in the cache."""
 
     def __init__(
-        self, command: Admit, sequence_id: int, output: Iterable[int], tag: RequestTag, num_groups: int
+        self,
+        command: Admit,
+        sequence_id: int,
+        output: Iterable[int],
+        tag: RequestTag,
+        num_groups: int,
+        short_context: int | None,
     ) -> None:
         choice = sequence_id - command.sequence_id
         self.id, self.tag, self.num_choices = sequence_id, tag, command.num_choices
@@ -40,6 +46,12 @@ class Sequence:
         """The group and index of each full page for which an equal one was published already."""
         self.is_swapped = False
         """If so, the tables name pages of the swap space."""
+        self.states: dict[int, int] = {}
+        """The slots of recurrent state that it uses, by the number of tokens that each sums up."""
+        self.snapshots: list[int] = []
+        """The lengths at which its state is to be kept for later requests, or has been, in ascending order."""
+        self.is_long, self._short_context = False, short_context or command.max_length
+        self.outgrow()
 
         self.runs_on_host = self.rule.runs_on_host
         """If so, its next token waits for the last, and rank 0 may put it off. The last is then computed again."""
@@ -52,7 +64,17 @@ class Sequence:
         # Nothing follows the last token, so it needs no place in the cache.
         if length >= self._max_length or (self.pending and self.runs_on_host):
             return 0
-        return length - self.num_computed
+        return length - self.num_computed if self.is_long or length <= self._short_context else 0
+
+    @property
+    def has_outgrown(self) -> bool:
+        return not self.is_long and len(self.token_ids) > self._short_context
+
+    def outgrow(self) -> None:
+        """Take the long context's frequencies, if it needs them. What is in the cache for it is then of no use."""
+        if self.has_outgrown:
+            self.is_long = True
+            self.history.rename("long")
 
     def next_token_ids(self, count: int) -> array[int]:
         token_ids = self.token_ids[self.num_computed : self.num_computed + count]

@@ -1,6 +1,7 @@
 """Sequences' page tables: growing, sharing, sliding, forking and swapping them.
 
 A sequence has a table for each layer group, all of one length. They grow together, so allocation is all or nothing.
+In a model with recurrent layers, its states go wherever its pages go.
 """
 
 from __future__ import annotations
@@ -9,8 +10,10 @@ from array import array
 from typing import NamedTuple
 
 from shardstep.engine.core.limits import CacheShape
+from shardstep.engine.core.messages import Plan
 from shardstep.engine.core.pages import PagePool, Prefix
 from shardstep.engine.core.sequence import Sequence
+from shardstep.engine.core.states import States
 
 NO_PAGE = -1
 
@@ -20,12 +23,15 @@ class Hit(NamedTuple):
 
     length: int
     pages: list[list[int]]
+    paged_length: int = 0
+    """The length that it would have if it needed no recurrent state."""
 
 
 class PageTables:
     def __init__(self, shape: CacheShape, shares_prefixes: bool) -> None:
         self.pool = PagePool(shape.num_pages)
         self.swap_pool = PagePool(shape.num_swap_pages)
+        self.states = States(shape, shares_prefixes) if shape.num_states else None
         self._shape = shape
         self._shares_prefixes = shares_prefixes
         self._sliding = [(group, window) for group, window in enumerate(shape.windows) if window is not None]
@@ -33,7 +39,8 @@ class PageTables:
     def room_for(self, sequence: Sequence) -> int:
         """How many more of its tokens the free pages would take."""
         length = len(sequence.tables[0]) + self.pool.num_free // len(sequence.tables)
-        return length * self._shape.page_size - sequence.num_computed
+        room = length * self._shape.page_size - sequence.num_computed
+        return min(room, self.states.limit_tokens(sequence)) if self.states else room
 
     def grow(self, sequence: Sequence) -> None:
         """Give pages to the tokens that are now counted as computed, and publish the full ones.
@@ -54,6 +61,8 @@ class PageTables:
 
     def tidy(self, sequence: Sequence) -> None:
         """Between two of its steps, merge its duplicate pages and let go of those that have left a window."""
+        if self.states:
+            self.states.tidy(sequence)
         while sequence.duplicates:
             group, index = sequence.duplicates.pop()
             published = self._publish(sequence, group, index)
@@ -74,7 +83,7 @@ class PageTables:
         """The longest prefix for which every group has the pages that the following tokens can see."""
         # The last token is always computed, since its logits give the next one. So is one that is to be scored.
         limit = sequence.unscored.start if sequence.unscored else len(sequence.token_ids) - 1
-        windows, length = self._shape.windows, 0
+        windows, length, paged_length = self._shape.windows, 0, 0
         runs: list[list[int]] = [[] for _ in windows]  # For each group, the pages found since its last gap.
         best = [(run, 0) for run in runs]
         for index in range(limit // self._shape.page_size if self._shares_prefixes else 0):
@@ -87,10 +96,14 @@ class PageTables:
             short = [w for run, w in zip(runs, windows, strict=True) if len(run) < self._shape.reach(w, index + 1)]
             if None in short:
                 break  # No longer prefix can make up for a gap in a group that sees everything.
-            if not short:
+            if short:
+                continue
+            paged_length = index + 1
+            if not self.states or self.states.find(sequence, paged_length * self._shape.page_size) is not None:
                 length, best = index + 1, [(run, len(run)) for run in runs]
         counts = [self._shape.reach(window, length) for window in windows]
-        return Hit(length, [run[end - count : end] for (run, end), count in zip(best, counts, strict=True)])
+        pages = [run[end - count : end] for (run, end), count in zip(best, counts, strict=True)]
+        return Hit(length, pages, paged_length)
 
     def pages_to_start(self, sequence: Sequence, hit: Hit | None, max_chunk: int) -> int:
         """How many free pages it takes to compute all its known tokens, from a hit or else from the swap space."""
@@ -109,6 +122,11 @@ class PageTables:
         return max(length * len(sequence.tables) - sum(sequence.num_dropped) - sequence.num_borrowed, 0)
 
     def adopt(self, sequence: Sequence, hit: Hit) -> None:
+        self._take_pages(sequence, hit)
+        if self.states:
+            self.states.adopt(sequence, hit.paged_length * self._shape.page_size)
+
+    def _take_pages(self, sequence: Sequence, hit: Hit) -> None:
         sequence.num_borrowed = sum(len(pages) - self.pool.count_idle(pages) for pages in hit.pages)
         for group, pages in enumerate(hit.pages):
             self.pool.share(pages)
@@ -124,30 +142,37 @@ class PageTables:
         """
         length, offset = divmod(parent.num_computed - 1, self._shape.page_size)
         shared = [table[first:length].tolist() for table, first in zip(parent.tables, parent.num_dropped, strict=True)]
-        self.adopt(child, Hit(length, shared))
+        self._take_pages(child, Hit(length, shared))
         child.num_computed += offset
         self.grow(child)
+        if self.states:
+            self.states.fork(parent, child)
         return [(old[length], new[length]) for old, new in zip(parent.tables, child.tables, strict=True) if offset]
 
     def can_swap_out(self, sequence: Sequence) -> bool:
-        return 0 < len(self.live_pages(sequence)) <= self.swap_pool.num_free
+        has_room = not self.states or self.states.can_swap_out(sequence)
+        return has_room and 0 < len(self.live_pages(sequence)) <= self.swap_pool.num_free
 
-    def swap(self, sequence: Sequence) -> list[tuple[int, int]]:
+    def swap(self, sequence: Sequence, plan: Plan) -> None:
         """Move its pages to the swap space, or back."""
+        if self.states:
+            (plan.state_swaps_in if sequence.is_swapped else plan.state_swaps_out).extend(self.states.swap(sequence))
         source, destination = (self.swap_pool, self.pool) if sequence.is_swapped else (self.pool, self.swap_pool)
         moves = []
         for index, table in self._live_entries(sequence):
             moves.append((table[index], destination.allocate()))
             table[index] = moves[-1][1]
         source.release([page for page, _ in moves])
+        (plan.swaps_in if sequence.is_swapped else plan.swaps_out).extend(moves)
         sequence.is_swapped = not sequence.is_swapped
         sequence.num_borrowed = 0
         sequence.num_published = 0  # Back in the cache, its pages are published or merged anew.
-        return moves
 
     def release(self, sequence: Sequence) -> None:
+        if self.states:
+            self.states.release(sequence)
         (self.swap_pool if sequence.is_swapped else self.pool).release(self.live_pages(sequence))
-        self.adopt(sequence, Hit(0, [[] for _ in sequence.tables]))
+        self._take_pages(sequence, Hit(0, [[] for _ in sequence.tables]))
         sequence.duplicates.clear()
         sequence.is_swapped = False
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from shardstep.engine.kernels.quantized import Quantized
-from shardstep.engine.spec.model import IDENTITY, Activation, Rotary
+from shardstep.engine.spec.layers import DeltaNet, Experts, Rotary
+from shardstep.engine.spec.model import IDENTITY, Activation
 
 Op = Callable[[int], None]
 Matrix = TypeVar("Matrix")
@@ -53,6 +54,10 @@ class Batch:
     page_tables: Tensor
     """All the tables, one after another."""
     sequences: Sequences
+    state_slots: Tensor | None = None
+    """[source | target][token], in a model with recurrent layers. See `StateView`."""
+    is_long: Tensor | None = None
+    """Whether each token takes the long context's frequencies, in a model that has such."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,36 @@ class CacheView:
     table_starts: Tensor
     page_tables: Tensor
     sequences: Sequences
+
+
+@dataclass(frozen=True)
+class StateView:
+    """One recurrent layer's part of the cache and of the batch."""
+
+    states: Tensor
+    """fp32 [slot][value head][matrix | recent inputs].
+
+    The matrix is [key dimension][value dimension]. The inputs are [position % convolution width][query | key | value].
+    """
+    positions: Tensor
+    sources: Tensor
+    """At a sequence's first row, the slot with its state so far. If that is negative, the state is all zeros."""
+    targets: Tensor
+    """The slot for the state after each row, or negative. A sequence's last row has one. It may be the source."""
+    sequences: Sequences
+
+
+@dataclass(frozen=True)
+class Latent:
+    """What latent attention caches for a token: one key for all heads, whose first part is also the value."""
+
+    inputs: Tensor
+    """[token][dimension]. The part that is the value is normalised, and the rest is rotated, as it is in a query."""
+    norm: Norm
+
+    @property
+    def size(self) -> int:
+        return len(self.norm.weight)
 
 
 @dataclass(frozen=True)
@@ -83,6 +118,42 @@ class AttentionLayer:
     query_key_norms: tuple[Norm, Norm] | None = None
     rotation: Tensor | None = None
     """The output of `rotary`."""
+    value_norm: Norm | None = None
+    writes_cache: bool = True
+    """If not, it reads the pages that another layer has written, and its input has only queries."""
+    latent: Latent | None = None
+    """If set, the input has only queries, there is one KV head, and the output's heads have the latent's size."""
+
+    @property
+    def value_size(self) -> int:
+        return self.latent.size if self.latent else self.head_size
+
+
+@dataclass(frozen=True)
+class DeltaLayer:
+    """One Gated DeltaNet on one rank."""
+
+    shape: DeltaNet
+    """With this rank's counts of heads."""
+    convolution: Tensor
+    """[tap][queries | keys | values]. The last tap weighs the token itself."""
+    decay_scales: Tensor
+    decay_biases: Tensor
+    """A head's matrix decays by exp(-scale * softplus(its decay rate + bias)) with each token."""
+    norm: Norm
+
+    @property
+    def state_bytes(self) -> int:
+        return self.shape.num_value_heads * self.shape.head_state_bytes
+
+
+@dataclass(frozen=True)
+class Router:
+    experts: Experts
+    bias: Tensor | None = None
+    """Added to each expert's weight when the experts are chosen, and not afterwards."""
+    scales: Tensor | None = None
+    """Multiplies each expert's weight, last."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +210,7 @@ class Kernels(Protocol[Matrix]):
         The matrix may be on any device, and any view. One that is quantised stays so, and keeps its values.
         """
 
-    def page_bytes(self, head_size: int, page_size: int) -> int:
+    def page_bytes(self, head_size: int, page_size: int, is_latent: bool = False) -> int:
         """The size of one KV head's page."""
 
     def linear(
@@ -153,8 +224,8 @@ class Kernels(Protocol[Matrix]):
     ) -> Op:
         """Set `out` to, or add to it, activation(norm(x) @ matrix + bias)."""
 
-    def route(self, scores: Tensor, routes: Routes, normalises: bool) -> Op:
-        """Take each row's best experts, weighted by the softmax of all scores or, if it normalises, of theirs."""
+    def route(self, scores: Tensor, router: Router, routes: Routes) -> Op:
+        """Choose and weigh each row's experts. Among equals, the first expert and the first group win."""
 
     def expert_linear(
         self,
@@ -173,6 +244,26 @@ class Kernels(Protocol[Matrix]):
     def add_normalised(self, x: Tensor, norm: Norm, columns: range, out: Tensor) -> Op:
         """Add to `out` those columns of norm(x)."""
 
+    def multiply(
+        self,
+        x: Tensor,
+        out: Tensor,
+        factor: float = 1.0,
+        gate: Tensor | None = None,
+        activation: Activation = IDENTITY,
+        accumulate: bool = False,
+    ) -> Op:
+        """Set `out` to, or add to it, x * factor * activation(gate). All are [token, column], and `x` may be `out`.
+
+        `gate` may have just one column. Without it, the others may also be [token, head, column].
+        """
+
+    def sum_squares(self, x: Tensor, out: Tensor) -> Op:
+        """Divide each row of `x` into as many heads as `out` has columns, and sum the squares of each."""
+
+    def normalise_share(self, x: Tensor, squares: Tensor, columns: Tensor, width: int, norm: Norm) -> Op:
+        """RMS-normalise `x` in place, as a part of rows of that width whose squares are in `squares[:, columns]`."""
+
     def lookup(
         self, table: Matrix, ids: Tensor, first_id: int, out: Tensor, scale: float = 1.0, accumulate: bool = False
     ) -> Op:
@@ -180,11 +271,20 @@ class Kernels(Protocol[Matrix]):
 
     def take_rows(self, x: Tensor, indices: Tensor, out: Tensor) -> Op: ...
 
-    def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor) -> Op:
+    def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor, is_long: Tensor | None = None) -> Op:
         """Fill each row of `out` with its position's cosines, then its sines."""
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
-        """Normalise and rotate, write all the step's keys and values, then attend causally. May overwrite `qkv`."""
+        """Normalise and rotate, write all the step's keys and values, then attend causally.
+
+        It may overwrite `qkv`, and the inputs of a latent.
+        """
+
+    def delta_net(self, inputs: Tensor, rates: Tensor, layer: DeltaLayer, state: StateView, out: Tensor) -> Op:
+        """Convolve, update and read each sequence's state one token at a time, then normalise and gate the outputs.
+
+        `inputs` is [token][queries | keys | values | output gates], and `rates` is [token][strengths | decay rates].
+        """
 
     def sample(self, buffers: SamplerBuffers, rank: int) -> Op:
         """Fill the picks of the rows that `rank` samples."""

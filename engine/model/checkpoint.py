@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,9 +11,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shardstep.engine.errors import EngineError
+from shardstep.engine.spec.names import WeightNames
 from shardstep.engine.system import progress
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_STACKED_EXPERTS = re.compile(r"(.*experts)\.(gate_up_proj|down_proj)(|_scale|_scale_inv)")
 _MAPPINGS_OF_A_FILE = 32  # Each one parses the header again.
 _MIN_MAPPING_BYTES = 4 << 20
 
@@ -53,14 +56,18 @@ class Checkpoint:
     """Tensors are views of the mapped files. Only the bytes in use are read, and a tensor to keep must be copied."""
 
     def __init__(
-        self, paths: Sequence[str], optional_prefixes: Sequence[str] = (), index: Mapping[str, int] | None = None
+        self, paths: Sequence[str], names: WeightNames | None = None, index: Mapping[str, int] | None = None
     ) -> None:
-        """`index` says which of the paths has each tensor. A copy in another file is then left alone."""
+        """`index` says which of the paths has each tensor. A copy in another file is then left alone.
+
+        With `names`, tensors go by the family's own spelling, and each expert in a stack has a name of its own too.
+        """
         self._places: dict[str, tuple[_MappedFile, str]] = {}
+        self._experts: dict[str, int] = {}
         index, sources = index or {}, dict[str, str]()
 
         def shorten(name: str) -> str:
-            return name.removeprefix(next((prefix for prefix in optional_prefixes if name.startswith(prefix)), ""))
+            return names.respell(name) if names else name
 
         for number, path in enumerate(paths):
             file = _MappedFile(path)
@@ -72,6 +79,10 @@ class Checkpoint:
                 if sources.setdefault(name, path) != path:
                     raise EngineError(f"{sources[name]} and {path} both hold {name}, and the index names neither.")
                 self._places[shorten(name)] = file, name
+                if names and (stack := _STACKED_EXPERTS.fullmatch(shorten(name))):
+                    for expert in range((file.get_slice(name).get_shape() or [0])[0]):
+                        own = f"{stack[1]}.{expert}.{stack[2]}.weight{stack[3]}"
+                        self._places[own], self._experts[own] = (file, name), expert
         self._misplaced = {shorten(name): paths[number] for name, number in index.items() if name not in sources}
         self._names = sorted({*self._places, *self._misplaced})
 
@@ -94,10 +105,10 @@ class Checkpoint:
                 f"The tensor {name} is {stored.get_dtype()}; the config calls for {' or '.join(dtypes)}. A quantised "
                 "checkpoint needs the quantization_config that it was written with."
             )
-        if shape is not None and tuple(stored.get_shape()) != shape:
-            raise EngineError(f"The tensor {name} has shape {stored.get_shape()}; the config calls for {list(shape)}.")
+        whole: Tensor = stored[...][self._experts.get(name, ...)]
+        if shape is not None and whole.shape != shape:
+            raise EngineError(f"The tensor {name} has shape {list(whole.shape)}; the config calls for {list(shape)}.")
         progress.tick()
-        whole: Tensor = stored[...]
         return whole
 
     def read(self, name: str, shape: tuple[int, ...], run: range | None = None, axis: int = 0) -> Tensor:
@@ -112,8 +123,7 @@ class Checkpoint:
         if name in self._misplaced:
             file = os.path.basename(self._misplaced[name])
             return EngineError(f"The index places {name} in {file}, which does not hold it. Save the model again.")
-        is_fused = any(stored.endswith("experts.gate_up_proj") for stored in self._places)
-        hint = " If it was saved with save_original_format=False, save it again without." if is_fused else ""
+        hint = ""
         if name.endswith(".weight") and (others := self.list_suffixes(name.removesuffix(".weight")) - {".bias"}):
             hint = f" It has {', '.join(sorted(others))} instead, which only a quantization_config could explain."
         return EngineError(f"The checkpoint has no tensor {name}, which its config calls for.{hint}")

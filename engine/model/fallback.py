@@ -17,11 +17,17 @@ from shardstep.engine.spec.overrides import merge_overrides
 from shardstep.engine.system import progress
 
 _NAME = "shardstep"
+SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
+"""Model types that transformers knows only by another name."""
 
 
 def read_config(folder: str, trust_remote_code: bool, overrides: dict[str, Any] | None) -> Any:
     """The overrides go into the JSON, not onto the parsed config, so that what transformers derives follows them."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    stored = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+    if known := SAME_ARCHITECTURE.get(str(stored.get("model_type"))):
+        config = transformers.CONFIG_MAPPING[known].from_dict(stored | {"model_type": known}, name_or_path=folder)
+    else:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if not overrides:
         return config
     stored = config.get_config_dict(folder)[0] | {"model_type": config.model_type}

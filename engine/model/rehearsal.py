@@ -34,6 +34,6 @@ class _EmptyShares(WeightLoader[Any]):
 def rehearse_load(spec: ModelSpec | FallbackSpec, paths: Sequence[str], index: Mapping[str, int]) -> None:
     """Raises the error that a rank's load would. For a fallback model it only opens the files."""
     if isinstance(spec, FallbackSpec):
-        Checkpoint(paths, (), index)
+        Checkpoint(paths, None, index)
         return
-    _EmptyShares(_EmptyRuns(paths, spec.names.prefixes, index), Sharding(spec, 1), 0, PlainKernels("float32")).load()
+    _EmptyShares(_EmptyRuns(paths, spec.names, index), Sharding(spec, 1), 0, PlainKernels("float32")).load()

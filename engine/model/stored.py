@@ -12,8 +12,9 @@ from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.spec.matrices import MatrixShare, Part
 from shardstep.engine.spec.model import ModelSpec
 
-# These say how to round activations and the cache. The weights have the same values without them.
+# These say how to round activations and the cache, or are a router's bias. The weights are the same without them.
 _UNUSED = {
+    ".e_score_correction_bias",
     *(f".{of}_{kind}" for of in ("input", "output") for kind in ("scale", "zero_point", "global_scale")),
     *(f".{of}_quantizer._amax" for of in ("input", "output")),
     *(".activation_scale", ".act_scale", ".input_scale_ub", ".k_scale", ".v_scale", ".kv_scale", ".k_bias", ".v_bias"),

@@ -15,7 +15,7 @@ class LayerSlot(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerGroups:
-    """The layers, divided into layer groups of up to `size` layers that have the same attention window.
+    """The layers that have pages, divided into layer groups of up to `size` layers with the same attention window.
 
     Each layer group has its own page table. Any layer group can take any page, which has one slot for each of its
     layers.
@@ -28,7 +28,7 @@ class LayerGroups:
 
     def largest_by_slot(self, sizes: Sequence[int]) -> list[int]:
         """Given a size for each layer, the size of each slot: that of the largest layer that uses it."""
-        largest = [0] * self.size
+        largest = [1] * self.size
         for size, (_, slot) in zip(sizes, self.layer_slots, strict=True):
             largest[slot] = max(largest[slot], size)
         return largest
@@ -36,6 +36,8 @@ class LayerGroups:
 
 def group_layers(windows: tuple[int | None, ...]) -> LayerGroups:
     """Choose the largest layer groups, and so the fewest page tables, that leave few slots of a page unused."""
+    if not windows:  # The scheduler needs a table. With this window, a sequence holds only the pages of one step.
+        return LayerGroups(1, (1,), ())
     counts = Counter(windows).values()
     size = max(n for n in range(1, max(counts) + 1) if sum(-c % n for c in counts) <= _MAX_PADDING * len(windows))
     layer_groups: dict[tuple[int | None, int], int] = {}

@@ -1,8 +1,10 @@
-"""Whether a model fits in memory, and how many pages fit beside it."""
+"""Whether a model fits in memory, and how many pages and recurrent states fit beside it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from shardstep.engine.core.limits import MIN_STATES
 from shardstep.engine.errors import EngineError
 from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec, dtype_bytes
 from shardstep.engine.spec.sharding import Sharding
@@ -10,6 +12,14 @@ from shardstep.engine.spec.weight_bytes import count_weight_bytes
 
 RANK_OVERHEAD_BYTES = 300 << 20  # The interpreter, torch and a step's buffers.
 _MAX_PAGES = 2**31 - 2  # Page tables are int32, and there is a spare page.
+_STATES_PER_REQUEST, _FEW_STATES = 4, 16
+_TOKENS_PER_STATE = 32  # So that `cache_tokens` bounds the states' memory too.
+
+
+class UnitBytes(NamedTuple):
+    page: int
+    state: int
+    """One sequence's recurrent state, in all layers. Most models have none."""
 
 
 @dataclass(frozen=True)
@@ -39,34 +49,56 @@ def check_weights_fit(
         )
 
 
-def count_swap_pages(budget: CacheBudget, page_bytes: int, free: int) -> int:
-    """`page_bytes` is summed over the ranks of a host, and `free` is the host's."""
+def count_swap(budget: CacheBudget, sizes: UnitBytes, free: int) -> tuple[int, int]:
+    """The pages and the states of the swap space. `sizes` and `free` are those of a whole host."""
     swap_bytes = int(budget.swap_gib * (1 << 30))
     if swap_bytes > free:
         raise EngineError(
             f"swap_gib={budget.swap_gib:g} is more than the {_gib(free)} that is free beside the weights."
         )
-    return min(swap_bytes // page_bytes, _MAX_PAGES)
+    num_states = swap_bytes // 2 // sizes.state if sizes.state else 0
+    return min((swap_bytes - num_states * sizes.state) // sizes.page, _MAX_PAGES), num_states
 
 
-def count_pages(budget: CacheBudget, page_size: int, num_layer_groups: int, page_bytes: int, free: int) -> int:
-    """`page_bytes` is summed over the ranks that draw on `free`."""
-    row_bytes = num_layer_groups * page_bytes
+def count_cache(
+    budget: CacheBudget, page_size: int, num_layer_groups: int, max_requests: int, sizes: UnitBytes, free: int
+) -> tuple[int, int]:
+    """The pages and the states of the cache. `sizes` are summed over the ranks that draw on `free`."""
+    free = max(free, 0)
+    row_bytes, num_states = num_layer_groups * sizes.page, _count_states(budget, max_requests, sizes.state, free)
+    state_bytes = num_states * sizes.state
     if budget.cache_tokens is None:
-        num_rows = int(free * budget.memory_fraction) // row_bytes
-        if not num_rows:
+        num_rows = (int(free * budget.memory_fraction) - state_bytes) // row_bytes
+        if num_rows <= 0:
             raise EngineError(
                 f"There is no room for a cache: {page_size} tokens take {row_bytes:,} bytes, and memory_fraction="
                 f"{budget.memory_fraction:.3g} of the {_gib(free)} that is free beside the weights is less."
             )
     else:
-        num_rows = -(-budget.cache_tokens // page_size)
+        num_rows, free = -(-budget.cache_tokens // page_size), free - state_bytes
         if num_rows * row_bytes > free:
             raise EngineError(
                 f"cache_tokens={budget.cache_tokens:,} needs {_gib(num_rows * row_bytes)}, and {_gib(free)} is free "
                 f"beside the weights: room for {free // row_bytes * page_size:,} tokens."
             )
-    return min(num_rows * num_layer_groups, _MAX_PAGES)
+    return min(num_rows * num_layer_groups, _MAX_PAGES), num_states
+
+
+def _count_states(budget: CacheBudget, max_requests: int, state_bytes: int, free: int) -> int:
+    """States take up to half of the cache's memory. Those that no running request needs keep prefixes."""
+    if not state_bytes:
+        return 0
+    wanted = _STATES_PER_REQUEST * max_requests
+    if budget.cache_tokens is not None:
+        wanted = min(wanted, budget.cache_tokens // _TOKENS_PER_STATE)
+    count = min(max(wanted, _FEW_STATES), int(free * budget.memory_fraction) // 2 // state_bytes)
+    if count < MIN_STATES:
+        raise EngineError(
+            f"There is no room for a cache: {MIN_STATES} recurrent states take {_gib(MIN_STATES * state_bytes)}, which "
+            f"is over half of memory_fraction={budget.memory_fraction:.3g} of the {_gib(free)} that is free beside the "
+            "weights."
+        )
+    return count
 
 
 def _gib(num_bytes: int) -> str:

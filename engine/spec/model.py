@@ -3,16 +3,20 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from shardstep.engine.spec.layers import Attention, DeltaNet, LayerSpec, count_heads, has_pages
+from shardstep.engine.spec.names import WeightNames
 from shardstep.engine.spec.quantization import Quantization, Scheme
 
 DType = Literal["bfloat16", "float16", "float32"]
 IntegerCode = Literal["int8", "int4"]
-ActivationKind = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "soft_cap", "clamped_silu"]
+ActivationKind = Literal[
+    "identity", "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "scaled", "soft_cap", "clamped_silu"
+]
 
 
 @dataclass(frozen=True)
 class Activation:
-    """`soft_cap` is limit * tanh(x / limit).
+    """`scaled` is slope * x, and `soft_cap` is limit * tanh(x / limit).
 
     `clamped_silu` is g * sigmoid(slope * g) for g = min(x, limit), and it gates 1 + the other half clamped to ±limit.
     """
@@ -23,70 +27,7 @@ class Activation:
 
 
 IDENTITY = Activation()
-
-
-@dataclass(frozen=True)
-class Rotary:
-    frequencies: tuple[float, ...]
-    """One frequency for each rotated pair of a head's dimensions. Any further dimensions are not rotated."""
-    scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    per_token: int
-    normalises: bool
-    """Whether the weights of a token's experts are scaled to sum to one."""
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    window: int | None
-    rotary: Rotary | None
-    attention_scale: float
-    mlp_size: int
-    """The MLP's intermediate size. In a layer with experts, it is that of one expert."""
-    experts: Experts | None = None
-
-
-@dataclass(frozen=True)
-class WeightNames:
-    """The names of a checkpoint's tensors, without `.weight` or `.bias`. The defaults are Llama's.
-
-    None means that the model has no such tensor. The names after `layer` are relative to a layer.
-    """
-
-    prefixes: tuple[str, ...] = ("model.",)
-    """Prefixes that some checkpoints put before each name, and others leave out."""
-    embedding: str = "embed_tokens"
-    position_embedding: str | None = None
-    final_norm: str = "norm"
-    head: str = "lm_head"
-    layer: str = "layers.{}."
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    """Three matrices, or one that holds all three."""
-    query_key_norms: tuple[str, str] | None = None
-    sinks: str | None = None
-    attention_out: str = "self_attn.o_proj"
-    after_attention_norm: str | None = None
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    """The gate and up projections, or one matrix that holds both, or the up projection of an MLP without a gate."""
-    mlp_out: str = "mlp.down_proj"
-    after_mlp_norm: str | None = None
-    router: str = "mlp.gate"
-    expert_in: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj")
-    expert_out: str = "mlp.experts.{}.down_proj"
-    """If the name has no `{}`, one tensor holds all experts as [expert, input, output], the gate's
-    columns alternate with the up projection's, and the bias's name ends in `_bias`."""
-    is_transposed: bool = False
-    """Whether a layer's matrices are stored as [input, output]."""
-
-    def spell_out(self, name: str) -> list[str]:
-        """The whole names by which a config may know a module."""
-        return [name] if name == self.head else [prefix + name for prefix in self.prefixes]
+LAYER_EMBEDDING = "embed_tokens_per_layer"
 
 
 @dataclass(frozen=True)
@@ -95,9 +36,6 @@ class ModelSpec:
     vocab_size: int
     max_positions: int
     hidden_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
     layers: tuple[LayerSpec, ...]
     activation: Activation
     norm_epsilon: float
@@ -107,7 +45,22 @@ class ModelSpec:
     """If false, the norms are RMS norms."""
     norm_offset: float = 0.0
     """Added to every norm's weights."""
+    normalises_across_heads: bool = False
+    """Whether the norms of queries and keys take all heads as one vector."""
     embedding_scale: float = 1.0
+    update_scale: float = 1.0
+    """Multiplies what each mixer and MLP adds to the residual stream."""
+    logit_scale: float = 1.0
+    query_boost: tuple[float, int] | None = None
+    """With (b, n), the query at position p is multiplied by 1 + b * log(1 + p // n)."""
+    short_context: int | None = None
+    """The length past which a sequence takes the rotaries' `long_frequencies`."""
+    layer_embedding_size: int = 0
+    """Gemma 4's further embedding of a token for each layer."""
+    has_layer_scales: bool = False
+    """Whether each layer ends by multiplying the residual stream by a number of its own."""
+    has_expert_norms: bool = False
+    """Whether the router and the experts have norms of their own, before and after, apart from the layer's MLP."""
     has_qkv_bias: bool = False
     has_attention_out_bias: bool = False
     has_mlp_bias: bool = False
@@ -123,8 +76,19 @@ class ModelSpec:
     """The size of a group of quantised inputs. A split by rows puts the edges of the MLP's shares between groups."""
 
     @property
+    def paged_layers(self) -> list[int]:
+        """The layers that have pages of their own."""
+        return [index for index, layer in enumerate(self.layers) if has_pages(layer.mixer)]
+
+    @property
     def windows(self) -> tuple[int | None, ...]:
-        return tuple(layer.window for layer in self.layers)
+        """The window of each of `paged_layers`."""
+        mixers = (self.layers[index].mixer for index in self.paged_layers)
+        return tuple(mixer.window if isinstance(mixer, Attention) else None for mixer in mixers)
+
+    @property
+    def max_tp(self) -> int:
+        return min(count_heads(layer.mixer)[0] for layer in self.layers)
 
     @property
     def reorders_inputs(self) -> bool:
@@ -133,18 +97,27 @@ class ModelSpec:
 
     def find_scheme(self, name: str) -> Scheme | None:
         """How that matrix is stored, if it is quantised."""
-        is_embedding = name in (self.names.embedding, self.names.position_embedding)
+        is_embedding = name in (self.names.embedding, self.names.position_embedding, LAYER_EMBEDDING)
         return self.quantization.find(self.names.spell_out(name), is_embedding) if self.quantization else None
 
     def checked(self) -> "ModelSpec":
         """Raises ValueError, in the words of a config, unless the conditions hold on which the kernels rely."""
-        if self.num_heads % self.num_kv_heads:
-            raise ValueError("Its num_attention_heads is not a multiple of its num_key_value_heads.")
         for layer in self.layers:
-            if layer.experts and not 0 < layer.experts.per_token <= layer.experts.count:
-                raise ValueError(f"Its num_experts_per_tok must be from 1 to its {layer.experts.count} experts.")
-            if layer.window is not None and layer.window < 1:
-                raise ValueError(f"Its sliding_window is {layer.window}; it must be at least 1.")
+            mixer, experts, (num_heads, num_kv_heads) = layer.mixer, layer.experts, count_heads(layer.mixer)
+            if num_heads % num_kv_heads and isinstance(mixer, DeltaNet):
+                raise ValueError("Its linear_num_value_heads is not a multiple of its linear_num_key_heads.")
+            if num_heads % num_kv_heads:
+                raise ValueError("Its num_attention_heads is not a multiple of its num_key_value_heads.")
+            if isinstance(mixer, Attention) and mixer.window is not None and mixer.window < 1:
+                raise ValueError(f"Its sliding_window is {mixer.window}; it must be at least 1.")
+            if not experts:
+                continue
+            group_size, spare = divmod(experts.count, experts.num_groups)
+            if spare or (experts.num_groups > 1 and group_size < 2):
+                raise ValueError(f"Its n_group must divide its {experts.count} experts into groups of two or more.")
+            most = group_size * min(experts.groups_per_token, experts.num_groups)
+            if not 0 < experts.per_token <= most:
+                raise ValueError(f"Its num_experts_per_tok must be from 1 to its {most} experts.")
         return self
 
 

@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise
 
 from shardstep.engine.errors import EngineError
 from shardstep.engine.spec.layer_groups import LayerGroups, group_layers
+from shardstep.engine.spec.layers import Attention, DeltaNet, count_heads
 from shardstep.engine.spec.model import ModelSpec
 
 Split = list[range]
@@ -25,6 +26,8 @@ _MAX_IMBALANCE = 1.1  # The largest share of an MLP, as a multiple of the mean.
 
 @dataclass(frozen=True)
 class HeadRanges:
+    """In a DeltaNet these are its value heads and its key heads."""
+
     queries: range
     kv: range
 
@@ -36,10 +39,10 @@ class Sharding:
     splits_rows: bool = False
 
     def __post_init__(self) -> None:
-        if not 1 <= self.tp <= self.spec.num_heads:
+        if not 1 <= self.tp <= self.spec.max_tp:
             raise EngineError(
-                f"tp={self.tp} cannot split this model: every rank needs one of its {self.spec.num_heads} attention "
-                f"heads. Any tp from 1 to {self.spec.num_heads} works."
+                f"tp={self.tp} cannot split this model: every rank needs one of its {self.spec.max_tp} attention "
+                f"heads. Any tp from 1 to {self.spec.max_tp} works."
             )
 
     @cached_property
@@ -58,19 +61,37 @@ class Sharding:
     def positions(self) -> Split:
         return self._columns(self.spec.max_positions)
 
-    def mlp(self, layer: int) -> Split:
-        """If whole groups would give uneven shares, halves of groups are tried, and so on. Those cost more scales."""
-        size, unit = self.spec.layers[layer].mlp_size, self.spec.mlp_unit if self.splits_rows else 1
+    def intermediate(self, size: int, layer: int) -> Split:
+        """Each rank's columns between the two matrices of an MLP.
+
+        If whole groups would give uneven shares, halves of groups are tried, and so on. Those cost more scales.
+        The ranks with larger shares change from layer to layer.
+        """
+        unit = self.spec.mlp_unit if self.splits_rows else 1
         while unit >= _COLUMN_UNIT:
-            split = _split_in_units(size, unit, self.tp)
+            split = _split_in_units(size, unit, self.tp, layer)
             if all(split) and max(map(len, split)) <= _MAX_IMBALANCE * size / self.tp:
                 return split
             unit //= 2
-        return self._columns(size)
+        return self._columns(size, layer)
 
-    def attention(self, layer: int) -> Split:
-        """Each rank's columns of the attention's output."""
-        return [scaled(share.queries, self.spec.head_size) for share in self.heads(layer)]
+    def mixer_out(self, layer: int) -> Split:
+        """Each rank's columns of the output of the layer's heads."""
+        mixer = self.spec.layers[layer].mixer
+        size = mixer.head_size if isinstance(mixer, Attention) else mixer.value_size
+        return [scaled(share.queries, size) for share in self.heads(layer)]
+
+    def cache_index(self, layer: int) -> int:
+        """The place of the layer's pages among the paged layers, or that of its state among the recurrent ones."""
+        layers, mixer = self.spec.layers, self.spec.layers[layer].mixer
+        if isinstance(mixer, DeltaNet):
+            return sum(isinstance(each.mixer, DeltaNet) for each in layers[:layer])
+        source = mixer.cache_layer if isinstance(mixer, Attention) else None
+        return self._paged_layers.index(layer if source is None else source)
+
+    @cached_property
+    def _paged_layers(self) -> list[int]:
+        return self.spec.paged_layers
 
     def heads(self, layer: int) -> list[HeadRanges]:
         """Each rank's attention heads in that layer.
@@ -79,8 +100,11 @@ class Sharding:
         head and some of its query heads. When heads do not divide evenly, the ranks with an extra head change from
         layer to layer, which evens out the weights and the cache.
         """
-        num_kv_heads, slot = self.spec.num_kv_heads, self.layer_groups.layer_slots[layer].slot
-        queries_per_kv = self.spec.num_heads // num_kv_heads
+        mixer, slot = self.spec.layers[layer].mixer, self.cache_index(layer)
+        if not isinstance(mixer, DeltaNet):
+            slot = self.layer_groups.layer_slots[slot].slot
+        num_heads, num_kv_heads = count_heads(mixer)
+        queries_per_kv = num_heads // num_kv_heads
         if self.tp <= num_kv_heads:
             return [HeadRanges(scaled(kv, queries_per_kv), kv) for kv in _split(num_kv_heads, self.tp, slot)]
         return [
@@ -89,8 +113,8 @@ class Sharding:
             for queries in _split(queries_per_kv, len(ranks), slot)
         ]
 
-    def _columns(self, width: int) -> Split:
-        return _split_in_units(width, _COLUMN_UNIT if width >= 4 * _COLUMN_UNIT * self.tp else 1, self.tp)
+    def _columns(self, width: int, rotation: int = 0) -> Split:
+        return _split_in_units(width, _COLUMN_UNIT if width >= 4 * _COLUMN_UNIT * self.tp else 1, self.tp, rotation)
 
 
 def scaled(run: range, factor: int) -> range:
@@ -101,8 +125,9 @@ def shifted(run: range, offset: int) -> range:
     return range(run.start + offset, run.stop + offset)
 
 
-def _split_in_units(width: int, unit: int, parts: int) -> Split:
-    return [range(run.start * unit, min(run.stop * unit, width)) for run in _split(-(-width // unit), parts)]
+def _split_in_units(width: int, unit: int, parts: int, rotation: int) -> Split:
+    runs = _split(-(-width // unit), parts, rotation)
+    return [range(run.start * unit, min(run.stop * unit, width)) for run in runs]
 
 
 def _split(count: int, parts: int, rotation: int = 0) -> Split:

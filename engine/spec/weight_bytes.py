@@ -1,4 +1,4 @@
-"""The size of a rank's matrices, from the spec alone. Norms, routers and padding add a little."""
+"""The size of a rank's matrices, from the spec alone. Norms and padding add a little."""
 
 import math
 
@@ -14,9 +14,9 @@ def count_weight_bytes(sharding: Sharding, rank: int, dtype: DType) -> int:
     shares = [(1, matrices.vocabulary("head" if spec.has_tied_head else "embedding", names.embedding))]
     shares += [] if spec.has_tied_head else [(1, matrices.vocabulary("head", names.head))]
     shares += [(1, matrices.positions(names.position_embedding))] if names.position_embedding else []
-    for index, layer in enumerate(spec.layers):
-        shares += [(1, share) for share in (*split_values(spec, matrices.qkv(index)), matrices.attention_out(index))]
-        shares += [(layer.experts.count if layer.experts else 1, share) for share in matrices.mlp(index)]
+    shares += [(1, share) for share in matrices.layer_embeddings()] if spec.layer_embedding_size else []
+    for layer in range(len(spec.layers)):
+        shares += [(copies, each) for copies, share in matrices.list_layer(layer) for each in split_values(spec, share)]
     bits = sum(copies * share.width * len(share.inputs) * _bits(spec, share, dtype) for copies, share in shares)
     return round(bits / 8)
 
@@ -25,7 +25,9 @@ def _bits(spec: ModelSpec, share: MatrixShare, dtype: DType) -> float:
     """The bits of one weight, with its part of the scales. Parts are joined as in formats/regroup.py."""
     if code := choose_code(spec, share):
         return bits_per_weight(code, share)
-    expected = [_expect_scheme(spec, part.name) for part in share.parts]
+    if share.role in ("router", "key_up"):  # Checkpoints leave the first in floats, and the second is expanded.
+        return 8 * dtype_bytes(dtype)
+    expected = [_expect_scheme(spec, name) for name in {part.name for part in share.parts}]
     schemes = [scheme for scheme in expected if scheme]
     if len(schemes) < len(expected) or len({scheme.code.startswith("int") for scheme in schemes}) > 1:
         return 8 * dtype_bytes(dtype)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import Segment
+from shardstep.engine.core.messages import NO_STATE, Segment
 from shardstep.engine.kernels.interface import Batch, Draw, Sequences
 from shardstep.engine.sampling.sampler import LogitsBatch, SamplerInputs
 from shardstep.engine.system.device import Copier, host_buffer, upload
@@ -43,6 +43,8 @@ class StepInputs:
             "positions": (max_tokens,),
             "wants_logits": (max_tokens,),
             "table_starts": (num_layer_groups, _aligned(max_tokens)),
+            **({"state_slots": (2, _aligned(max_tokens))} if shape.num_states else {}),
+            **({"is_long": (max_tokens,)} if limits.short_context else {}),
             "sequence_starts": (self.max_sequences + 1,),
             "num_sequences": (1,),
             # This field is last, so that the copy can stop at the end of the step's tables.
@@ -62,8 +64,8 @@ class StepInputs:
     def batch(self, is_decode: bool) -> Batch:
         fields = self._fields
         sequences = Sequences(fields["sequence_starts"], fields["num_sequences"], self.max_length, is_decode)
-        names = ("token_ids", "positions", "table_starts", "wants_logits", "page_tables")
-        return Batch(**{name: fields[name] for name in names}, sequences=sequences)
+        names = ("token_ids", "positions", "table_starts", "wants_logits", "page_tables", "state_slots", "is_long")
+        return Batch(**{name: fields[name] for name in names if name in fields}, sequences=sequences)
 
     def stage(self, segments: list[Segment], num_rows: int, logits_batches: list[LogitsBatch]) -> None:
         """Send the segments and the first batch of logits rows to the device.
@@ -92,6 +94,12 @@ class StepInputs:
         fields["page_tables"][: len(tables)] = tables
         fields["sequence_starts"][: len(starts)], fields["sequence_starts"][len(starts) :] = starts, end
         fields["num_sequences"][0] = len(starts)
+        if "state_slots" in fields:
+            _write_state_slots(fields["state_slots"][:, :end], segments, starts)
+        if "is_long" in fields:
+            lengths = [len(segment.token_ids) for segment in segments]
+            fields["is_long"][:end] = numpy.repeat([segment.is_long for segment in segments], lengths)
+            fields["is_long"][end:num_rows] = 0
         fields["wants_logits"][:num_rows] = 0
         for logits_batch in logits_batches:
             fields["wants_logits"][logits_batch.rows] = 1
@@ -110,6 +118,15 @@ class StepInputs:
             for name, start in self._offsets.items()
             if start < len(buffer)
         }
+
+
+def _write_state_slots(slots: NDArray[numpy.int32], segments: list[Segment], starts: array[int]) -> None:
+    slots[:] = NO_STATE
+    for segment, start in zip(segments, starts, strict=True):
+        assert segment.states
+        slots[0, start] = segment.states.source
+        for offset, target in segment.states.targets.items():
+            slots[1, start + offset] = target
 
 
 def _write_logits_batch(fields: dict[str, NDArray[numpy.int32]], logits_batch: LogitsBatch) -> None:

@@ -1,4 +1,4 @@
-"""Checking a backend's matmul and attention against plain torch, before a rank relies on them.
+"""Checking a backend's matmul and mixers against plain torch, before a rank relies on them.
 
 A kernel can compile for a GPU or a driver that it has never met, run without an error, and give wrong numbers. The
 inputs here are small and random, but they have the model's dtype, heads and quantised formats, since those choose the
@@ -16,9 +16,19 @@ from torch import Tensor
 from shardstep.engine.cache.paged import PagedCache, lay_out_page
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import EngineError
-from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Norm, Routes, Sequences
+from shardstep.engine.kernels.interface import (
+    AttentionLayer,
+    Batch,
+    DeltaLayer,
+    Kernels,
+    Latent,
+    Norm,
+    Routes,
+    Sequences,
+)
 from shardstep.engine.kernels.plain.kernels import PlainKernels
 from shardstep.engine.kernels.quantized import Quantized
+from shardstep.engine.spec.layers import Attention, DeltaNet, LatentAttention
 from shardstep.engine.spec.model import DType, ModelSpec
 from shardstep.engine.spec.pages import CacheDType
 from shardstep.engine.spec.sharding import Sharding
@@ -69,7 +79,10 @@ class KernelCheck:
             self._compare(kernel, self._make_matmuls(form), tolerance)
             if any(layer.experts for layer in self._spec.layers):
                 self._compare(f"{kernel} for experts", self._make_expert_matmuls(form), tolerance)
-        for layer in self._attention_layers(Sharding(self._spec, tp), rank):
+        for layer in self._list_mixers(Sharding(self._spec, tp), rank):
+            if isinstance(layer, DeltaLayer):
+                self._compare("DeltaNet", self._make_delta_net(layer), self._tolerance)
+                continue
             trial = self._make_attention(layer, page_size or self._kernels.page_size)
             self._compare("attention", trial, _ROUNDED_TOLERANCE if cache_dtype == "int8" else self._tolerance)
 
@@ -119,29 +132,80 @@ class KernelCheck:
             weight.expand() if is_expanded and isinstance(weight, Quantized) else weight, bias, is_gated
         )
 
-    def _attention_layers(self, sharding: Sharding, rank: int) -> Iterator[AttentionLayer]:
-        """One layer for each of this rank's combinations of head counts and window."""
-        spec, kinds = self._spec, {}
-        for index, layer in enumerate(spec.layers):
-            heads = sharding.heads(index)[rank]
-            kinds[len(heads.queries), len(heads.kv), layer.window] = layer.rotary
-        for (num_heads, num_kv_heads, window), rotary in kinds.items():
-            norms = self._random_norm(spec.head_size), self._random_norm(spec.head_size)
-            angles = 3 * self._random(sum(self._sizes.lengths), len(rotary.frequencies) if rotary else 0)
-            yield AttentionLayer(
-                num_heads=num_heads,
-                num_kv_heads=num_kv_heads,
-                head_size=spec.head_size,
-                scale=spec.head_size**-0.5,
-                window=window and min(window, self._sizes.max_window),
-                soft_cap=spec.attention_soft_cap and _SOFT_CAP,
-                sinks=self._random(num_heads) if spec.names.sinks else None,
-                query_key_norms=norms if spec.names.query_key_norms else None,
-                rotation=torch.cat([angles.cos(), angles.sin()], dim=1) if rotary else None,
+    def _list_mixers(self, sharding: Sharding, rank: int) -> Iterator[AttentionLayer | DeltaLayer]:
+        """One layer for each of this rank's kinds and shapes of mixer, with random weights."""
+        kinds = {}
+        for index, layer in enumerate(self._spec.layers):
+            heads, mixer = sharding.heads(index)[rank], layer.mixer
+            kind = replace(mixer, scale=1, rotary=None, cache_layer=None) if isinstance(mixer, Attention) else mixer
+            kinds[len(heads.queries), len(heads.kv), kind] = mixer
+        for (num_heads, num_kv_heads, _), mixer in kinds.items():
+            if isinstance(mixer, DeltaNet):
+                yield self._random_delta_net(replace(mixer, num_value_heads=num_heads, num_key_heads=num_kv_heads))
+            else:
+                yield self._random_attention(mixer, num_heads, num_kv_heads)
+
+    def _random_attention(
+        self, mixer: Attention | LatentAttention, num_heads: int, num_kv_heads: int
+    ) -> AttentionLayer:
+        spec, rows = self._spec, sum(self._sizes.lengths)
+        angles = 3 * self._random(rows, len(mixer.rotary.frequencies) if mixer.rotary else 0)
+        rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if mixer.rotary else None
+        if isinstance(mixer, LatentAttention):
+            size = mixer.latent_size + mixer.rotary_size
+            latent = Latent(self._random(rows, size), self._random_norm(mixer.latent_size))
+            return AttentionLayer(num_heads, 1, size, size**-0.5, rotation=rotation, latent=latent)
+        norms = self._random_norm(mixer.head_size), self._random_norm(mixer.head_size)
+        return AttentionLayer(
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            head_size=mixer.head_size,
+            scale=mixer.head_size**-0.5,
+            window=mixer.window and min(mixer.window, self._sizes.max_window),
+            soft_cap=spec.attention_soft_cap and _SOFT_CAP,
+            sinks=self._random(num_heads) if spec.names.sinks else None,
+            query_key_norms=norms if spec.names.query_key_norms and not spec.normalises_across_heads else None,
+            rotation=rotation,
+            value_norm=norms[0] if mixer.normalises_values else None,
+        )
+
+    def _random_delta_net(self, shape: DeltaNet) -> DeltaLayer:
+        count = shape.num_value_heads
+        taps = self._random(
+            shape.convolution_width, 2 * shape.num_key_heads * shape.key_size + count * shape.value_size
+        )
+        return DeltaLayer(
+            shape, taps, self._random(count).abs() / 4, self._random(count), self._random_norm(shape.value_size)
+        )
+
+    def _make_delta_net(self, layer: DeltaLayer) -> _Trial:
+        """Two short prompts, and then a token for each: one updates its state in place, and one does not."""
+        count, shape = layer.shape.num_value_heads, CacheShape(1, (1,), 2, num_states=3)
+        width, inputs = count * layer.shape.value_size, []
+        for step, slots in (
+            ([range(7), range(2)], [[-1] * 9, [*[-1] * 6, 0, -1, 1]]),
+            ([range(7, 8), range(2, 3)], [[0, 1], [0, 2]]),
+        ):
+            state_slots, rows = torch.tensor(slots, dtype=torch.int32, device=self._device), len(slots[0])
+            batch = replace(self._describe_step(step, shape), state_slots=state_slots)
+            inputs.append(
+                (self._random(rows, layer.convolution.shape[1] + width), self._random(rows, 2 * count), batch)
             )
 
+        def run(kernels: Kernels[Any]) -> Iterator[Tensor]:
+            cache = PagedCache(lay_out_page([layer], kernels, 1), shape, self._device)
+            for x, rates, batch in inputs:
+                out = x.new_full((len(x), width), torch.nan, dtype=kernels.operand_dtype)
+                kernels.delta_net(x.to(kernels.operand_dtype), rates, layer, cache.view_state(0, batch), out)(len(x))
+                yield out
+
+        return run
+
     def _make_attention(self, layer: AttentionLayer, page_size: int) -> _Trial:
-        lengths, width = self._sizes.lengths, (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_size
+        lengths, width = (
+            self._sizes.lengths,
+            (layer.num_heads + (0 if layer.latent else 2 * layer.num_kv_heads)) * layer.head_size,
+        )
         shape = CacheShape(page_size, (layer.window,), 0)
         shape = replace(shape, num_pages=len(lengths) * shape.pages_for(max(lengths) + 1))
         steps = [[range(length) for length in lengths], [range(length, length + 1) for length in lengths]]
@@ -151,8 +215,9 @@ class KernelCheck:
             cache = PagedCache(lay_out_page([layer], kernels, page_size), shape, self._device)
             for qkv, batch in inputs:
                 qkv = qkv.to(kernels.operand_dtype, copy=True)
-                out = qkv.new_full((len(qkv), layer.num_heads * layer.head_size), torch.nan)
-                kernels.attention(qkv, layer, cache.view(0, batch), out)(len(qkv))
+                out = qkv.new_full((len(qkv), layer.num_heads * layer.value_size), torch.nan)
+                latent = layer.latent and replace(layer.latent, inputs=layer.latent.inputs.clone())
+                kernels.attention(qkv, replace(layer, latent=latent), cache.view(0, batch), out)(len(qkv))
                 yield out
 
         return attend

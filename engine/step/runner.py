@@ -1,7 +1,7 @@
 """Running a plan: move pages, stage inputs, run the model, sample. Only reading the samples waits for the device."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,10 +12,10 @@ from shardstep.engine.cache.paged import PagedCache
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import Limits
-from shardstep.engine.core.messages import Plan, RequestTag, Sample, Segment
+from shardstep.engine.core.messages import NO_STATE, Plan, RequestTag, Sample, Segment, StateUse
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.kernels.graphs import BucketedProgram, Capture
-from shardstep.engine.kernels.interface import AttentionLayer, Batch, Kernels, Op
+from shardstep.engine.kernels.interface import AttentionLayer, Batch, DeltaLayer, Kernels, Op
 from shardstep.engine.kernels.program import Program
 from shardstep.engine.sampling.grammars import Grammars
 from shardstep.engine.sampling.sampler import PICK_SIZE, LogitsRow, Sampler, read_samples
@@ -32,9 +32,11 @@ Launched = Callable[[], list[Sample]]
 
 
 class PagedModel(Protocol):
-    layers: list[AttentionLayer]
     vocabulary: Split
     """The token ids whose logits each rank computes."""
+
+    @property
+    def layers(self) -> Sequence[AttentionLayer | DeltaLayer]: ...
 
     def body(self, batch: Batch, cache: PagedCache) -> Iterable[Op]:
         """The ops that every token goes through. They are called with the number of tokens."""
@@ -109,15 +111,13 @@ class ModelRunner:
             tables *= shape.pages_for(count)
             rule = SamplingRule(num_prompt_alternatives=0)
             all_tables = [tables] * len(shape.windows)
-            segment = Segment(
-                0, 0, history.token_ids[:-1], all_tables, rule, range(count), False, history, RequestTag()
-            )
-            self.launch(Plan([], [], [segment], []))()
+            token_ids, states = history.token_ids[:-1], StateUse(NO_STATE, {count - 1: 0})
+            segment = Segment(0, 0, token_ids, all_tables, rule, range(count), False, history, RequestTag(), states)
+            self.launch(Plan(segments=[segment]))()
 
     def launch(self, plan: Plan) -> Launched:
         """Queue the step's work on the device, and return without waiting for it."""
-        self._cache.swap_out(plan.swaps_out)
-        self._cache.swap_in(plan.swaps_in)
+        self._cache.swap(plan)
         self._sampler.begin_step(plan.segments)
         wanted, size = _list_logits_rows(plan.segments), self._max_logits_rows
         batches = [self._sampler.describe(wanted[start : start + size]) for start in range(0, len(wanted), size)]

@@ -17,6 +17,7 @@ from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.quantize.quantizer import Quantizer
 from shardstep.engine.spec.matrices import MatrixShare, Part
 from shardstep.engine.spec.model import IntegerCode, ModelSpec
+from shardstep.engine.spec.sharding import Sharding
 
 gguf = importlib.import_module("gguf")
 _BLOCK = 32
@@ -27,7 +28,7 @@ class GgufWeights(Quantizer):
         super().__init__()
         self._tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
         self._names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(spec.layers))
-        self._head_size = spec.head_size
+        self._head_size = Sharding(spec, 1).mixer_out(0)[0].stop // spec.max_tp
         self.num_bytes = sum(int(tensor.n_bytes) for tensor in self._tensors.values() if len(tensor.shape) == 2)
 
     def quantize(self, share: MatrixShare, code: IntegerCode, read: Callable[[MatrixShare], Tensor]) -> Any:

@@ -21,8 +21,10 @@ from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.kernels.interface import Batch, Draw, Op, Sequences
 from shardstep.engine.kernels.program import Program
 from shardstep.engine.model.decoder import Decoder
-from shardstep.engine.model.weights import AttentionWeights, MlpWeights, Weights
+from shardstep.engine.model.layer_weights import AttentionWeights, LayerWeights, MlpWeights, Weights
 from shardstep.engine.sampling.sampler import LogitsBatch, LogitsRow, Sampler, SamplerInputs
+from shardstep.engine.spec.layers import Attention
+from shardstep.engine.spec.matrices import RankMatrices
 from shardstep.engine.spec.model import ModelSpec
 from shardstep.engine.spec.sharding import Sharding
 
@@ -63,12 +65,10 @@ def count_step(spec: ModelSpec, tp: int, is_exact: bool, num_tokens: int, num_sa
     absent: Any = None
     kernels: Any = IdleKernels()
     sharding = Sharding(spec, tp, not is_exact)
-    heads = sharding.heads(0)[0]  # These shapes divide evenly, so every layer has the same share.
-    qkv = [((len(heads.queries) + 2 * len(heads.kv)) * spec.head_size, absent)]
-    layer = (
-        AttentionWeights(absent, qkv, None, None, absent, None),
-        MlpWeights(absent, None, [absent], [absent], None),
-    )
+    mixer = spec.layers[0].mixer  # These shapes divide evenly, so every layer has the same share.
+    assert isinstance(mixer, Attention)
+    attention = AttentionWeights([(RankMatrices(sharding, 0).qkv(0, mixer).width, absent)])
+    layer = LayerWeights(absent, attention, absent, None, absent, MlpWeights(absent, absent))
     weights = Weights(sharding, absent, None, [layer] * len(spec.layers), absent, absent)
     collectives = CountedCollectives(tp)
     decoder = Decoder(weights, kernels, collectives, num_tokens, is_exact)

@@ -240,3 +240,11 @@ def test_non_finite_logits_fail_only_their_request(tmp_path):
         (later,) = pool.generate([clean], greedy(6))
         assert "not finite" in spoilt.error.message and pool.status().restarts == 0
     assert mate.choices[0].token_ids == later.choices[0].token_ids == models.reference_greedy(str(tmp_path), clean, 6)
+
+
+@pytest.mark.slow
+def test_a_model_with_recurrent_layers_carries_on_from_its_tokens_alone(cues, tiny):
+    with Pool(tiny("qwen3_next"), **OPTIONS) as pool:
+        undisturbed = stream_all(pool, REQUESTS)
+        cues.add(1, "decode", "SIGKILL")
+        assert stream_all(pool, REQUESTS) == undisturbed and pool.status().restarts == 1

@@ -7,7 +7,7 @@ from shardstep.engine.cache.paged import PagedCache, PageLayout
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import EngineError
 from shardstep.engine.spec.layer_groups import group_layers
-from shardstep.engine.spec.memory import CacheBudget, count_pages
+from shardstep.engine.spec.memory import CacheBudget, UnitBytes, count_cache
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import free_memory, usable_cores
 from support.ranks import running_group
@@ -51,12 +51,20 @@ def test_the_cache_takes_its_fraction_of_what_the_swap_space_leaves(tiny, monkey
 
 
 def test_cache_tokens_is_room_in_every_layer_group():
-    assert count_pages(CacheBudget(0.5, 100), 16, 3, MIB, 1024 * MIB) == 7 * 3
+    assert count_cache(CacheBudget(0.5, 100), 16, 3, 8, UnitBytes(MIB, 0), 1024 * MIB) == (7 * 3, 0)
 
 
 def test_a_cache_that_does_not_fit_is_refused_with_what_would():
     with pytest.raises(EngineError, match=r"cache_tokens=100,000 needs 6.10 GiB, .* room for 16,384 tokens"):
-        count_pages(CacheBudget(0.5, 100_000), 16, 1, MIB, 1024 * MIB)
+        count_cache(CacheBudget(0.5, 100_000), 16, 1, 8, UnitBytes(MIB, 0), 1024 * MIB)
+
+
+def test_recurrent_states_come_out_of_the_caches_budget():
+    budget, sizes = CacheBudget(0.5, None), UnitBytes(MIB, 4 * MIB)
+    assert count_cache(budget, 16, 1, 8, sizes, 1024 * MIB) == (512 - 4 * 32, 32)
+    assert count_cache(budget, 16, 1, 256, sizes, 1024 * MIB) == (256, 64)
+    with pytest.raises(EngineError, match="3 recurrent states take"):
+        count_cache(budget, 16, 1, 8, sizes, 40 * MIB)
 
 
 def test_the_cache_touches_memory_only_as_it_is_used():

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 NUM_NEW = 12 if HAS_GPU else 3
 PROMPTS = [random_ids(14, seed=1), random_ids(14, seed=1)[:9] + random_ids(2, seed=2), random_ids(1, seed=3)]
 SMALL_STEPS = {"page_size": 4, "max_batch_tokens": 13, "on_gpu": HAS_GPU}
-DISTINCT = ["llama_biased", "phi3", "gemma3_text", "qwen3_moe", "gpt2"]
+DISTINCT = ["llama_biased", "phi3", "gemma3_text", "gpt2", "qwen3_next", "deepseek_v3", "minimax_m2", "gemma4_text"]
 # Large enough for tensor cores, for several tiles of keys, and for every size of matmul tile.
 WIDE = {"hidden_size": 768, "intermediate_size": 2064, "head_dim": 128, "max_position_embeddings": 2048}
 

@@ -14,11 +14,23 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from shardstep.engine.kernels.flash.kernels import _locate_keys
-from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes, SamplerBuffers, Sequences
+from shardstep.engine.kernels.interface import (
+    AttentionLayer,
+    CacheView,
+    DeltaLayer,
+    Latent,
+    Norm,
+    Router,
+    Routes,
+    SamplerBuffers,
+    Sequences,
+    StateView,
+)
 from shardstep.engine.kernels.quantized import NIBBLE_VALUES, Quantized
 from shardstep.engine.kernels.triton.kernels import TritonKernels
 from shardstep.engine.kernels.triton.tiles import Gpu
-from shardstep.engine.spec.model import Activation, Rotary
+from shardstep.engine.spec.layers import DeltaNet, Experts, Rotary
+from shardstep.engine.spec.model import Activation
 
 TARGETS = {
     "sm80": (GPUTarget("cuda", 80, 32), Gpu(163 << 10, 108)),
@@ -97,7 +109,7 @@ class Launches:
         for rows in (1, 129):
             kernels.linear(self.operands(ROWS, DEPTH), narrow, hidden, accumulate=True)(rows)
         kernels.add_normalised(update, self.norm, range(DEPTH), hidden)(1)
-        kernels.route(floats(ROWS, 8), routes, True)(1)
+        kernels.route(floats(ROWS, 8), Router(Experts(8, 2, 1, True)), routes)(1)
         self.experts(self.operands(WIDE, DEPTH), ROWS)
         kernels.mix_routes(self.operands(ROWS, 2, DEPTH), routes, update)(1)
         kernels.lookup(narrow, ints(ROWS), 0, hidden)(1)
@@ -105,6 +117,23 @@ class Launches:
         logits, draws = floats(1, 128256), torch.empty(1, 8, dtype=torch.float64)
         kernels.sample(SamplerBuffers(logits, logits, draws, ints(1), ints(1, 42)), 0)(1)
         _locate_keys(self.attention(kernels, PLAIN), 8)
+
+    def every_mixer(self):
+        """In the shapes of DeepSeek-V3 at tp=8, of Gemma 4's full layers, and of Qwen3.5."""
+        kernels, hidden, sequences = self.fast, self.hidden, Sequences(ints(9), ints(1), 999, False)
+        grouped = Router(Experts(256, 8, 1, True, True, 8, 4, 2.5), floats(256), floats(256))
+        kernels.route(floats(ROWS, 256), grouped, Routes(ints(ROWS, 8), floats(ROWS, 8)))(1)
+        kernels.multiply(hidden, hidden, 0.5, hidden, Activation("sigmoid"), accumulate=True)(1)
+        kernels.sum_squares(hidden, floats(ROWS, 8))(1)
+        kernels.normalise_share(hidden, floats(ROWS, 8), ints(8), DEPTH, self.norm)(1)
+        latent = Latent(floats(ROWS, 576), Norm(floats(512), None, 1e-6, False))
+        layer = AttentionLayer(16, 1, 576, 0.1, rotation=floats(ROWS, 64), latent=latent)
+        cache = CacheView(torch.empty(2, 16 * 1152, dtype=torch.uint8), 16, ints(ROWS), ints(ROWS), ints(9), sequences)
+        kernels.attention(self.operands(ROWS, 16 * 576), layer, cache, self.operands(ROWS, 16 * 512))(9)
+        self.attention(kernels, AttentionLayer(8, 2, 512, 1.0, value_norm=latent.norm), is_decode=True)
+        delta = DeltaLayer(DeltaNet(4, 2, 128, 128, 4), floats(4, 1024), floats(4), floats(4), latent.norm)
+        state = StateView(floats(2, delta.state_bytes // 4), ints(ROWS), ints(ROWS), ints(ROWS), sequences)
+        kernels.delta_net(self.operands(ROWS, 1536), floats(ROWS, 8), delta, state, self.operands(ROWS, 512))(9)
 
     def every_tile_and_format(self):
         # The widest tile of each kind is the one that needs the most shared memory.
@@ -128,4 +157,5 @@ if __name__ == "__main__":
     for dtype in ("bfloat16", "float16"):
         Launches(gpu, dtype).every_kernel()
     Launches(gpu, "bfloat16").every_tile_and_format()  # Both 16-bit types take the same tiles.
+    Launches(gpu, "bfloat16").every_mixer()
     print(json.dumps({"limit": gpu.shared_bytes, "shared": shared}))

@@ -28,6 +28,48 @@ SIZES = {
 HYBRID = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 GEMMA = HYBRID | {"head_dim": 18, "query_pre_attn_scalar": 11, "final_logit_softcapping": 2.0}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 8,
+    "head_dim": 10,
+    "global_head_dim": 24,
+    "hidden_size_per_layer_input": 11,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "final_logit_softcapping": 2.0,
+}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 9,
+    "linear_value_head_dim": 19,
+}
+QWEN_EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 21,
+    "shared_expert_intermediate_size": 25,
+}
+LATENT = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 23,
+    "kv_lora_rank": 19,
+    "qk_nope_head_dim": 9,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 11,
+}
+GROUPED = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 13,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+}
 
 
 def rope(rope_type, **parameters):
@@ -59,8 +101,34 @@ FAMILIES = {
         "gpt_oss",
         HYBRID | EXPERTS | {"head_dim": 16, "swiglu_limit": 1.0} | rope("yarn", factor=4.0, **SHORT),
     ),
+    "olmo3": ("olmo3", HYBRID | {"attention_bias": True}),
+    "granite": (
+        "granite",
+        {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 2.0},
+    ),
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 12} | rope("yarn", factor=16.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.5),
+    ),
+    "qwen3_next": ("qwen3_next", DELTA | QWEN_EXPERTS | {"mlp_only_layers": [0], "attention_bias": True}),
+    "qwen3_5_text": ("qwen3_5_text", DELTA),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", DELTA | QWEN_EXPERTS | {"linear_conv_kernel_dim": 3}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT | GROUPED | rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=0.7, **SHORT),
+    ),
+    "glm4_moe": ("glm4_moe", GROUPED | {"head_dim": 12, "use_qk_norm": True, "attention_bias": True}),
+    "minimax_m2": ("minimax_m2", EXPERTS | {"head_dim": 12, "rotary_dim": 6}),
+    "gemma4_text": ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    "gemma4_moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 21},
+    ),
     "gpt2": ("gpt2", {"n_inner": 77, "scale_attn_by_inverse_layer_idx": True}),
 }
+RECURRENT = [name for name, (_, sizes) in FAMILIES.items() if "linear_num_key_heads" in sizes]
 
 
 def make_model(model_type, **changes):
@@ -75,6 +143,11 @@ def randomise(model):
     for parameter in model.requires_grad_(False).parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.copy_(parameter + 0.2 * noise if parameter.dim() == 1 else 0.15 * noise)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            tensor += 0.2 * torch.randn(tensor.shape, generator=generator)
+        if name.endswith("A_log"):
+            tensor.copy_(torch.randn(tensor.shape, generator=generator) - 3)  # So that a state remembers for a while.
     return model.eval()
 
 
@@ -108,7 +181,8 @@ def reference(name):
 
 
 def reference_logits(name, token_ids):
-    return reference(name)(torch.tensor([token_ids]), use_cache=False).logits[0]
+    """`name` may also be a model that is loaded already."""
+    return (reference(name) if isinstance(name, str) else name)(torch.tensor([token_ids]), use_cache=False).logits[0]
 
 
 def reference_greedy(name, prompt, count):

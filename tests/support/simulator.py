@@ -1,15 +1,16 @@
 """A seeded simulator: several real schedulers in lockstep, each over a fake model that keeps a real paged cache.
 
 The fake model's next token is a hash of all that it reads back through the page tables, so any wrong, stale or shared
-page changes the output. What it stores for a token depends on the whole prefix, as real keys and values do.
+page changes the output. What it stores for a token depends on the whole prefix, as real keys and values do. It may also
+have a recurrent state, and a short context past which it computes every token differently.
 """
 
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardstep.engine.core.limits import CacheShape, Limits
-from shardstep.engine.core.messages import NO_TOKEN, Admit, Cancel, Sample
+from shardstep.engine.core.messages import NO_STATE, NO_TOKEN, Admit, Cancel, Sample
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.core.tables import NO_PAGE
@@ -25,15 +26,19 @@ def pick(state, rule, position):
     return mix(state, rule.seed, rule.choice, position) % VOCABULARY
 
 
-def solo(admit, choice, windows):
+def solo(admit, choice, windows, is_recurrent=False, short_context=None):
     """A choice's output, and the scores of its prompt, worked out with no pages and no batch."""
     rule, tokens, stored, scores = admit.rule._replace(choice=choice), list(admit.token_ids), [], []
+    is_long, recurrent = False, 0
     while len(tokens) < admit.max_length:
+        if not is_long and len(tokens) > (short_context or len(tokens)):
+            is_long, stored, recurrent = True, [], 0
         position = len(stored)
         seen = [[mix(value, group) for value in stored[first_seen(w, position) :]] for group, w in enumerate(windows)]
-        stored.append(mix(tokens[position], position, *map(tuple, seen)))
-        if position < len(admit.token_ids) - 1:
-            scores.append(stored[-1])
+        recurrent = mix(recurrent, tokens[position], is_long) if is_recurrent else 0
+        stored.append(mix(tokens[position], position, recurrent, is_long, *map(tuple, seen)))
+        if position < len(tokens) - 1:
+            scores += stored[-1:] if len(tokens) == len(admit.token_ids) else []
             continue
         tokens.append(pick(stored[-1], rule, position + 1))
         if tokens[-1] in rule.stop_token_ids:
@@ -49,6 +54,7 @@ class FakeRunner:
     def __init__(self, shape):
         self.shape = shape
         self.pages, self.swapped, self.last = defaultdict(dict), {}, []
+        self.states, self.swapped_states = {}, {}
         self.num_steps = self.num_put_off = 0
 
     def execute(self, plan):
@@ -58,10 +64,17 @@ class FakeRunner:
             self.swapped[destination] = dict(self.pages[source])
         for source, destination in plan.swaps_in:
             self.pages[destination] = dict(self.swapped[source])
+        self.swap_states(plan)
         samples, written = [], set()
         for segment in plan.segments:
+            use = segment.states
+            recurrent = self.states[use.source] if use and use.source != NO_STATE else 0
             for position, token in enumerate(segment.token_ids, segment.start):
-                state = self.compute(segment, position, self.last[~token].token_id if token < 0 else token, written)
+                token = self.last[~token].token_id if token < 0 else token
+                recurrent = mix(recurrent, token, segment.is_long) if use else 0
+                if use and position - segment.start in use.targets:
+                    self.states[use.targets[position - segment.start]] = recurrent
+                state = self.compute(segment, position, token, recurrent, written)
                 if position in segment.scored:
                     samples.append(Sample(segment.history.token_ids[position + 1], state))
             if segment.samples and segment.rule.runs_on_host and mix(self.num_steps, segment.sequence_id) % 3 == 0:
@@ -74,12 +87,19 @@ class FakeRunner:
         self.last = samples
         return samples
 
-    def compute(self, segment, position, token, written):
+    def swap_states(self, plan):
+        for source, destination in plan.state_swaps_out:
+            assert destination < self.shape.num_swap_states
+            self.swapped_states[destination] = self.states[source]
+        for source, destination in plan.state_swaps_in:
+            self.states[destination] = self.swapped_states[source]
+
+    def compute(self, segment, position, token, recurrent, written):
         size, seen = self.shape.page_size, []
         for table, window in zip(segment.tables, self.shape.windows, strict=True):
             earlier = range(first_seen(window, position), position)
             seen.append(tuple(self.pages[table[p // size]].get(p % size, 0) for p in earlier))
-        state = mix(token, position, *seen)
+        state = mix(token, position, recurrent, segment.is_long, *seen)
         for group, table in enumerate(segment.tables):
             page = table[position // size]
             assert 0 <= page < self.shape.num_pages
@@ -125,9 +145,11 @@ def simulate(seed):
 def _simulate(rng):
     windows = rng.choice([(None,), (None,), (5,), (None, 3), (8, 8, None), (1, 6)])
     shape = CacheShape(rng.choice([1, 2, 4]), windows, rng.randint(6, 14) * len(windows), rng.choice([0, 0, 8, 200]))
+    if rng.random() < 0.4:
+        shape = replace(shape, num_states=rng.choice([3, 6, 11, 40]), num_swap_states=rng.choice([0, 2, 40]))
     policy, margin = rng.choice(["fifo", "prefill_first"]), rng.choice([0, 0.2])
     limits = Limits(rng.choice([1, 3, 8, 64]), rng.choice([*range(1, 9), 16]), rng.random() < 0.85, policy, margin)
-    overlaps = rng.random() < 0.5
+    limits, overlaps = replace(limits, short_context=rng.choice([None, None, None, 4, 9])), rng.random() < 0.5
     ranks = [FakeRank(limits, shape, overlaps) for _ in range(2)]
     admits, script = _random_script(rng, shape.max_length(40))
     trace, cancelled, stalled = Trace(), set(), 0
@@ -146,11 +168,14 @@ def _simulate(rng):
     else:
         raise AssertionError("never finished")
     for admit in admits:
-        _check_request(admit, trace, cancelled, windows)
+        _check_request(admit, trace, cancelled, windows, shape.num_states > 0, limits.short_context)
     everything = [Cancel(admit.sequence_id + i) for admit in admits for i in range(admit.num_choices)]
     ranks[0].step(everything)
     assert ranks[0].step().load.pages_in_use == 0, "leaked pages"
     assert ranks[0].scheduler._tables.swap_pool.num_in_use == 0, "leaked swap pages"
+    states = ranks[0].scheduler._tables.states
+    assert not states or states.pool.num_in_use == states.swap_pool.num_in_use == 0, "leaked states"
+    trace.reached["state_hits"] = trace.reached["hits"] if states else 0
     return trace.reached + Counter(put_off=ranks[0].runner.num_put_off)
 
 
@@ -183,7 +208,12 @@ def _random_script(rng, max_length):
 def _check_plan(plan, limits, shape):
     assert sum(len(segment.token_ids) for segment in plan.segments) <= limits.max_batch_tokens
     assert len(plan.segments) <= limits.max_batch_requests
+    uses = [segment.states for segment in plan.segments if segment.states]
+    targets = [slot for use in uses for slot in use.targets.values()]
+    assert len(set(targets)) == len(targets) and all(0 <= slot < shape.num_states for slot in targets)
+    assert all(use.source in use.targets.values() or use.source not in targets for use in uses), "a state is raced for"
     for segment in plan.segments:
+        assert not shape.num_states or len(segment.token_ids) - 1 in segment.states.targets
         for table, window in zip(segment.tables, shape.windows, strict=True):
             if window is not None:
                 bound = shape.pages_for(window) + shape.pages_for(len(segment.token_ids)) + 2
@@ -191,7 +221,7 @@ def _check_plan(plan, limits, shape):
 
 
 def _record(trace, plan, report, cancelled):
-    trace.reached.update(swaps=len(plan.swaps_in), copies=len(plan.copies))
+    trace.reached.update(swaps=len(plan.swaps_in), copies=len(plan.copies), state_swaps=len(plan.state_swaps_in))
     trace.reached.update(fed_forward=sum(segment.token_ids[-1] < 0 for segment in plan.segments))
     if report is None:
         return
@@ -205,10 +235,10 @@ def _record(trace, plan, report, cancelled):
         trace.endings[sequence_id] += finish_reason is not None
 
 
-def _check_request(admit, trace, cancelled, windows):
+def _check_request(admit, trace, cancelled, *model):
     for choice in range(admit.num_choices):
         sequence_id = admit.sequence_id + choice
-        tokens, scores = solo(admit, choice, windows)
+        tokens, scores = solo(admit, choice, *model)
         if sequence_id in cancelled:
             assert trace.tokens[sequence_id] == tokens[: len(trace.tokens[sequence_id])], "wrong tokens"
             continue

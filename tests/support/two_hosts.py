@@ -34,7 +34,7 @@ def stand_in_for_dns(address, *enter):
 
 
 class FarHost:
-    """Of the near host's /tmp it sees only `shared`."""
+    """Of the near host's /tmp it sees only `shared`, and the checkout if that lies there."""
 
     def __init__(self, shared):
         number = next(_numbers)
@@ -47,9 +47,11 @@ class FarHost:
         shell(f"ip link set {self._wire} master switch up")
         shell(f"ip link set lo up; ip address add {self.address}/24 dev eth0; ip link set eth0 up", *self.enter)
         stand_in_for_dns(self.address, *self.enter)
-        path = shlex.quote(str(shared))
-        hide = f"cd {path}; mount -t tmpfs tmp /tmp; mkdir -p {path}; mount --no-canonicalize --bind . {path}"
-        shell(hide, *self.enter)
+        shell("mount --bind /tmp /mnt; mount -t tmpfs tmp /tmp", *self.enter)
+        for path in (shared, Path(__file__).parents[2], Path(sys.prefix)):
+            if path.is_relative_to("/tmp"):
+                source, target = shlex.quote(str("/mnt" / path.relative_to("/tmp"))), shlex.quote(str(path))
+                shell(f"mkdir -p {target}; mount --bind {source} {target}", *self.enter)
 
     def lose_power(self):
         """The wire goes first, so that no socket is seen to close."""

@@ -6,11 +6,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Op, Routes, SamplerBuffers
+from shardstep.engine.kernels.interface import (
+    AttentionLayer,
+    CacheView,
+    DeltaLayer,
+    Norm,
+    Op,
+    Router,
+    Routes,
+    SamplerBuffers,
+    StateView,
+)
 from shardstep.engine.kernels.native.library import Library, NativeOp, StructArray
 from shardstep.engine.kernels.native.quantized_strips import QuantizedStrips
 from shardstep.engine.kernels.quantized import Quantized
-from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
+from shardstep.engine.spec.layers import Rotary
+from shardstep.engine.spec.model import IDENTITY, Activation, DType
 from shardstep.engine.spec.pages import CacheDType
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import reserve
@@ -49,8 +60,8 @@ class NativeKernels:
             return fields | self._pack_quantized(weight, is_gated)
         return fields | self._pack_floats(_interleave(weight, strip // 4) if is_gated else weight)
 
-    def page_bytes(self, head_size: int, page_size: int) -> int:
-        return 4 * sum(self._count_page_words(head_size, page_size))
+    def page_bytes(self, head_size: int, page_size: int, is_latent: bool = False) -> int:
+        return 4 * sum(self._count_page_words(head_size, page_size, is_latent))
 
     def linear(
         self,
@@ -63,10 +74,20 @@ class NativeKernels:
     ) -> Op:
         return self._bind("linear", matrix=matrix, accumulate=accumulate, **self._linear(x, out, norm, activation))
 
-    def route(self, scores: Tensor, routes: Routes, normalises: bool) -> Op:
-        count = scores.shape[1]
+    def route(self, scores: Tensor, router: Router, routes: Routes) -> Op:
+        experts = router.experts
         return self._bind(
-            "route", scores=_rows(scores), routes=_routes(routes), num_experts=count, normalises=normalises
+            "route",
+            scores=_rows(scores),
+            routes=_routes(routes),
+            bias=router.bias,
+            scales=router.scales,
+            num_experts=experts.count,
+            normalises=experts.normalises,
+            uses_sigmoid=experts.uses_sigmoid,
+            num_groups=experts.num_groups,
+            groups_per_token=experts.groups_per_token,
+            scale=experts.scale,
         )
 
     def expert_linear(
@@ -94,6 +115,40 @@ class NativeKernels:
         run = {"width": x.shape[1], "first": columns.start, "count": len(columns)}
         return self._bind("add_normalised", x=_rows(x), out=_rows(out), norm=vars(norm), **run)
 
+    def multiply(
+        self,
+        x: Tensor,
+        out: Tensor,
+        factor: float = 1.0,
+        gate: Tensor | None = None,
+        activation: Activation = IDENTITY,
+        accumulate: bool = False,
+    ) -> Op:
+        return self._bind(
+            "multiply",
+            x={"data": x, "stride": x.stride(0)},
+            out={"data": out, "stride": out.stride(0)},
+            gate=None if gate is None else _rows(gate),
+            num_heads=x.shape[1] if x.dim() == 3 else 1,
+            x_head_stride=x.stride(-2),
+            out_head_stride=out.stride(-2),
+            width=x.shape[-1],
+            has_one_gate=gate is not None and gate.shape[1] == 1,
+            accumulate=accumulate,
+            factor=factor,
+            activation=self._activation(activation),
+        )
+
+    def sum_squares(self, x: Tensor, out: Tensor) -> Op:
+        count = out.shape[1]
+        return self._bind("sum_squares", x=_rows(x), out=_rows(out), num_heads=count, head_size=x.shape[1] // count)
+
+    def normalise_share(self, x: Tensor, squares: Tensor, columns: Tensor, width: int, norm: Norm) -> Op:
+        sizes = {"num_columns": len(columns), "own_width": x.shape[1], "width": width}
+        return self._bind(
+            "normalise_share", x=_rows(x), squares=_rows(squares), columns=columns, norm=vars(norm), **sizes
+        )
+
     def lookup(
         self, table: PackedMatrix, ids: Tensor, first_id: int, out: Tensor, scale: float = 1.0, accumulate: bool = False
     ) -> Op:
@@ -104,11 +159,12 @@ class NativeKernels:
     def take_rows(self, x: Tensor, indices: Tensor, out: Tensor) -> Op:
         return self._bind("take_rows", indices=indices, x=_rows(x), out=_rows(out), width=x.shape[1])
 
-    def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor) -> Op:
+    def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor, is_long: Tensor | None = None) -> Op:
         return self._bind(
             "rotary",
             positions=positions,
-            frequencies=torch.tensor(rotary.frequencies),
+            is_long=is_long,
+            frequencies=torch.tensor(rotary.frequencies + (rotary.long_frequencies or rotary.frequencies)),
             out=_rows(out),
             count=len(rotary.frequencies),
             scale=rotary.scale,
@@ -116,7 +172,8 @@ class NativeKernels:
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
         query_norm, key_norm = map(vars, layer.query_key_norms) if layer.query_key_norms else (None, None)
-        key_words, value_words = self._count_page_words(layer.head_size, cache.page_size)
+        key_words, value_words = self._count_page_words(layer.head_size, cache.page_size, layer.latent is not None)
+        value_norm = layer.latent.norm if layer.latent else layer.value_norm
         return self._bind(
             "attention",
             qkv=_rows(qkv),
@@ -129,6 +186,10 @@ class NativeKernels:
             page_tables=cache.page_tables,
             query_norm=query_norm,
             key_norm=key_norm,
+            value_norm=vars(value_norm) if value_norm else None,
+            latent=_rows(layer.latent.inputs) if layer.latent else None,
+            value_size=layer.value_size,
+            writes_cache=layer.writes_cache,
             sinks=layer.sinks,
             num_heads=layer.num_heads,
             num_kv_heads=layer.num_kv_heads,
@@ -142,6 +203,25 @@ class NativeKernels:
             window=layer.window,
             scale=layer.scale,
             soft_cap=layer.soft_cap,
+        )
+
+    def delta_net(self, inputs: Tensor, rates: Tensor, layer: DeltaLayer, state: StateView, out: Tensor) -> Op:
+        return self._bind(
+            "delta_net",
+            inputs=_rows(inputs),
+            rates=_rows(rates),
+            out=_rows(out),
+            states=_rows(state.states),
+            positions=state.positions,
+            sources=state.sources,
+            targets=state.targets,
+            starts=state.sequences.starts,
+            num_sequences=state.sequences.count,
+            convolution=_rows(layer.convolution),
+            decay_scales=layer.decay_scales,
+            decay_biases=layer.decay_biases,
+            norm=vars(layer.norm),
+            **vars(layer.shape),
         )
 
     def sample(self, buffers: SamplerBuffers, rank: int) -> Op:
@@ -185,16 +265,21 @@ class NativeKernels:
         return {"words": packed, "depth": weight.depth, "quantization": strips.describe() | {"factors": factors}}
 
     def _linear(self, x: Tensor, out: Tensor, norm: Norm | None, activation: Activation) -> dict[str, object]:
-        fields = vars(activation) | {"kind": getattr(self._library, activation.kind.upper())}
+        fields = self._activation(activation)
         return {"x": _rows(x), "out": _rows(out), "norm": vars(norm) if norm else None, "activation": fields}
+
+    def _activation(self, activation: Activation) -> dict[str, object]:
+        return vars(activation) | {"kind": getattr(self._library, activation.kind.upper())}
 
     def _bind(self, function: str, **fields: object) -> Op:
         return NativeOp(self._library, function, **fields)
 
-    def _count_page_words(self, head_size: int, page_size: int) -> tuple[int, int]:
+    def _count_page_words(self, head_size: int, page_size: int, is_latent: bool) -> tuple[int, int]:
         """The 32-bit words of one KV head's keys in a page, with any scales, and those of its values."""
         together = 2 if self._has_int8_cache else self._per_word
         keys, values = -(-head_size // together) * page_size, -(-page_size // together) * head_size
+        if is_latent:
+            return 0, values
         return (2 * page_size + -(-keys // 2), -(-values // 2)) if self._has_int8_cache else (keys, values)
 
     def _allocate(self, num_bytes: int) -> Tensor:

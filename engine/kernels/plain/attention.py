@@ -1,4 +1,7 @@
-"""Paged attention, one sequence at a time. A page is [KV head][keys | values][token][dimension], unless in int8."""
+"""Paged attention, one sequence at a time. A page is [KV head][keys | values][token][dimension], unless in int8.
+
+The page of a latent has only keys.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,22 +21,18 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor, AttentionLayer], Tensor]
 
 def attend(qkv: Tensor, layer: AttentionLayer, cache: CacheView, dtype: torch.dtype, method: Attend) -> Tensor:
     rows, page_size = len(qkv), cache.page_size
-    heads = qkv.unflatten(1, (-1, layer.head_size))
-    q, k, v = heads.tensor_split([layer.num_heads, layer.num_heads + layer.num_kv_heads], dim=1)
-    if layer.query_key_norms:
-        q, k = normalise(q, layer.query_key_norms[0]), normalise(k, layer.query_key_norms[1])
-    if layer.rotation is not None:
-        q, k = _rotate(q, layer.rotation[:rows]), _rotate(k, layer.rotation[:rows])
     positions, table_starts = cache.positions[:rows], cache.table_starts[:rows]
-    pages, slots = cache.page_tables[table_starts + positions // page_size], positions % page_size
+    q, written = _prepare(qkv, layer, is_int8=dtype == torch.int8)
     if dtype == torch.int8:
-        q, k = int8_cache.spread(q), int8_cache.spread(k)
         stored, scales = int8_cache.view_pages(layer, cache)
-        stored[pages, :, :, slots], scales[pages, :, :, slots] = int8_cache.encode(torch.stack([k, v], dim=2))
     else:
-        shape = (layer.num_kv_heads, 2, page_size, layer.head_size)
+        shape = (layer.num_kv_heads, 1 if layer.latent else 2, page_size, layer.head_size)
         stored, scales = cache.pages.view(dtype)[:, : math.prod(shape)].unflatten(1, shape), None
-        stored[pages, :, :, slots] = torch.stack([k, v], dim=2).to(dtype)
+    pages, slots = cache.page_tables[table_starts + positions // page_size], positions % page_size
+    if layer.writes_cache and scales is not None:
+        stored[pages, :, :, slots], scales[pages, :, :, slots] = int8_cache.encode(written)
+    elif layer.writes_cache:
+        stored[pages, :, :, slots] = written.to(dtype)
     out = torch.empty_like(q)
     for table_start in table_starts.unique().tolist():
         (own,) = torch.where(table_starts == table_start)
@@ -42,7 +41,8 @@ def attend(qkv: Tensor, layer: AttentionLayer, cache: CacheView, dtype: torch.dt
         seen = torch.arange(max(int(positions[own[0]]) - window + 1, 0), end, device=qkv.device)
         pages, slots = cache.page_tables[table_start + seen // page_size], seen % page_size
         both = stored[pages, :, :, slots].float()
-        k, v = (both if scales is None else both * scales[pages, :, :, slots, None]).transpose(0, 1).unbind(2)
+        both = (both if scales is None else both * scales[pages, :, :, slots, None]).transpose(0, 1)
+        k, v = both[:, :, 0], both[:, :, -1]
         distances = positions[own, None] - seen
         visible = (distances >= 0) & (distances < window)
         # A masked NaN would still spread to earlier tokens, whose pages other requests may share.
@@ -50,7 +50,24 @@ def attend(qkv: Tensor, layer: AttentionLayer, cache: CacheView, dtype: torch.dt
         attended = method(q[own].transpose(0, 1), k.nan_to_num(0, 0, 0), v.nan_to_num(0, 0, 0), visible, layer)
         out[own] = attended.masked_fill(is_poisoned[:, None], torch.nan).transpose(0, 1)
         progress.tick()
-    return out.flatten(1)
+    return out[:, :, : layer.value_size].flatten(1)
+
+
+def _prepare(qkv: Tensor, layer: AttentionLayer, is_int8: bool) -> tuple[Tensor, Tensor]:
+    """Returns the queries as [token, head, dimension], and for the cache [token, KV head, keys | values, dimension]."""
+    rows, heads = len(qkv), qkv.unflatten(1, (-1, layer.head_size))
+    q, k, v = heads.tensor_split([layer.num_heads, layer.num_heads + layer.num_kv_heads], dim=1)
+    if latent := layer.latent:
+        k = latent.inputs[:rows, None]
+        k = torch.cat([normalise(k[:, :, : latent.size], latent.norm), k[:, :, latent.size :]], dim=2)
+    if layer.query_key_norms:
+        q, k = normalise(q, layer.query_key_norms[0]), normalise(k, layer.query_key_norms[1])
+    if layer.rotation is not None:
+        q, k = (_rotate(part, layer.rotation[:rows], latent.size if latent else 0) for part in (q, k))
+    if is_int8:
+        q, k = int8_cache.spread(q), int8_cache.spread(k) if layer.writes_cache else k
+    v = normalise(v, layer.value_norm) if layer.value_norm else v
+    return q, torch.stack([k] if latent else [k, v], dim=2)
 
 
 def attend_eager(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, layer: AttentionLayer) -> Tensor:
@@ -76,7 +93,7 @@ def _with_sinks(scores: Tensor, layer: AttentionLayer) -> Tensor:
     return torch.cat([scores, layer.sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=2)
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+def _rotate(heads: Tensor, rotation: Tensor, first: int) -> Tensor:
     cos, sin = rotation[:, None].chunk(2, dim=2)
-    a, b, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
+    before, a, b, rest = heads.tensor_split([first, first + cos.shape[2], first + 2 * cos.shape[2]], dim=2)
+    return torch.cat([before, a * cos - b * sin, b * cos + a * sin, rest], dim=2)

@@ -5,14 +5,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Draw, Norm, Op, Routes, SamplerBuffers
+from shardstep.engine.kernels.interface import (
+    AttentionLayer,
+    CacheView,
+    DeltaLayer,
+    Draw,
+    Norm,
+    Op,
+    Router,
+    Routes,
+    SamplerBuffers,
+    StateView,
+)
 from shardstep.engine.kernels.plain import int8_cache
 from shardstep.engine.kernels.plain.attention import attend, attend_eager, attend_sdpa
 from shardstep.engine.kernels.plain.compiled import compiled_linear
-from shardstep.engine.kernels.plain.layers import PlainMatrix, apply_linear, normalise
+from shardstep.engine.kernels.plain.delta_net import run_delta_net
+from shardstep.engine.kernels.plain.layers import PlainMatrix, activate, apply_linear, normalise
+from shardstep.engine.kernels.plain.routing import choose_experts
 from shardstep.engine.kernels.plain.sampling import sample_row
 from shardstep.engine.kernels.quantized import Quantized
-from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
+from shardstep.engine.spec.layers import Rotary
+from shardstep.engine.spec.model import IDENTITY, Activation, DType
 from shardstep.engine.spec.pages import CacheDType
 from shardstep.engine.system.device import CPU
 
@@ -42,10 +56,10 @@ class PlainKernels:
         self.weight_bytes += weight.nbytes
         return PlainMatrix(weight, None if bias is None else bias.to(self.device), is_gated)
 
-    def page_bytes(self, head_size: int, page_size: int) -> int:
+    def page_bytes(self, head_size: int, page_size: int, is_latent: bool = False) -> int:
         if self._cache_dtype == torch.int8:
             return int8_cache.page_bytes(head_size, page_size)
-        return 2 * page_size * head_size * self._dtype.itemsize
+        return (1 if is_latent else 2) * page_size * head_size * self._dtype.itemsize
 
     def linear(
         self,
@@ -67,11 +81,9 @@ class PlainKernels:
 
         return run
 
-    def route(self, scores: Tensor, routes: Routes, normalises: bool) -> Op:
+    def route(self, scores: Tensor, router: Router, routes: Routes) -> Op:
         def run(rows: int) -> None:
-            weights, experts = scores[:rows].softmax(1).topk(routes.experts.shape[1])
-            routes.experts[:rows] = experts
-            routes.weights[:rows] = weights / weights.sum(1, keepdim=True) if normalises else weights
+            routes.experts[:rows], routes.weights[:rows] = choose_experts(scores[:rows], router)
 
         return run
 
@@ -103,6 +115,33 @@ class PlainKernels:
 
         return run
 
+    def multiply(
+        self,
+        x: Tensor,
+        out: Tensor,
+        factor: float = 1.0,
+        gate: Tensor | None = None,
+        activation: Activation = IDENTITY,
+        accumulate: bool = False,
+    ) -> Op:
+        def run(rows: int) -> None:
+            y = x[:rows] * factor if gate is None else x[:rows] * factor * activate(gate[:rows], activation)
+            out[:rows] = out[:rows] + y if accumulate else y
+
+        return run
+
+    def sum_squares(self, x: Tensor, out: Tensor) -> Op:
+        def run(rows: int) -> None:
+            out[:rows] = torch.unflatten(x[:rows], 1, (out.shape[1], -1)).square().sum(2)
+
+        return run
+
+    def normalise_share(self, x: Tensor, squares: Tensor, columns: Tensor, width: int, norm: Norm) -> Op:
+        def run(rows: int) -> None:
+            x[:rows] *= (squares[:rows, columns].sum(1, keepdim=True) / width + norm.epsilon).rsqrt() * norm.weight
+
+        return run
+
     def lookup(
         self, table: PlainMatrix, ids: Tensor, first_id: int, out: Tensor, scale: float = 1.0, accumulate: bool = False
     ) -> Op:
@@ -119,11 +158,11 @@ class PlainKernels:
 
         return run
 
-    def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor) -> Op:
-        frequencies = torch.tensor(rotary.frequencies, device=self.device)
+    def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor, is_long: Tensor | None = None) -> Op:
+        table = torch.tensor([rotary.frequencies, rotary.long_frequencies or rotary.frequencies], device=self.device)
 
         def run(rows: int) -> None:
-            angles = positions[:rows, None] * frequencies
+            angles = positions[:rows, None] * table[0 if is_long is None else is_long[:rows]]
             out[:rows] = torch.cat([angles.cos(), angles.sin()], dim=1) * rotary.scale
 
         return run
@@ -133,6 +172,9 @@ class PlainKernels:
             out[:rows] = attend(qkv[:rows], layer, cache, self._cache_dtype, self._attend)
 
         return run
+
+    def delta_net(self, inputs: Tensor, rates: Tensor, layer: DeltaLayer, state: StateView, out: Tensor) -> Op:
+        return lambda rows: run_delta_net(inputs[:rows], rates[:rows], layer, state, out)
 
     def sample(self, buffers: SamplerBuffers, rank: int) -> Op:
         def run(rows: int) -> None:

@@ -17,6 +17,8 @@ _ACTIVATIONS: dict[ActivationKind, Callable[[Tensor, Activation], Tensor]] = {
     "gelu": lambda x, _: functional.gelu(x),
     "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
     "relu": lambda x, _: functional.relu(x),
+    "sigmoid": lambda x, _: x.sigmoid(),
+    "scaled": lambda x, a: x * a.slope,
     "soft_cap": lambda x, a: (x / a.limit).tanh() * a.limit,
     "clamped_silu": lambda x, a: functional.silu(x.clamp(max=a.limit) * a.slope) / a.slope,
 }
@@ -39,6 +41,10 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
 
 
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    return _ACTIVATIONS[activation.kind](x, activation)
+
+
 def apply_linear(x: Tensor, matrix: PlainMatrix, norm: Norm | None, activation: Activation) -> Tensor:
     x = normalise(x, norm) if norm else x
     starts = range(0, max(len(matrix.weight), 1), _WIDENED_COLUMNS)
@@ -50,8 +56,8 @@ def finish(y: Tensor, matrix: PlainMatrix, activation: Activation) -> Tensor:
     if matrix.bias is not None:
         y = y + matrix.bias
     if not matrix.is_gated:
-        return _ACTIVATIONS[activation.kind](y, activation)
+        return activate(y, activation)
     gate, gated = torch.unflatten(y, 1, (2, y.shape[1] // 2)).unbind(1)
     if activation.kind == "clamped_silu":
         gated = gated.clamp(-activation.limit, activation.limit) + 1
-    return _ACTIVATIONS[activation.kind](gate, activation) * gated
+    return activate(gate, activation) * gated

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from shardstep.engine.kernels.interface import AttentionLayer, CacheView
 from shardstep.engine.kernels.triton.pages import page_arguments
-from shardstep.engine.kernels.triton.softmax import LOWEST, attend_keys, divide, merge, no_keys
+from shardstep.engine.kernels.triton.softmax import LOWEST, attend_keys, divide, load_queries, merge, no_keys
 from shardstep.engine.kernels.triton.tiles import AttentionTile, Gpu, attention_tile
 
 _TASKS_PER_CORE = 4
@@ -32,6 +32,7 @@ _EXACT_SLOT_BYTES = 64 << 20
 _COMBINERS = 16  # How many split sequences are merged at the same time.
 _SEQUENCES = tl.constexpr(256)  # How many sequences a program looks through at a time, to find its task.
 _SLOTS, _EXACT_SLOTS = tl.constexpr(64), tl.constexpr(16)  # How many slots are loaded at a time.
+_LATENT_HEADS = 32
 _NO_WINDOW = 1 << 30
 _TRITON_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -42,36 +43,40 @@ def attend(
 ) -> None:  # fmt: skip
     """The step's keys and values must be in the cache already."""
     rows, gqa_ratio, sequences = len(qkv), layer.num_heads // layer.num_kv_heads, cache.sequences
-    dimensions = max(triton.next_power_of_2(layer.head_size), 16)
+    if layer.latent:  # A tile cannot hold the sums of all heads.
+        gqa_ratio = max(count for count in range(1, _LATENT_HEADS + 1) if layer.num_heads % count == 0)
+    num_kv_heads, tail = layer.num_heads // gqa_ratio, layer.head_size - layer.value_size
+    dimensions = max(triton.next_power_of_2(layer.value_size), 16)
     part_keys = _EXACT_PART_KEYS if is_exact else _PART_KEYS
     for_output = {
-        "sinks": layer.sinks, "out": out, "out_stride": out.stride(0), "SIZE": layer.head_size,
+        "sinks": layer.sinks, "out": out, "out_stride": out.stride(0), "SIZE": layer.value_size,
         "DIMENSIONS": dimensions, "IS_EXACT": is_exact, "enable_fp_fusion": not is_exact,
     }  # fmt: skip
 
     def common(tile: AttentionTile) -> dict[str, Any]:
-        return for_output | page_arguments(cache, layer.head_size, cache_dtype) | {
+        return for_output | page_arguments(cache, layer, cache_dtype) | {
             "qkv": qkv, "qkv_stride": qkv.stride(0), "positions": cache.positions, "table_starts": cache.table_starts,
             "page_tables": cache.page_tables, "gqa_ratio": gqa_ratio,
             "window": min(layer.window or _NO_WINDOW, _NO_WINDOW),
             "scale": float(layer.scale), "soft_cap": float(layer.soft_cap) if layer.soft_cap else None,
             "DTYPE": _TRITON_TYPES[dtype], "QUERIES": tile.queries, "KEYS": tile.keys, "PART": part_keys,
+            "TAIL": tail, "TAILS": max(triton.next_power_of_2(tail), 16),
             "num_warps": tile.warps, "num_stages": tile.stages,
         }  # fmt: skip
 
     if not sequences.is_decode:
         tile = attention_tile(gpu, gqa_ratio, dimensions, dtype.itemsize, is_small=False)
-        _attend_prefill[triton.cdiv(rows, tile.queries // gqa_ratio), layer.num_kv_heads](num_rows=rows, **common(tile))
+        _attend_prefill[triton.cdiv(rows, tile.queries // gqa_ratio), num_kv_heads](num_rows=rows, **common(tile))
     max_sequences, max_parts = min(rows, len(sequences.starts) - 1), triton.cdiv(sequences.max_length, part_keys)
     # The sequences have fewer than `num_shares` tasks beyond their first ones, so the last program never has a task.
-    num_shares = triton.cdiv(_TASKS_PER_CORE * gpu.num_cores, layer.num_kv_heads)
+    num_shares = triton.cdiv(_TASKS_PER_CORE * gpu.num_cores, num_kv_heads)
     num_programs = max_sequences + (num_shares if max_parts > 1 else 0)
     num_slots = _EXACT_SLOT_BYTES // (layer.num_heads * (dimensions + 2) * 4) if is_exact else 2 * num_shares
     num_slots = min(num_slots, max_sequences * max_parts)
     slots = qkv.new_empty(num_slots, layer.num_heads, dimensions + 2, dtype=torch.float32)
     splits = cache.positions.new_empty(1 + 3 * num_shares)
     tile = attention_tile(gpu, gqa_ratio, dimensions, dtype.itemsize, is_small=not is_exact)
-    _attend_decode[num_programs, layer.num_kv_heads](
+    _attend_decode[num_programs, num_kv_heads](
         sequences.starts, sequences.count, slots, splits, num_slots, num_shares, **common(tile)
     )
     if max_parts > 1:
@@ -85,6 +90,7 @@ def _attend_prefill(
     window: tl.tensor, qkv_stride: tl.tensor, page_stride: tl.tensor, out_stride: tl.tensor, scale: tl.tensor,
     soft_cap: tl.tensor, DTYPE: tl.constexpr, SIZE: tl.constexpr, DIMENSIONS: tl.constexpr, HEAD: tl.constexpr,
     PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PART: tl.constexpr, IS_EXACT: tl.constexpr,
+    TAIL: tl.constexpr, TAILS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program has a fixed range of the step's rows, and loops over the sequences that have rows in it."""
     queries, dimensions, kv_head = tl.arange(0, QUERIES), tl.arange(0, DIMENSIONS)[None, :], tl.program_id(1)
@@ -103,10 +109,11 @@ def _attend_prefill(
         first_key = tl.maximum(tl.min(tl.where(is_own, own_positions, 1 << 30)) - window + 1, 0)
         end_key = tl.max(tl.where(is_own, own_positions, 0)) + 1
         is_out = is_own[:, None] & (dimensions < SIZE)
-        q = tl.load(qkv + (rows * qkv_stride + heads * SIZE)[:, None] + dimensions, is_out, 0.0)
+        q, q_tail = load_queries(qkv + rows * qkv_stride + heads * (SIZE + TAIL), is_own, SIZE, DIMENSIONS, TAIL, TAILS)
         peak, total, values = attend_keys(
-            q, own_positions, first_key, end_key, pages, scales, kv_head, page_tables + table_start, page_stride,
-            window, scale, soft_cap, DTYPE, SIZE, DIMENSIONS, HEAD, PAGE, QUERIES, KEYS, PART, IS_EXACT,
+            q, q_tail, own_positions, first_key, end_key, pages, scales, kv_head, page_tables + table_start,
+            page_stride, window, scale, soft_cap, DTYPE, SIZE, DIMENSIONS, HEAD, PAGE, QUERIES, KEYS, PART, IS_EXACT,
+            TAIL,
         )  # fmt: skip
         values = divide(peak, total, values, sinks, heads)
         tl.store(out + (rows * out_stride + heads * SIZE)[:, None] + dimensions, values, is_out)
@@ -159,6 +166,7 @@ def _attend_decode(
     window: tl.tensor, qkv_stride: tl.tensor, page_stride: tl.tensor, out_stride: tl.tensor, scale: tl.tensor,
     soft_cap: tl.tensor, DTYPE: tl.constexpr, SIZE: tl.constexpr, DIMENSIONS: tl.constexpr, HEAD: tl.constexpr,
     PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PART: tl.constexpr, IS_EXACT: tl.constexpr,
+    TAIL: tl.constexpr, TAILS: tl.constexpr,
 ) -> None:  # fmt: skip
     num_sequences, kv_head = tl.load(count), tl.program_id(1)
     task_parts, sequence, first_task, first_slot, split = _find_task(
@@ -182,14 +190,14 @@ def _attend_decode(
     queries, dimensions, row = tl.arange(0, QUERIES), tl.arange(0, DIMENSIONS)[None, :], row.to(tl.int64)
     heads, is_head = kv_head * gqa_ratio + queries % gqa_ratio, queries < gqa_ratio
     is_out = is_head[:, None] & (dimensions < SIZE)
-    q = tl.load(qkv + row * qkv_stride + heads[:, None] * SIZE + dimensions, is_out, 0.0)
+    q, q_tail = load_queries(qkv + row * qkv_stride + heads * (SIZE + TAIL), is_head, SIZE, DIMENSIONS, TAIL, TAILS)
     end_part = tl.minimum((task + 1) * task_parts, num_parts)
     for slot in range(task * task_parts // slot_parts, tl.cdiv(end_part, slot_parts)):
         start = (first_key // PART + slot * slot_parts) * PART
         peak, total, values = attend_keys(
-            q, position + tl.zeros((QUERIES,), tl.int32), tl.maximum(start, first_key),
+            q, q_tail, position + tl.zeros((QUERIES,), tl.int32), tl.maximum(start, first_key),
             tl.minimum(start + slot_parts * PART, position + 1), pages, scales, kv_head, table, page_stride, window,
-            scale, soft_cap, DTYPE, SIZE, DIMENSIONS, HEAD, PAGE, QUERIES, KEYS, PART, IS_EXACT,
+            scale, soft_cap, DTYPE, SIZE, DIMENSIONS, HEAD, PAGE, QUERIES, KEYS, PART, IS_EXACT, TAIL,
         )  # fmt: skip
         if is_split:
             own = slots + ((first_slot + slot) * tl.num_programs(1) * gqa_ratio + heads) * (DIMENSIONS + 2)

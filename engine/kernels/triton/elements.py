@@ -36,6 +36,10 @@ def activate(x: tl.tensor, limit: tl.tensor, slope: tl.tensor, KIND: tl.constexp
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif KIND == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif KIND == "sigmoid":
+        x = tl.sigmoid(x)
+    elif KIND == "scaled":
+        x = x * slope
     elif KIND == "soft_cap":
         x = limit * tanh(x / limit)
     elif KIND == "clamped_silu":

@@ -8,16 +8,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardstep.engine.kernels.interface import Routes
+from shardstep.engine.kernels.interface import Router, Routes
 
 _BLOCK = 1024
 
 
-def route(scores: Tensor, routes: Routes, normalises: bool) -> None:
-    (rows, num_experts), num_routes = scores.shape, routes.experts.shape[1]
-    _route[(rows,)](
-        scores, routes.experts, routes.weights, num_experts,
-        EXPERTS=triton.next_power_of_2(num_experts), ROUTES=num_routes, NORMALISES=normalises, num_warps=1,
+def route(scores: Tensor, router: Router, routes: Routes) -> None:
+    experts = router.experts
+    has_groups = experts.groups_per_token < experts.num_groups
+    _route[(len(scores),)](
+        scores, router.bias, router.scales, routes.experts, routes.weights, experts.count, scores.stride(0),
+        float(experts.scale), EXPERTS=triton.next_power_of_2(experts.count), ROUTES=experts.per_token,
+        NORMALISES=experts.normalises, USES_SIGMOID=experts.uses_sigmoid,
+        GROUPS=experts.num_groups if has_groups else None, KEPT_GROUPS=experts.groups_per_token, num_warps=1,
     )  # fmt: skip
 
 
@@ -36,23 +39,51 @@ def mix_routes(x: Tensor, routes: Routes, out: Tensor) -> None:
 
 
 @triton.jit
+def _find_best(merits: tl.tensor, is_free: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the highest merit among the free experts, and the first of those that have it."""
+    best = tl.max(tl.where(is_free, merits, float("-inf")))
+    return best, tl.min(tl.where(is_free & (merits == best), tl.arange(0, EXPERTS), EXPERTS))
+
+
+@triton.jit
 def _route(
-    scores: tl.tensor, experts: tl.tensor, weights: tl.tensor, num_experts: tl.tensor,
-    EXPERTS: tl.constexpr, ROUTES: tl.constexpr, NORMALISES: tl.constexpr,
+    scores: tl.tensor, bias: tl.tensor, scales: tl.tensor, experts: tl.tensor, weights: tl.tensor,
+    num_experts: tl.tensor, scores_stride: tl.tensor, scale: tl.tensor, EXPERTS: tl.constexpr, ROUTES: tl.constexpr,
+    NORMALISES: tl.constexpr, USES_SIGMOID: tl.constexpr, GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, ids = tl.program_id(0), tl.arange(0, EXPERTS)
-    own = tl.load(scores + row * num_experts + ids, ids < num_experts, float("-inf"))
-    shares = tl.exp(own - tl.max(own))
-    own = tl.where(own == own, own, 0.0)  # Even a row of NaN must name distinct experts that exist.
+    exists = ids < num_experts
+    merits = tl.load(scores + row * scores_stride + ids, exists, float("-inf"))
+    if USES_SIGMOID:
+        merits = tl.sigmoid(merits)
+        shares = merits
+    else:
+        shares = tl.exp(merits - tl.max(merits))
+        shares /= tl.sum(shares)
+    if bias is not None:
+        merits += tl.load(bias + ids, exists, 0.0)
+    merits = tl.where(merits == merits, merits, 0.0)  # Even a row of NaN must name distinct experts that exist.
+    is_free = exists
+    if GROUPS is not None:
+        groups, totals = ids // (num_experts // GROUPS), tl.zeros((EXPERTS,), tl.float32)
+        for group in range(GROUPS):
+            best, first = _find_best(merits, groups == group, EXPERTS)
+            second = _find_best(merits, (groups == group) & (ids != first), EXPERTS)[0]
+            totals = tl.where(groups == group, best + second, totals)
+        is_free = ids < 0
+        for _ in range(KEPT_GROUPS):
+            first = _find_best(totals, exists & ~is_free, EXPERTS)[1]
+            is_free |= groups == first // (num_experts // GROUPS)
     places = tl.full((EXPERTS,), ROUTES, tl.int32)
     for place in range(ROUTES):
-        is_free = (places == ROUTES) & (ids < num_experts)
-        best = tl.max(tl.where(is_free, own, float("-inf")))
-        places = tl.where(ids == tl.min(tl.where(is_free & (own == best), ids, EXPERTS)), place, places)
+        places = tl.where(ids == _find_best(merits, is_free & (places == ROUTES), EXPERTS)[1], place, places)
     if NORMALISES:
-        shares = tl.where(places < ROUTES, shares, 0.0)
+        shares /= tl.sum(tl.where(places < ROUTES, shares, 0.0)) + 1e-20
+    shares *= scale
+    if scales is not None:
+        shares *= tl.load(scales + ids, exists, 0.0)
     tl.store(experts + row * ROUTES + places, ids, places < ROUTES)
-    tl.store(weights + row * ROUTES + places, shares / tl.sum(shares), places < ROUTES)
+    tl.store(weights + row * ROUTES + places, shares, places < ROUTES)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -5,15 +5,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Op, Routes, SamplerBuffers
+from shardstep.engine.kernels.interface import (
+    AttentionLayer,
+    CacheView,
+    DeltaLayer,
+    Norm,
+    Op,
+    Router,
+    Routes,
+    SamplerBuffers,
+    StateView,
+)
 from shardstep.engine.kernels.plain.kernels import PlainKernels
 from shardstep.engine.kernels.plain.layers import PlainMatrix
 from shardstep.engine.kernels.triton import attention, experts, rows, sampling
 from shardstep.engine.kernels.triton.cache_write import write_cache
+from shardstep.engine.kernels.triton.delta_net import run_delta_net
 from shardstep.engine.kernels.triton.matmul import Multiplier
 from shardstep.engine.kernels.triton.stacking import stack_experts
 from shardstep.engine.kernels.triton.tiles import Gpu
-from shardstep.engine.spec.model import IDENTITY, Activation, DType, Rotary
+from shardstep.engine.spec.layers import Rotary
+from shardstep.engine.spec.model import IDENTITY, Activation, DType
 from shardstep.engine.spec.pages import CacheDType
 
 
@@ -47,8 +59,8 @@ class TritonKernels(PlainKernels):
         multiply = Multiplier(self.gpu, self._dtype, self._is_exact).multiply
         return lambda count: multiply(self._normalised(x[:count], norm), matrix, out[:count], activation, accumulate)
 
-    def route(self, scores: Tensor, routes: Routes, normalises: bool) -> Op:
-        return lambda count: experts.route(scores[:count], routes, normalises)
+    def route(self, scores: Tensor, router: Router, routes: Routes) -> Op:
+        return lambda count: experts.route(scores[:count], router, routes)
 
     def expert_linear(
         self,
@@ -74,14 +86,32 @@ class TritonKernels(PlainKernels):
     def add_normalised(self, x: Tensor, norm: Norm, columns: range, out: Tensor) -> Op:
         return lambda count: rows.normalise(x[:count], norm, out, columns.start, accumulate=True)
 
+    def multiply(
+        self,
+        x: Tensor,
+        out: Tensor,
+        factor: float = 1.0,
+        gate: Tensor | None = None,
+        activation: Activation = IDENTITY,
+        accumulate: bool = False,
+    ) -> Op:
+        gates = None if gate is None else gate.expand(-1, x.shape[1])
+        return lambda count: rows.multiply(x[:count], out, factor, gates, activation, accumulate)
+
+    def sum_squares(self, x: Tensor, out: Tensor) -> Op:
+        return lambda count: rows.sum_squares(x[:count], out)
+
+    def normalise_share(self, x: Tensor, squares: Tensor, columns: Tensor, width: int, norm: Norm) -> Op:
+        return lambda count: rows.normalise_share(x[:count], squares, columns, width, norm)
+
     def lookup(
         self, table: PlainMatrix, ids: Tensor, first_id: int, out: Tensor, scale: float = 1.0, accumulate: bool = False
     ) -> Op:
         return lambda count: rows.lookup(self.gpu, table.weight, ids, first_id, out[:count], scale, accumulate)
 
-    def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor) -> Op:
-        frequencies = torch.tensor(rotary.frequencies, device=self.device)
-        return lambda count: rows.rotary(positions, frequencies, rotary.scale, out[:count])
+    def rotary(self, positions: Tensor, rotary: Rotary, out: Tensor, is_long: Tensor | None = None) -> Op:
+        table = torch.tensor([rotary.frequencies, rotary.long_frequencies or rotary.frequencies], device=self.device)
+        return lambda count: rows.rotary(positions, is_long, table, rotary.scale, out[:count])
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, cache: CacheView, out: Tensor) -> Op:
         def run(count: int) -> None:
@@ -89,6 +119,9 @@ class TritonKernels(PlainKernels):
             attention.attend(self.gpu, qkv[:count], layer, cache, out, self._dtype, self._cache_dtype, self._is_exact)
 
         return run
+
+    def delta_net(self, inputs: Tensor, rates: Tensor, layer: DeltaLayer, state: StateView, out: Tensor) -> Op:
+        return lambda count: run_delta_net(inputs[:count], rates, layer, state, out)
 
     def sample(self, buffers: SamplerBuffers, rank: int) -> Op:
         return lambda count: sampling.sample(buffers, rank, count, self.gpu.is_amd)

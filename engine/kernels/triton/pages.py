@@ -3,6 +3,8 @@
 A page is [KV head][keys | values][token][dimension], and one KV head takes HEAD elements of it. SIZE is the head size.
 In an int8 cache each head ends with its scales, and `scales` is the same memory as `pages`, seen as fp32: see
 plain/int8_cache.py. In any other, `scales` is None.
+
+The page of a latent is [token][dimension], and HEAD is 0: the query heads are divided among KV heads that all read it.
 """
 
 from typing import Any
@@ -11,14 +13,15 @@ import torch
 import triton
 import triton.language as tl
 
-from shardstep.engine.kernels.interface import CacheView
+from shardstep.engine.kernels.interface import AttentionLayer, CacheView
 from shardstep.engine.kernels.plain import int8_cache
 from shardstep.engine.kernels.triton.quantized import decode
 
 _MAX_CODE = tl.constexpr(127.0)
 
 
-def page_arguments(cache: CacheView, head_size: int, cache_dtype: torch.dtype) -> dict[str, Any]:
+def page_arguments(cache: CacheView, layer: AttentionLayer, cache_dtype: torch.dtype) -> dict[str, Any]:
+    head_size = 0 if layer.latent else layer.head_size
     if cache_dtype == torch.int8:
         pages, scales = cache.pages, cache.pages.view(torch.float32)
         head = int8_cache.page_bytes(head_size, cache.page_size)

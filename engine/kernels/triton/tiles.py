@@ -72,6 +72,7 @@ _UNPACKERS_PER_CORE = 3  # While one program unpacks its weights, the others on 
 _GROUP_BYTES = 5
 _MIN_PART_DEPTH = 256
 _MAX_PARTS = 16
+_WIDE_HEAD = 256
 
 
 def matmul_tile(
@@ -125,6 +126,9 @@ def attention_tile(gpu: Gpu, gqa_ratio: int, dimensions: int, itemsize: int, is_
     tile = AttentionTile(16, 64, 4, 3) if is_small else AttentionTile(64, 64, 4, 3)
     if itemsize == 4 and not gpu.is_interpreter:
         tile = AttentionTile(16, 32, 4, 2)
+    if dimensions > _WIDE_HEAD and not gpu.is_interpreter:
+        # Every tp gets the same keys to a tile, whatever its share of the heads, as exact results need.
+        return AttentionTile(max(16 if is_small else 32, triton.next_power_of_2(gqa_ratio)), 16, 8, 1 + (itemsize < 4))
     tile = tile._replace(queries=max(tile.queries, triton.next_power_of_2(gqa_ratio)))
     if gpu.is_amd:
         tile = tile._replace(stages=1)

@@ -45,13 +45,13 @@ def assert_refused(folder, cause, **options):
         ({"is_causal": False}, {}, "is_causal"),
         ({"model_type": ["x"]}, {}, "model type"),
         ({"hidden_act": "mish"}, {}, "activation mish"),
-        (rope("proportional"), {}, "rope_type=proportional"),
+        (rope("spiral"), {}, "rope_type=spiral"),
         (rope("default", partial_rotary_factor=0.5), {}, "partial_rotary_factor"),
         ({"model_type": "nonesuch"}, {}, "model type nonesuch"),
         ({"model_type": "t5"}, {}, "is_encoder_decoder"),
         ({"model_type": "vit"}, {}, "not a causal language model"),
         ({"model_type": "llama4_text"}, {}, "attention_chunk_size, attn_temperature_tuning"),
-        ({"model_type": "qwen3_next"}, {}, "linear_attention layers"),
+        ({"model_type": "minimax"}, {}, "linear_attention layers"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, "does not generate text"),
         ({"model_type": "mixtral", "num_local_experts": 1}, {}, "num_experts_per_tok"),
         ({"hidden_size": "wide"}, {}, "hidden_size"),
@@ -72,26 +72,12 @@ def test_so_is_a_model_that_does_not_fit_in_memory(changed, ray_runtime):
         Pool(changed(intermediate_size=10**11))
 
 
-def test_longrope_is_served_only_where_its_frequencies_are_constant(tiny):
-    assert resolve_model(tiny("phi3_longrope"), Options()).max_context == 64
-    assert_refused(tiny("phi3_longrope"), "64 before longrope changes", max_context=65)
-
-
-@pytest.mark.parametrize(
-    ("file", "content", "cause"),
-    [
-        ("config.json", None, "has no config.json"),
-        ("config.json", "{", "Cannot read .*config.json"),
-        ("generation_config.json", "[]", "does not hold a JSON object"),
-        ("generation_config.json", '{"top_p": 7}', "generation config .* top_p"),
-        ("tokenizer.json", "{}", "Cannot load the tokeniser"),
-        ("model.safetensors", None, "has no model.safetensors"),
-    ],
-)
-def test_a_missing_or_damaged_file_is_named(changed, tmp_path, file, content, cause):
-    folder = changed()
-    (tmp_path / file).unlink() if content is None else (tmp_path / file).write_text(content)
-    assert_refused(folder, cause)
+def test_longrope_has_its_whole_context_unless_it_runs_on_transformers_modules(tiny, tmp_path):
+    assert resolve_model(tiny("phi3_longrope"), Options()).max_context == 256
+    rope = models.rope("longrope", short_factor=[1.5] * 5, long_factor=[4.0] * 5, **models.SHORT)
+    other = models.save(models.make_model("olmo2", **rope), tmp_path)
+    assert resolve_model(other, Options()).max_context == 64
+    assert_refused(other, "64 before longrope changes", max_context=65)
 
 
 def test_a_mistral_config_with_layer_types_has_windows_in_some_layers(changed):

@@ -7,6 +7,7 @@ import pytest
 from shardstep.engine.core.history import History
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.core.pages import PagePool
+from shardstep.engine.core.states import States
 from shardstep.engine.core.tables import PageTables
 from support.simulator import simulate
 
@@ -16,6 +17,7 @@ SEEDS = range(400)
 def test_random_scenarios_give_the_outputs_of_solo_runs():
     reached = sum(map(simulate, SEEDS), Counter())
     assert min(reached[path] for path in ("hits", "preemptions", "swaps", "copies", "fed_forward", "put_off")) > 100
+    assert min(reached[path] for path in ("state_hits", "state_swaps")) > 50
 
 
 def fork_without_copying(original):
@@ -43,6 +45,14 @@ def publish_a_page_that_is_written_again(original):
     return grow
 
 
+def overwrite_a_shared_state(_):
+    return lambda self, page: True
+
+
+def compute_a_last_token_with_the_others(_):
+    return lambda self, sequence: sequence.num_to_compute
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "plant"),
     [
@@ -51,6 +61,9 @@ def publish_a_page_that_is_written_again(original):
         (CacheShape, "reach", reach_one_page_short),
         (PagePool, "release", release_all_but_one),
         (PageTables, "grow", publish_a_page_that_is_written_again),
+        (PagePool, "is_private", overwrite_a_shared_state),
+        (States, "limit_tokens", compute_a_last_token_with_the_others),
+        (History, "rename", lambda _: lambda self, mark: None),
     ],
 )
 def test_the_simulator_catches_a_planted_bug_and_names_the_seed(monkeypatch, owner, method, plant):

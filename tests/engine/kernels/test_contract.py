@@ -10,8 +10,9 @@ from torch.nn import functional
 from shardstep.engine.cache.paged import OVERREAD
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.flash.versions import AttentionNeeds
-from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Routes, Sequences
-from shardstep.engine.spec.model import IDENTITY, Activation, Rotary
+from shardstep.engine.kernels.interface import AttentionLayer, CacheView, Norm, Router, Routes, Sequences
+from shardstep.engine.spec.layers import Experts, Rotary
+from shardstep.engine.spec.model import IDENTITY, Activation
 from support.gpu import DEVICE, HAS_GPU
 from support.kernels import BACKENDS, FLASH, GPU_PATH, NATIVE, NATIVE_FOR_QUANTIZED, make_kernels, marked
 
@@ -36,6 +37,8 @@ FORMULAS = {
     Activation("gelu"): functional.gelu,
     Activation("gelu_tanh"): lambda x: functional.gelu(x, approximate="tanh"),
     Activation("relu"): functional.relu,
+    Activation("sigmoid"): torch.sigmoid,
+    Activation("scaled", slope=0.3): lambda x: 0.3 * x,
     Activation("soft_cap", 3.0): lambda x: 3 * (x / 3).tanh(),
     Activation("clamped_silu", 1.5, 1.7): lambda x: x.clamp(max=1.5) * (1.7 * x.clamp(max=1.5)).sigmoid(),
 }
@@ -148,7 +151,7 @@ def test_experts_are_chosen_applied_and_mixed(backend, dtype, normalises):
     routes = Routes(torch.empty(23, 3, dtype=torch.int32), torch.empty(23, 3))
     once, twice, out = torch.empty(23, 3, 19), torch.empty(23, 3, 19), torch.zeros(23, 19)
     matrices = [kernels.pack(weight) for weight in weights]
-    kernels.route(scores, routes, normalises)(23)
+    kernels.route(scores, Router(Experts(7, 3, 19, normalises)), routes)(23)
     kernels.expert_linear(x, matrices, routes, once)(23)
     kernels.expert_linear(once, matrices, routes, twice)(23)
     kernels.mix_routes(twice, routes, out)(23)

@@ -37,11 +37,14 @@ def check_every_way(model, dtype, cramped_tokens=48, **common):
         room = {"cache_tokens": cramped_tokens if way in ("preempted", "swapped") else 512}
         with running_group(model, dtype=dtype, **room, **options, **common) as group:
             together = group.finish([each for p, rule, n in REQUESTS for each in group.admit(p, count, n, **rule)])
+            again = group.generate([REQUESTS[0][0]], count) if way == "threads" else None
         assert bits(together) == bits(alone), way
         assert all(rank.is_exact for rank in group.ready)
         assert bool(group.load.preemptions) == (way in ("preempted", "swapped"))
         assert bool(group.load.swaps) == (way == "swapped")
-        assert together[1].cached > 0 or way in ("preempted", "swapped")
+        assert together[1].cached > 0 or way in ("preempted", "swapped") or group.ready[0].shape.num_states
+        if group.ready[0].shape.num_states and way == "threads":  # A hit needs a state that an earlier step has left.
+            assert again[0].cached == 16 and bits(again) == bits(alone[:1])
 
 
 @pytest.mark.parametrize(
@@ -54,12 +57,15 @@ def test_bits_do_not_depend_on_mates_chunks_hits_preemption_swaps_forks_threads_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "gemma4_text"])
 def test_nor_do_those_with_an_int8_cache(tiny, family):
     check_every_way(tiny(family), "bfloat16", cache_dtype="int8")
 
 
-@pytest.mark.parametrize(("family", "code"), [("gpt2", "int8"), ("gpt_oss", "int4")])
+@pytest.mark.parametrize(
+    ("family", "code"),
+    [("gpt2", "int8"), ("gpt_oss", "int4"), ("deepseek_v3", "int4"), ("qwen3_next", "int4"), ("gemma4_text", "int8")],
+)
 def test_nor_do_those_with_weights_quantised_at_load(tiny, family, code):
     check_every_way(tiny(family), "bfloat16", quantize=code)
 

@@ -16,14 +16,14 @@ LATENT = {"num_key_value_heads": 6, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_r
 FALLBACKS = {
     "olmo2": {},
     "phi": {"hidden_size": 96, "return_dict": False},
-    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.4},
+    "granitemoe": {"logits_scaling": 2.0, "attention_multiplier": 0.4},
     "gpt_neox": {"hidden_size": 96},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 60},
     "starcoder2": {"sliding_window": 8},
     "cohere2": HYBRID,
     "gemma": {"head_dim": 12, "sliding_window": 4},  # It names a window, and does not use it.
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
-    "deepseek_v3": LATENT | {"v_head_dim": 6},
+    "deepseek_v2": LATENT | {"v_head_dim": 6, "first_k_dense_replace": 3},
 }
 
 

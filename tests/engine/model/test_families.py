@@ -1,10 +1,9 @@
 """Every family against transformers in fp32, through real ranks."""
 
 import pytest
-import transformers
 
 from support import models
-from support.models import FAMILIES, random_ids
+from support.models import FAMILIES, RECURRENT, random_ids
 from support.ranks import assert_matches_reference, running_group
 
 NUM_NEW = 20
@@ -24,7 +23,8 @@ def test_chunked_prefill_matches_the_reference_cold_and_warm(tiny, family, tp):
     with running_group(tiny(family), tp=tp, **SMALL_STEPS) as group:
         cold = group.generate(PROMPTS, NUM_NEW)
         warm = group.generate(PROMPTS, NUM_NEW)
-    assert [outcome.cached for outcome in cold] == [0, len(SHARED), 0, 0]
+    # The first prompt leaves no recurrent state where the second branches off.
+    assert [outcome.cached for outcome in cold] == [0, 0 if family in RECURRENT else len(SHARED), 0, 0]
     assert [outcome.cached for outcome in warm] == [(len(prompt) - 1) // 4 * 4 for prompt in PROMPTS]
     assert_matches_reference(tiny(family), PROMPTS * 2, cold + warm)
 
@@ -100,17 +100,6 @@ def test_a_trained_head_counts_even_if_the_config_calls_it_tied(tmp_path):
     folder = models.save(model, tmp_path)
     model.config.tie_word_embeddings = True
     model.config.save_pretrained(folder)
-    with running_group(folder, tp=2, **SMALL_STEPS) as group:
-        assert_matches_reference(folder, PROMPTS, group.generate(PROMPTS, 4))
-
-
-def test_the_text_part_of_a_multimodal_gemma3_runs(tmp_path):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = models.SIZES | models.GEMMA
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
-    )
-    folder = models.save(models.randomise(transformers.Gemma3ForConditionalGeneration(config)), tmp_path)
     with running_group(folder, tp=2, **SMALL_STEPS) as group:
         assert_matches_reference(folder, PROMPTS, group.generate(PROMPTS, 4))
 

@@ -41,7 +41,7 @@ def test_the_planned_size_is_the_loaded_one(tmp_path):
     sizes = {"hidden_size": 192, "intermediate_size": 512, "vocab_size": 512, "head_dim": 32}
     with running_group(save(make_model("llama", **sizes), tmp_path), quantize="int4") as group:
         config, loaded = group.ranks[0].shard.config, group.ready[0].weight_bytes
-        assert [len(attention.qkv) for attention, _ in group.ranks[0].shard.weights.layers] == [2] * 3
+        assert [len(layer.mixer.qkv) for layer in group.ranks[0].shard.weights.layers] == [2] * 3
     assert count_weight_bytes(Sharding(config.spec, 1), 0, config.dtype) == pytest.approx(loaded, rel=0.01)
 
 

@@ -1,9 +1,7 @@
-from dataclasses import replace
-
 import pytest
 import transformers
 
-from shardstep.cluster.models.families import llama
+from shardstep.cluster.models.families.llama import llama
 from shardstep.engine.errors import EngineError
 from shardstep.engine.spec.sharding import Sharding
 from shardstep.engine.spec.weight_bytes import count_weight_bytes
@@ -15,7 +13,8 @@ SPEC = llama(
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (12, 12), (15, 5), (8, 1), (32, 8)])
 def test_every_tp_up_to_the_head_count_covers_each_head_and_id_once(heads, kv_heads):
-    spec = replace(SPEC, num_heads=heads, num_kv_heads=kv_heads, vocab_size=50257)
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 8 * heads}
+    spec = llama(transformers.LlamaConfig(**sizes, num_hidden_layers=6, vocab_size=50257))
     for tp in range(1, heads + 1):
         sharding = Sharding(spec, tp)
         assert [token_id for run in sharding.vocabulary for token_id in run] == list(range(50257))

@@ -4,7 +4,7 @@
 // Activations are fp32 and row-major; strides count elements.
 
 enum Status { STATUS_OK, STATUS_TIMED_OUT, STATUS_ABANDONED };
-enum ActivationKind { IDENTITY, SILU, GELU, GELU_TANH, RELU, SOFT_CAP, CLAMPED_SILU };
+enum ActivationKind { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, SCALED, SOFT_CAP, CLAMPED_SILU };
 
 typedef int (*Op)(const void *args, int rows);
 typedef struct { Op op; const void *args; } Call;
@@ -56,7 +56,13 @@ int linear(const void *args, int rows);
 
 // Each row's `count` experts, best first, and their weights. Both are [row][count].
 typedef struct { int32_t *experts; float *weights; int count; } Routes;
-typedef struct { Rows scores; Routes routes; int num_experts, normalises; } Route;
+typedef struct {
+    Rows scores;
+    Routes routes;
+    const float *bias, *scales;  // for each expert, or null
+    int num_experts, normalises, uses_sigmoid, num_groups, groups_per_token;
+    float scale;
+} Route;
 int route(const void *args, int rows);
 
 // A linear op for each route, with its expert's matrix. `out` has one row for each route. So has `x`, unless
@@ -72,6 +78,23 @@ int mix_routes(const void *args, int rows);
 typedef struct { Rows x, out; Norm norm; int width, first, count; } AddNormalised;
 int add_normalised(const void *args, int rows);
 
+// out (+)= x * factor * activation(gate), in `width` columns of each head. The gate may be null.
+typedef struct {
+    Rows x, out, gate;
+    int64_t x_head_stride, out_head_stride;
+    int num_heads, width, has_one_gate, accumulate;
+    float factor;
+    Activation activation;
+} Multiply;
+int multiply(const void *args, int rows);
+
+typedef struct { Rows x, out; int num_heads, head_size; } SumSquares;
+int sum_squares(const void *args, int rows);
+
+// RMS norm, in place, of `own_width` columns of a row of `width`, whose squares are the sum of those `columns`.
+typedef struct { Rows x, squares; const int32_t *columns; Norm norm; int num_columns, own_width, width; } NormaliseShare;
+int normalise_share(const void *args, int rows);
+
 // out (+)= scale * the matrix's column for each id from first_id on. Rows whose id it lacks are left alone.
 typedef struct { const int32_t *ids; Rows out; Matrix matrix; int first_id, accumulate; float scale; } Lookup;
 int lookup(const void *args, int rows);
@@ -79,26 +102,39 @@ int lookup(const void *args, int rows);
 typedef struct { const int32_t *indices; Rows x, out; int width; } TakeRows;
 int take_rows(const void *args, int rows);
 
-// out = [cos | sin](position * frequencies) * scale
-typedef struct { const int32_t *positions; const float *frequencies; Rows out; int count; float scale; } Rotary;
+// out = [cos | sin](position * frequencies) * scale. A row that `is_long` takes the second `count` frequencies.
+typedef struct { const int32_t *positions, *is_long; const float *frequencies; Rows out; int count; float scale; } Rotary;
 int rotary(const void *args, int rows);
 
 // Normalise and rotate the queries and keys of qkv in place, write keys and values to the cache, and attend.
 // The cache is [page][kv head][keys | values] in 32-bit words. Keys are [dimension][token] and values are
 // [token][dimension]; in bf16 a word holds two consecutive entries of the outer axis, as in a Matrix.
 // In int8 two bytes hold such a pair, and the keys follow a float scale for each token's key, then for each value.
+// With a `latent`, qkv has only queries. A token's key is then stored once, laid out as values are, and its first
+// `value_size` dimensions are its value. Those are normalised, and the rest are rotated.
 // Vector loads may run up to 256 bytes past the last page.
 typedef struct {
-    Rows qkv, out, rotation;
+    Rows qkv, out, rotation, latent;
     uint32_t *cache;
     const int32_t *positions, *table_starts, *page_tables;
-    Norm query_norm, key_norm;
+    Norm query_norm, key_norm, value_norm;
     const float *sinks;  // one logit for each head, which takes weight and adds no value; or null
     int num_heads, num_kv_heads, head_size, page_size, page_words, key_words, value_words, is_bf16, is_int8;
+    int value_size, writes_cache;
     int num_frequencies, window;  // zero for no rotation, and for no window
     float scale, soft_cap;
 } Attention;
 int attention(const void *args, int rows);
+
+// Gated DeltaNet. The layouts are those of the Python interface, and `states` has a row for each slot.
+typedef struct {
+    Rows inputs, rates, out, states, convolution;
+    const int32_t *positions, *sources, *targets, *starts, *num_sequences;
+    const float *decay_scales, *decay_biases;
+    Norm norm;
+    int num_value_heads, num_key_heads, key_size, value_size, convolution_width;
+} DeltaNet;
+int delta_net(const void *args, int rows);
 
 // The layouts of draws and picks are those of the Python interface.
 typedef struct { double temperature, top_k, top_p, min_p, uniform, num_alternatives, given_id, is_adjusted; } Draw;

@@ -11,6 +11,7 @@
 
 #include "int8_cache.h"
 #include "kv_pages.h"
+#include "latent_scores.h"
 #include "norm.h"
 #include "runtime.h"
 #include "tile.h"
@@ -29,42 +30,61 @@ void rotate(float *__restrict head, const float *__restrict rotation, int half) 
 }
 
 template <class Format>
-void write_head(const Attention &op, const float *key, const float *value, uint32_t *keys, uint32_t *values,
-                long slot) {
-    const long size = op.head_size, page_size = op.page_size, num_words = ceil_div(size, Format::PER_WORD);
+void write_value(const Attention &op, const float *value, uint32_t *values, long slot) {
+    const long size = op.head_size;
     if constexpr (Format::PER_WORD == 2) {
         static thread_local Scratch scratch;
-        uint16_t *halves = (uint16_t *)scratch.floats(size + LANES), *row = (uint16_t *)(values + slot / 2 * size);
+        uint16_t *halves = (uint16_t *)scratch.floats(size + LANES);
         store_bf16(halves, value, size);
-        store_spaced(row + slot % 2, halves, size);
-        store_bf16(halves, key, size);
-        key = (const float *)halves;
+        store_spaced((uint16_t *)(values + slot / 2 * size) + slot % 2, halves, size);
     } else {
         memcpy(values + slot * size, value, size * 4);
     }
-    for (long word = 0; word < num_words; word++) memcpy(keys + word * page_size + slot, key + word, 4);
+}
+
+template <class Format>
+void write_key(const Attention &op, const float *key, uint32_t *keys, long slot) {
+    if constexpr (Format::PER_WORD == 2) {
+        static thread_local Scratch scratch;
+        float *pairs = scratch.floats(op.head_size + LANES);
+        store_bf16((uint16_t *)pairs, key, op.head_size);
+        key = pairs;
+    }
+    for (long word = 0; word < ceil_div(op.head_size, Format::PER_WORD); word++)
+        memcpy(keys + word * op.page_size + slot, key + word, 4);
 }
 
 template <class Format>
 void write_token(const Attention &op, int row) {
     const int size = op.head_size, page = op.positions[row] / op.page_size, slot = op.positions[row] % op.page_size;
+    const int num_written = op.writes_cache && !op.latent.data ? op.num_kv_heads : 0;
+    const int first_rotated = op.latent.data ? op.value_size : 0;
     const int32_t *pages = op.page_tables + op.table_starts[row];
     // A key is spread over all of a page's cache lines. Without prefetching, the stores would wait for them one by one.
-    for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++)
+    for (int kv_head = 0; kv_head < num_written; kv_head++)
         for (long word = slot; word < op.key_words; word += op.page_size)
             prefetch(KvPages{op, pages, kv_head}.keys(page) + word);
     float *heads = row_of(op.qkv, row);
-    for (int head = 0; head < op.num_heads + op.num_kv_heads; head++) {
+    for (int head = 0; head < op.num_heads + num_written; head++) {
         const Norm &norm = head < op.num_heads ? op.query_norm : op.key_norm;
-        if (norm.weight) normalise(norm, heads + head * size, size, heads + head * size);
-        if (op.num_frequencies) rotate(heads + head * size, row_of(op.rotation, row), op.num_frequencies);
-        if (IS_INT8<Format>) Int8::transform(heads + head * size, size);
+        float *own = heads + head * size;
+        if (norm.weight) normalise(norm, own, size, own);
+        if (op.num_frequencies) rotate(own + first_rotated, row_of(op.rotation, row), op.num_frequencies);
+        if (IS_INT8<Format>) Int8::transform(own, size);
     }
-    for (int kv_head = 0; kv_head < op.num_kv_heads; kv_head++) {
+    for (int kv_head = 0; kv_head < num_written; kv_head++) {
         const KvPages kv = {op, pages, kv_head};
-        const float *key = heads + (op.num_heads + kv_head) * size, *value = key + op.num_kv_heads * size;
+        float *key = heads + (op.num_heads + kv_head) * size, *value = key + op.num_kv_heads * size;
+        if (op.value_norm.weight) normalise(op.value_norm, value, size, value);
         if constexpr (IS_INT8<Format>) Int8::write_head(op, key, value, kv.keys(page), kv.values(page), slot);
-        else write_head<Format>(op, key, value, kv.keys(page), kv.values(page), slot);
+        else write_key<Format>(op, key, kv.keys(page), slot), write_value<Format>(op, value, kv.values(page), slot);
+    }
+    if constexpr (!IS_INT8<Format>) {
+        if (!op.latent.data) return;
+        float *latent = row_of(op.latent, row);
+        normalise(op.value_norm, latent, op.value_size, latent);
+        rotate(latent + first_rotated, row_of(op.rotation, row), op.num_frequencies);
+        write_value<Format>(op, latent, KvPages{op, pages, 0}.values(page), slot);
     }
 }
 
@@ -113,7 +133,7 @@ void add_to_one(const KvPages &kv, const float *weights, Span keys, float *sums)
             const int slot = key % page_size;
             parts[(key + shift) % STEP] = {kv.values(key / page_size) + slot / Format::PER_WORD * size, slot % 2};
         }
-        for (long d = 0; d < size; d += LANES) {
+        for (long d = 0; d < kv.op.value_size; d += LANES) {
             Words values = {};
             UNROLL for (int i = 0; i < STEP; i++) {
                 if (!parts[i].words) continue;
@@ -172,7 +192,7 @@ void sum_values(const KvPages &kv, ReadOrder pages, Rows weights, const Span *sp
             run.rows[i] = {pages.values[page] + offset, pages.values[page + pages.lead] + offset};
             if ((offset += size) == page_end) page++, offset = 0;
         }
-        for (long first = 0; first < size; first += tile_vectors(Count) * LANES)
+        for (long first = 0; first < kv.op.value_size; first += tile_vectors(Count) * LANES)
             add_to_all<Format, Count>(run, {weights.data + key / Format::PER_STEP, weights.stride}, first, sums);
         key += run.count * PER_WORD;
     }
@@ -221,24 +241,25 @@ void attend(const Attention &op, Task task, Task next_task) {
     for (int i = 0, row = task.first_query / gqa_ratio, member = task.first_query % gqa_ratio; i < Count; i++) {
         heads[i] = task.kv_head * gqa_ratio + member;
         spans[i] = {first_seen(op, row) - kv.origin, op.positions[row] + 1 - kv.origin};
-        outs[i] = row_of(op.out, row) + heads[i] * size;
-        for (int d = 0; d < size; d += 16) prefetch(outs[i] + d);
+        outs[i] = row_of(op.out, row) + heads[i] * op.value_size;
+        for (int d = 0; d < op.value_size; d += 16) prefetch(outs[i] + d);
         const float *query = row_of(op.qkv, row) + heads[i] * size;
         if (IS_INT8<Format>) query_scales[i] = Int8::encode_query(query, size, (Int8::Input *)row_of(queries, i));
-        else if (Format::PER_STEP == 2) store_bf16((uint16_t *)row_of(queries, i), query, size);
-        else memcpy(row_of(queries, i), query, size * 4l);
+        else if (Format::PER_STEP == 2 && !op.latent.data) store_bf16((uint16_t *)row_of(queries, i), query, size);
+        else each_vector(query, size, 0, [&](long d, Vec v) { store(row_of(queries, i) + d, v); });
         if (++member == gqa_ratio) row++, member = 0;
     }
     const ReadOrder pages(kv, pages_of(op, next_task));
     if constexpr (IS_INT8<Format>)
         Int8::score_keys<Count>(op, pages, queries, query_scales, num_keys, scores, value_scales);
+    else if (op.latent.data) score_latents<Format, Count>(op, pages, queries, num_keys, scores);
     else score_keys<Format, Count>(op, pages, queries, num_keys, scores);
     for (int i = 0; i < Count; i++) factors[i] = softmax<Format>(kv, row_of(scores, i), spans[i], heads[i]);
     if constexpr (IS_INT8<Format>) Int8::sum_values<Count>(kv, pages, scores, value_scales, spans, sums);
     else sum_values<Format, Count>(kv, pages, scores, spans, sums);
     for (int i = 0; i < Count; i++)
-        for (long d = 0; d < size; d += LANES)
-            store_some(outs[i] + d, load(row_of(sums, i) + d) * factors[i], size - d);
+        for (long d = 0; d < op.value_size; d += LANES)
+            store_some(outs[i] + d, load(row_of(sums, i) + d) * factors[i], op.value_size - d);
 }
 
 // Tasks are ordered by KV head, so that a thread's next task reads the same pages: its sequence's, or a shared

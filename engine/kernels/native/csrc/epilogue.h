@@ -34,6 +34,8 @@ INLINE void activate(Vec *sums, int count, int step, const Activation &activatio
         // (1 + tanh u) / 2 is the logistic function of 2u.
         case GELU_TANH: return each([](Vec x) { return logistic_gate(x, 1.59576912f * (x + 0.044715f * x * x * x)); });
         case RELU: return each([](Vec x) { return select(x < 0.0f, Vec{}, x); });
+        case SIGMOID: return each([](Vec x) { return logistic_gate(splat(1), x); });
+        case SCALED: return each([&](Vec x) { return x * slope; });
         case SOFT_CAP: return each([&](Vec x) { return soft_cap(x, limit); });
         case CLAMPED_SILU:
             for (int v = 1; v < count && step == 2; v += 2) sums[v] = 1.0f - at_most(-at_most(sums[v], limit), limit);

@@ -51,7 +51,7 @@ struct ReadOrder {
     ReadOrder(const KvPages &kv, const KvPages &next) {
         static thread_local std::vector<const uint32_t *> list;
         const long count = kv.num_pages;
-        lead = std::min(count, ceil_div(PREFETCH_BYTES, kv.op.key_words * 4l));
+        lead = std::min(count, ceil_div(PREFETCH_BYTES, (kv.op.key_words ? kv.op.key_words : kv.op.value_words) * 4l));
         list.resize(2 * count + lead);
         const uint32_t **entries = list.data();
         for (long page = 0; page < count; page++)

@@ -124,7 +124,7 @@ void multiply_many(const Linear &op, Selection rows, Rows x) {
 }
 
 template <class Format>
-void multiply(const Linear &op, Selection rows) {
+void multiply_floats(const Linear &op, Selection rows) {
     const Rows x = prepare_inputs(op, rows, Format::PER_STEP == 2);
     // With bf16 dot products, one prefetched stream is the quicker way for few rows too.
     const bool is_few = !BF16_DOT && rows.count <= FEW_ROWS;
@@ -134,7 +134,7 @@ void multiply(const Linear &op, Selection rows) {
 void apply(const Linear &op, Selection rows) {
     if (!rows.count) return;
     if (op.matrix.quantization.code) return multiply_quantized(op, rows);
-    op.matrix.is_bf16 ? multiply<BestBf16>(op, rows) : multiply<Fp32>(op, rows);
+    op.matrix.is_bf16 ? multiply_floats<BestBf16>(op, rows) : multiply_floats<Fp32>(op, rows);
 }
 
 }  // namespace
@@ -148,15 +148,26 @@ int linear(const void *args, int rows) {
 
 int expert_linear(const void *args, int rows) {
     const ExpertLinear &op = *(const ExpertLinear *)args;
-    static thread_local std::vector<std::vector<int32_t>> routes_of;
-    routes_of.resize(op.num_experts);
-    for (int route = 0; route < rows * op.routes.count; route++) routes_of[op.routes.experts[route]].push_back(route);
-    Linear one = op.base;
-    for (int expert = 0; expert < op.num_experts; expert++) {
-        std::vector<int32_t> &routes = routes_of[expert];
-        one.matrix = op.matrices[expert];
+    static thread_local std::vector<std::vector<int32_t>> lists;
+    static thread_local std::vector<int> busy_list;
+    lists.resize(op.num_experts);
+    for (int route = 0; route < rows * op.routes.count; route++) lists[op.routes.experts[route]].push_back(route);
+    busy_list.clear();
+    for (int expert = 0; expert < op.num_experts; expert++)
+        if (!lists[expert].empty()) busy_list.push_back(expert);
+    // Other threads must see this thread's lists, and not their own.
+    std::vector<int32_t> *const routes_of = lists.data();
+    const int *const busy = busy_list.data(), num_busy = busy_list.size();
+    const auto apply_expert = [&](int nth) {
+        std::vector<int32_t> &routes = routes_of[busy[nth]];
+        Linear one = op.base;
+        one.matrix = op.matrices[busy[nth]];
         apply(one, {(int)routes.size(), routes.data(), op.shares_input ? op.routes.count : 1});
         routes.clear();
-    }
+    };
+    // Experts are often small. While there are enough to go round, each thread takes whole ones, and none waits.
+    const int num_whole = num_busy - num_busy % num_threads();
+    parallel_for(num_whole, apply_expert);
+    for (int nth = num_whole; nth < num_busy; nth++) apply_expert(nth);
     return STATUS_OK;
 }

@@ -5,6 +5,12 @@
 #include "runtime.h"
 #include "simd.h"
 
+inline float sum_of_squares(const float *x, long width, float mean = 0) {
+    Vec squares = {};
+    each_vector(x, width, mean, [&](long, Vec v) { squares = multiply_add(v - mean, v - mean, squares); });
+    return sum_lanes(squares);
+}
+
 inline void normalise(const Norm norm, const float *x, long width, float *out) {
     float mean = 0;
     if (norm.is_centred) {
@@ -12,12 +18,7 @@ inline void normalise(const Norm norm, const float *x, long width, float *out) {
         for (long i = 0; i < width; i += LANES) total += load_some(x + i, width - i);
         mean = sum_lanes(total) / width;
     }
-    Vec squares = {};
-    for (long i = 0; i < width; i += LANES) {
-        const Vec deviation = load_some(x + i, width - i, mean) - mean;
-        squares = multiply_add(deviation, deviation, squares);
-    }
-    const float scale = 1 / std::sqrt(sum_lanes(squares) / width + norm.epsilon);
+    const float scale = 1 / std::sqrt(sum_of_squares(x, width, mean) / width + norm.epsilon);
     for (long i = 0; i < width; i += LANES) {
         const Vec scaled = (load_some(x + i, width - i) - mean) * scale * load_some(norm.weight + i, width - i);
         store_some(out + i, norm.bias ? scaled + load_some(norm.bias + i, width - i) : scaled, width - i);

@@ -1,8 +1,9 @@
-// Ops that fill one row at a time: embedding lookup, row selection, rotary angles and the norm after a block.
+// Ops that fill one row at a time: embedding lookup, row selection, rotary angles, gates and norms.
 #include <algorithm>
 #include <cmath>
 
 #include "codes.h"
+#include "epilogue.h"
 #include "norm.h"
 
 namespace {
@@ -62,7 +63,7 @@ int rotary(const void *args, int rows) {
     parallel_rows(rows, [&](int row) {
         float *out = row_of(op.out, row);
         for (int i = 0; i < op.count; i++) {
-            const float angle = op.positions[row] * op.frequencies[i];
+            const float angle = op.positions[row] * op.frequencies[op.is_long && op.is_long[row] ? op.count + i : i];
             out[i] = std::cos(angle) * op.scale;
             out[op.count + i] = std::sin(angle) * op.scale;
         }
@@ -77,6 +78,46 @@ int add_normalised(const void *args, int rows) {
         float *normalised = scratch.floats(op.width), *out = row_of(op.out, row);
         normalise(op.norm, row_of(op.x, row), op.width, normalised);
         for (int i = 0; i < op.count; i++) out[i] += normalised[op.first + i];
+    });
+    return STATUS_OK;
+}
+
+int multiply(const void *args, int rows) {
+    const Multiply &op = *(const Multiply *)args;
+    parallel_rows(rows, [&](int row) {
+        const float *gate = op.gate.data ? row_of(op.gate, row) : nullptr;
+        for (int head = 0; head < op.num_heads; head++) {
+            float *out = row_of(op.out, row) + head * op.out_head_stride;
+            each_vector(row_of(op.x, row) + head * op.x_head_stride, op.width, 0, [&](long i, Vec v) {
+                v *= op.factor;
+                if (gate) {
+                    Vec gates = op.has_one_gate ? splat(*gate) : load_some(gate + i, op.width - i);
+                    activate(&gates, 1, 1, op.activation);
+                    v *= gates;
+                }
+                store_some(out + i, op.accumulate ? v + load_some(out + i, op.width - i) : v, op.width - i);
+            });
+        }
+    });
+    return STATUS_OK;
+}
+
+int sum_squares(const void *args, int rows) {
+    const SumSquares &op = *(const SumSquares *)args;
+    parallel_rows(rows, [&](int row) {
+        for (long head = 0; head < op.num_heads; head++)
+            row_of(op.out, row)[head] = sum_of_squares(row_of(op.x, row) + head * op.head_size, op.head_size);
+    });
+    return STATUS_OK;
+}
+
+int normalise_share(const void *args, int rows) {
+    const NormaliseShare &op = *(const NormaliseShare *)args;
+    parallel_rows(rows, [&](int row) {
+        float *x = row_of(op.x, row), total = 0;
+        for (int i = 0; i < op.num_columns; i++) total += row_of(op.squares, row)[op.columns[i]];
+        const float scale = 1 / std::sqrt(total / op.width + op.norm.epsilon);
+        for (int i = 0; i < op.own_width; i++) x[i] = x[i] * scale * op.norm.weight[i];
     });
     return STATUS_OK;
 }

@@ -35,16 +35,20 @@ alignas(64) std::atomic<int> num_active{1};
 int num_started = 1;
 alignas(64) std::atomic<long> num_ticks;
 
+thread_local bool is_in_task;  // A job that a task posts is run by that thread alone.
+
 void tick() { num_ticks.store(num_ticks.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed); }
 
 void work(int thread) {
     const int count = num_active;
     int num_done = 0;
+    is_in_task = true;
     for (int i = 0; i < count && thread < count; i++)
         for (int index; (index = ranges[(thread + i) % count].claim(i == 0)) >= 0; num_done++) {
             job.task(job.context, index);
             if (thread == 0) tick();
         }
+    is_in_task = false;
     if (num_done) num_unfinished -= num_done;
 }
 
@@ -58,7 +62,7 @@ void serve(int thread) {
 
 }  // namespace
 
-int num_threads() { return num_active; }
+int num_threads() { return is_in_task ? 1 : num_active.load(); }
 
 long progress() { return num_ticks; }
 
@@ -70,7 +74,10 @@ void set_num_threads(int count) {
 void run_tasks(int num_tasks, void (*task)(const void *, int), const void *context) {
     const uint64_t count = std::min(num_threads(), num_tasks);
     if (count <= 1) {
-        for (int index = 0; index < num_tasks; index++, tick()) task(context, index);
+        for (int index = 0; index < num_tasks; index++) {
+            task(context, index);
+            if (!is_in_task) tick();
+        }
         return;
     }
     job = {task, context};
