@@ -65,6 +65,8 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Reso
                 trial.inspect_only()
             phases.end("kernels")
         model.files.fetch_weights()
+        if model.draft:
+            model.draft.files.fetch_weights()
     phases.end("fetch")
     return model, layout
 
@@ -89,10 +91,11 @@ def make_admitter(model: "ResolvedModel", layout: PoolLayout, options: Options) 
 
 
 def group_config(model: "ResolvedModel", options: Options, on_gpus: bool) -> GroupConfig:
+    dtype = model.choose_dtype(options.dtype, on_gpus)
     return GroupConfig(
         spec=model.spec,
         weight_paths=model.files.weight_paths,
-        dtype=model.choose_dtype(options.dtype, on_gpus),
+        dtype=dtype,
         tp=options.tp,
         attention=options.attention,
         limits=Limits(
@@ -106,6 +109,8 @@ def group_config(model: "ResolvedModel", options: Options, on_gpus: bool) -> Gro
         cache=cache_budget(options, on_gpus),
         page_size=options.page_size,
         cache_dtype=options.cache_dtype,
+        speculate=options.speculate,
+        draft=model.draft.for_ranks(dtype, on_gpus) if model.draft else None,
         logits_processors=options.logits_processors,
         exact=options.exact,
         cuda_graphs=options.cuda_graphs,

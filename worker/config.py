@@ -10,6 +10,14 @@ from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec
 from shardstep.engine.spec.pages import CacheDType
 
 Attention = Literal["auto", "native", "triton", "flash_attention_2", "flash_attention_3", "sdpa", "eager"]
+Speculate = Literal["auto", "off", "lookup", "mtp"]
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    spec: ModelSpec
+    weight_paths: tuple[str, ...]
+    weight_index: dict[str, int] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,8 @@ class GroupConfig:
     page_size: int | None
     """If None, the kernels choose."""
     cache_dtype: CacheDType = "auto"
+    speculate: Speculate = "off"
+    draft: DraftModel | None = None
     logits_processors: tuple[str, ...] = ()
     exact: bool | None = None
     cuda_graphs: bool | None = None
@@ -99,5 +109,7 @@ class Ready:
     device: str
     has_graphs: bool
     overlaps: bool
+    drafter: str
+    """What drafts tokens: `off`, `lookup`, `mtp` or `draft_model`."""
     passed_over: tuple[str, ...]
     """Why `attention=auto` did not take each faster backend."""

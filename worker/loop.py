@@ -46,7 +46,7 @@ class StepLoop:
             self._link.send(Report(started, [], [], self._scheduler.load))
         self._control.confirm(self._scheduler.digest)
         self._uncommitted.append((plan, self._runner.launch(plan)))
-        num_left_running = 1 if self._overlaps and plan.segments else 0
+        num_left_running = 1 if self._overlaps and plan.segments and not plan.is_awaited else 0
         while len(self._uncommitted) > num_left_running:
             oldest, collect = self._uncommitted.popleft()
             report = self._scheduler.commit(oldest, collect())

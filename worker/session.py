@@ -13,18 +13,23 @@ from shardstep.engine.cache.paged import PagedCache, PageLayout, lay_out_page
 from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.core.scheduler import Scheduler
+from shardstep.engine.drafting.drafter import GroupDrafter
+from shardstep.engine.drafting.model_drafter import ModelDrafter
 from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.graphs import Capture, CudaGraphs
+from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.sampling.grammars import Grammars
 from shardstep.engine.sampling.processors import import_processor
 from shardstep.engine.spec.memory import UnitBytes, count_cache, count_swap
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
+from shardstep.engine.spec.speculation import plan_speculation
 from shardstep.engine.step.runner import ModelRunner, RunnerConfig
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import return_freed_memory
 from shardstep.worker.config import Ready, Rendezvous
 from shardstep.worker.control import Control
 from shardstep.worker.devices import free_bytes, open_device
+from shardstep.worker.drafting import make_model_drafter
 from shardstep.worker.link import DriverLink, accept_members
 from shardstep.worker.loop import StepLoop
 from shardstep.worker.rendezvous import Listeners, join_group
@@ -43,6 +48,7 @@ class Session:
         config, placement = shard.config, shard.placement
         self.shard = shard
         self._listeners = listeners
+        self._model_drafter: ModelDrafter | None = None
         overlaps = shard.device != CPU if config.overlap is None else config.overlap
         self._collectives = join_group(config, placement, rendezvous, listeners, shard.device)
         with self._abandoning_on_failure():
@@ -54,6 +60,9 @@ class Session:
                 import_processor(path)
             shard.load_weights(self._splits_rows)
             self._model = shard.make_model(self._collectives)
+            self._limits = config.limits
+            if config.speculate != "off":
+                self._prepare_drafting()
             self._layout, self.shape = self._agree_on_cache()
 
     def warm_up(self, shape: CacheShape) -> Ready:
@@ -62,7 +71,7 @@ class Session:
             self.shard.allocate_cache(self._layout, shape)
             self.runner = self._make_runner(self.shard.cache)
             self._run_first_steps(self.runner, self._make_capture() if self._make_capture else None)
-            self.scheduler = Scheduler(self.shard.config.limits, shape)
+            self.scheduler = Scheduler(self._limits, shape)
         return_freed_memory()
         backend, cache = self.shard.backend, self.shard.cache
         return Ready(
@@ -76,6 +85,7 @@ class Session:
             device=str(self.shard.device),
             has_graphs=self._make_capture is not None,
             overlaps=self._runner_config.overlaps,
+            drafter=self._name_drafter(),
             passed_over=backend.passed_over,
         )
 
@@ -130,6 +140,21 @@ class Session:
             return partial(CudaGraphs, self._collectives.wait_for_watchdog)
         return CudaGraphs
 
+    def _prepare_drafting(self) -> None:
+        """A drafting model takes its memory first, so that the main cache is sized by what is left."""
+        shard, config, weights = self.shard, self.shard.config, self.shard.drafting_weights
+        settings = plan_speculation(config.spec, config.dtype, shard.device != CPU, has_model=weights is not None)
+        self._limits = replace(config.limits, speculation=settings)
+        if weights and isinstance(self._model, Decoder):
+            kernels = shard.backend.kernels
+            self._model_drafter = make_model_drafter(config, weights, self._model, kernels, self._collectives, settings)
+            self._run_first_steps(self._model_drafter.runner, self._make_capture() if self._make_capture else None)
+
+    def _name_drafter(self) -> str:
+        if weights := self.shard.drafting_weights:
+            return "mtp" if weights.mtp_input else "draft_model"
+        return "lookup" if self._limits.speculation else "off"
+
     def _make_runner(self, cache: PagedCache) -> ModelRunner:
         config, backend = self.shard.config, self.shard.backend
         grammars = config.vocabulary and Grammars(config.vocabulary)
@@ -142,6 +167,7 @@ class Session:
             config.limits,
             self._runner_config,
             grammars,
+            GroupDrafter(self._collectives, grammars, self._model_drafter) if self._limits.speculation else None,
         )
 
     def _run_first_steps(self, runner: ModelRunner, capture: Capture | None, only_largest: bool = False) -> None:

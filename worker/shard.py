@@ -23,6 +23,7 @@ from shardstep.engine.system.stamps import unchanged
 from shardstep.worker.backend import choose_backend, list_candidates
 from shardstep.worker.config import GroupConfig, Inspection, RankPlacement
 from shardstep.worker.devices import free_bytes, open_device, total_bytes
+from shardstep.worker.drafting import load_drafting_weights
 
 
 class Shard:
@@ -34,6 +35,8 @@ class Shard:
     """
 
     weights: Weights[Any] | PagedModel
+    drafting_weights: Weights[Any] | None = None
+    """Those of a draft model or an MTP layer."""
     cache: PagedCache
 
     def __init__(self, config: GroupConfig, placement: RankPlacement) -> None:
@@ -73,9 +76,9 @@ class Shard:
             else:
                 sharding = Sharding(config.spec, config.tp, splits_rows)
                 quantizer = Quantizer(self.device, self._num_threads, saved)
-                self.weights = WeightLoader(
-                    self.open_checkpoint(), sharding, self.placement.rank, kernels, quantizer
-                ).load()
+                checkpoint, rank = self.open_checkpoint(), self.placement.rank
+                self.weights = weights = WeightLoader(checkpoint, sharding, rank, kernels, quantizer).load()
+                self.drafting_weights = load_drafting_weights(config, weights, checkpoint, rank, kernels, quantizer)
 
     def open_checkpoint(self) -> Checkpoint:
         config = self.config
@@ -90,4 +93,5 @@ class Shard:
         if not isinstance(self.weights, Weights):
             return self.weights  # A model on transformers' modules runs at tp=1 and uses no collectives.
         rows = self.config.limits.max_batch_tokens
-        return Decoder(self.weights, self.backend.kernels, collectives, rows, self.backend.is_exact)
+        has_mtp = bool(self.drafting_weights and self.drafting_weights.mtp_input)
+        return Decoder(self.weights, self.backend.kernels, collectives, rows, self.backend.is_exact, has_mtp)

@@ -64,6 +64,10 @@ class Options:
     cache_dtype: Literal["auto", "int8"] = _option(
         "auto", "The type of the cached keys and values. auto is dtype; int8 holds nearly twice the tokens of 16 bits."
     )
+    speculate: Literal["auto", "off", "lookup", "mtp"] = _option(
+        "off", "What drafts tokens, which changes only the speed. auto takes draft_model, an MTP layer or look-up."
+    )
+    draft_model: str | None = _option(None, "A small model with the same tokeniser, to draft tokens.", min_length=1)
     ray_address: str | None = _option(
         None, "The Ray cluster to join.", "that of RAY_ADDRESS or of ray.init, else an embedded one"
     )

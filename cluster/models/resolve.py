@@ -10,6 +10,7 @@ from shardstep.cluster.api.errors import InvalidOption, ShardstepError, describe
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.defaults import Defaults, read_defaults
 from shardstep.cluster.models.describe import describe_model
+from shardstep.cluster.models.draft import Draft, check_same_tokens, resolve_draft
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.layout import VOCABULARIES, matches
 from shardstep.cluster.models.rotary import may_be_stretched_twice
@@ -37,6 +38,7 @@ class ResolvedModel:
     """None if the model cannot follow a grammar."""
     syntax: Syntax
     """How the model writes reasoning and tool calls."""
+    draft: Draft | None = None
 
     def choose_dtype(self, asked: DType | Literal["auto"], on_gpus: bool) -> DType:
         stored = str(self.config.dtype).removeprefix("torch.")
@@ -79,7 +81,22 @@ def resolve_model(name: str, options: Options) -> ResolvedModel:
     eos_ids = tuple(each for each in defaults.eos_token_ids if text and loaded.convert_ids_to_tokens(each))
     vocabulary = Vocabulary(text, spec.vocab_size, eos_ids) if text and eos_ids else None
     syntax = find_syntax(loaded, options.response_template)
-    return ResolvedModel(files, spec, config, max_context, tokenizer, defaults, vocabulary, syntax)
+    draft = _resolve_draft(options, spec, loaded)
+    return ResolvedModel(files, spec, config, max_context, tokenizer, defaults, vocabulary, syntax, draft)
+
+
+def _resolve_draft(options: Options, spec: ModelSpec | FallbackSpec, tokenizer: Any) -> Draft | None:
+    if options.speculate == "mtp" and not (isinstance(spec, ModelSpec) and spec.mtp):
+        raise InvalidOption("speculate=mtp needs a model with an MTP layer, and this family has none.")
+    if not options.draft_model or options.speculate == "off":
+        return None
+    if options.speculate != "auto":
+        raise InvalidOption(f"speculate={options.speculate} would not use the draft_model. Leave one of them out.")
+    draft = resolve_draft(options.draft_model, spec, options.trust_remote_code, options.cache_dtype == "int8")
+    check_same_tokens(
+        options.draft_model, _load_tokenizer(draft.files, draft.config, options.trust_remote_code), tokenizer
+    )
+    return draft
 
 
 def _with_quantize(spec: ModelSpec | FallbackSpec, model_type: str, code: IntegerCode) -> ModelSpec:

@@ -35,8 +35,8 @@ class History:
             hashes.append(sha256(parent + self.token_ids[start : start + page_size].tobytes()).digest())
         return hashes[page_index]
 
-    def tally(self) -> tuple[array[int], array[int]]:
-        """The distinct ids of prompt and output, and how often the output has each."""
+    def tally(self, drafts: Sequence[int] = ()) -> tuple[array[int], array[int]]:
+        """The distinct ids of prompt and output, and how often the output has each, as if it went on with `drafts`."""
         if not self._num_tallied:  # The prompt in one go: a loop over it, for each choice, would hold up the step.
             self._distinct_ids = array("i", dict.fromkeys(self.token_ids[: self.num_prompt_tokens]))
             self._place_of_id = dict(zip(self._distinct_ids, count(), strict=False))
@@ -49,4 +49,10 @@ class History:
                 self._output_counts.append(0)
             self._output_counts[place] += 1
         self._num_tallied = len(self.token_ids)
-        return self._distinct_ids[:], self._output_counts[:]
+        ids, counts = self._distinct_ids[:], self._output_counts[:]
+        for token_id in dict.fromkeys(drafts):
+            if (place := self._place_of_id.get(token_id, len(ids))) == len(ids):
+                ids.append(token_id)
+                counts.append(0)
+            counts[place] += drafts.count(token_id)
+        return ids, counts

@@ -10,6 +10,22 @@ MIN_STATES = 3
 
 
 @dataclass(frozen=True)
+class Speculation:
+    row_cost: float
+    """What one more row adds to a step, as a share of a step with one row."""
+    has_model: bool = False
+    """Whether the runner has a model to draft with. Look-up and grammars need none."""
+    max_drafts: int = 7
+
+    def least_chance(self, num_rows: int) -> float:
+        """How likely a draft must be to be accepted, to be worth a row in a step that has that many already.
+
+        That is the row's cost over the step's time for each token, with a margin since both are estimates.
+        """
+        return 0.05 + 1.2 * self.row_cost * num_rows / (1 + self.row_cost * (num_rows - 1))
+
+
+@dataclass(frozen=True)
 class Limits:
     max_batch_tokens: int
     max_batch_requests: int
@@ -19,6 +35,7 @@ class Limits:
     """The share of the pages that a newcomer must leave free, for those that run already to grow into."""
     short_context: int | None = None
     """A sequence that outgrows this length is computed again, because its rotary frequencies change."""
+    speculation: Speculation | None = None
 
 
 @dataclass(frozen=True)

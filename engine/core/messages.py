@@ -94,6 +94,12 @@ class Segment(NamedTuple):
     """None unless the model has recurrent layers."""
     is_long: bool = False
     """Whether the sequence has outgrown the model's short context."""
+    drafts: Sequence[int] = ()
+    """Guesses at the tokens that follow. The step computes them too, and samples after each."""
+    draft_room: int = 0
+    """How many drafts the tables have room for. Before a step runs, its runner may put in others, up to this many."""
+    draw_offset: int = 0
+    """Added to a position for its random draw. A drafter that has seen only the end of a sequence sets it."""
 
     @property
     def is_decode(self) -> bool:
@@ -110,6 +116,10 @@ class Plan:
     state_swaps_in: list[tuple[int, int]] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
+    is_awaited: bool = False
+    """Whether it must be committed before the next step is planned."""
+    least_chance: float = 1.0
+    """A draft that is less likely than this to be accepted is not worth its row."""
 
 
 class Sample(NamedTuple):
@@ -142,6 +152,14 @@ class Started(NamedTuple):
     num_cached_tokens: int
 
 
+class Drafted(NamedTuple):
+    """What one step's drafts for one sequence came to."""
+
+    sequence_id: int
+    num_drafted: int
+    num_accepted: int
+
+
 class Load(NamedTuple):
     running: int = 0
     pages_in_use: int = 0
@@ -159,3 +177,4 @@ class Report(NamedTuple):
     num_prefilled: int = 0
     """The tokens computed, but for those that decoding computes one at a time."""
     num_decoded: int = 0
+    drafted: Sequence[Drafted] = ()

@@ -20,7 +20,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 
 from xxhash import xxh3_64
 
@@ -29,6 +29,7 @@ from shardstep.engine.core.messages import (
     NO_TOKEN,
     Admit,
     Command,
+    Drafted,
     Load,
     Output,
     Plan,
@@ -42,13 +43,14 @@ from shardstep.engine.core.queue import WaitingQueue
 from shardstep.engine.core.request import RequestState
 from shardstep.engine.core.sequence import Sequence
 from shardstep.engine.core.shares import Shares
+from shardstep.engine.core.speculation import add_drafts
 from shardstep.engine.core.tables import Hit, PageTables
 
 _MAX_CONTENDING_OWNERS = 8  # This bounds the work of a step in which nobody can cut in.
 
 
 @dataclass
-class _Draft:
+class _Planning:
     """A plan in the making."""
 
     plan: Plan
@@ -105,92 +107,113 @@ class Scheduler:
             self._end_hold(command.sequence_id)
 
     def plan(self) -> Plan:
-        """Decide the next step. At most one earlier plan may be uncommitted."""
+        """Decide the next step. At most one earlier plan may be uncommitted, and none that `is_awaited`."""
         self._num_steps += 1
         for sequence in self._running.values():
             self._tables.tidy(sequence)
         pool = self._tables.pool
         shares = Shares(self._running.values(), self._tables.count_own, self._num_slots, pool.num_pages, pool.num_free)
-        draft = _Draft(Plan(), shares, self._limits.max_batch_tokens)
-        self._admit_early(draft)
-        self._advance_running(draft)
+        step = _Planning(Plan(), shares, self._limits.max_batch_tokens)
+        self._admit_early(step)
+        self._advance_running(step)
         # After a preemption, a newcomer would only take the pages that were just fought over.
-        if not draft.preempted:
-            self._admit_waiting(draft)
-        for sequence in draft.preempted:
+        if not step.preempted:
+            self._admit_waiting(step)
+        for sequence in step.preempted:
             self._requests[sequence.id].pause(sequence)
             self._waiting.update(self._requests[sequence.id], self._num_steps)
-        plan = draft.plan
+        plan = step.plan
         for segment in plan.segments if self._states else ():
             assert self._states and segment.states
             self._states.add_snapshots(self._running[segment.sequence_id], segment.start, segment.states)
-            self._digest.update(array("i", chain([segment.states.source], *segment.states.targets.items())))
+        if self._limits.speculation:
+            add_drafts(plan, self._running, self._tables, self._limits.speculation, self._limits.max_batch_tokens)
+        for segment in plan.segments if self._states or plan.is_awaited else ():
+            source, targets = segment.states or (0, {})
+            self._digest.update(array("i", chain((source, segment.draft_room), segment.drafts, *targets.items())))
         moves = (*plan.swaps_out, *plan.state_swaps_out, *plan.swaps_in, *plan.state_swaps_in, *plan.copies)
         self._digest.update(array("i", chain(*moves)))
         return plan
 
     def commit(self, plan: Plan, samples: list[Sample]) -> Report:
-        """Record the oldest uncommitted step. A segment has a sample for each scored position, then its new token."""
+        """Record the oldest uncommitted step.
+
+        A segment has a sample for each scored position, then its new token, then one for what follows each step.
+        """
         self._digest.update(array("i", [sample.token_id for sample in samples]))
-        scored, outputs, unread = [], [], iter(samples)
+        scored, outputs, drafted, unread = [], list[Output](), [], iter(samples)
         for segment in plan.segments:
-            own = list(islice(unread, len(segment.scored) + segment.samples))
+            own = list(islice(unread, len(segment.scored) + segment.samples + len(segment.drafts)))
             request = self._requests.get(segment.sequence_id)
             if request is None:
                 continue  # It was cancelled, or it stopped, after this step had been planned.
-            if segment.samples and (output := self._take_sample(request.sequences[segment.sequence_id], own.pop())):
-                outputs.append(output)
-            scored += [Scored(segment.sequence_id, sample) for sample in own]
+            scored += [Scored(segment.sequence_id, sample) for sample in own[: len(segment.scored)]]
+            if segment.samples:
+                sequence = request.sequences[segment.sequence_id]
+                num_accepted = self._take_samples(sequence, segment, own[len(segment.scored) :], outputs)
+                drafted += [Drafted(sequence.id, len(segment.drafts), num_accepted)] if segment.drafts else []
         num_decoded = sum(segment.is_decode for segment in plan.segments)
         num_prefilled = sum(len(segment.token_ids) for segment in plan.segments) - num_decoded
-        return Report(self.take_started(), scored, outputs, self.load, num_prefilled, num_decoded)
+        return Report(self.take_started(), scored, outputs, self.load, num_prefilled, num_decoded, drafted)
 
     def take_started(self) -> list[Started]:
         """The requests that have entered a plan for the first time, since this or `commit` was last called."""
         started, self._started = self._started, []
         return started
 
-    def _take_sample(self, sequence: Sequence, sample: Sample) -> Output | None:
-        if sample.token_id == NO_TOKEN and sequence.runs_on_host:
-            # Only rank 0 knows whether it put the row off or the row failed, so all ranks try again. If it failed,
-            # the driver hears of it and cancels the sequence.
-            sequence.retry()
-            return Output(sequence.id, sample, "error") if sample.error else None
-        if finish_reason := sequence.commit(sample.token_id):
+    def _take_samples(self, sequence: Sequence, segment: Segment, samples: list[Sample], outputs: list[Output]) -> int:
+        """Take a segment's new token, and the next for as long as each equals its step. Returns how many did."""
+        del sequence.pending[0]
+        num_accepted, finish_reason = 0, None
+        for sample, draft in zip_longest(samples, segment.drafts):
+            if sample.token_id == NO_TOKEN and sequence.runs_on_host:
+                # Only rank 0 knows whether it put the row off or the row failed, so all ranks try again. If it failed,
+                # the driver hears of it and cancels the sequence.
+                sequence.num_computed = min(sequence.num_computed, len(sequence.token_ids) - 1)
+                outputs += [Output(sequence.id, sample, "error")] if sample.error else []
+                break
+            finish_reason = sequence.append(sample.token_id)
+            outputs.append(Output(sequence.id, sample, finish_reason))
+            num_accepted += sample.token_id == draft
+            if finish_reason or sample.token_id != draft:
+                break
+        if segment.draft_room:
+            self._tables.roll_back(sequence)
+        if finish_reason:
             self._end(sequence.id, is_finished=finish_reason != "error")
         elif sequence.has_outgrown:
             self._tables.release(sequence)
             sequence.outgrow()
-        return Output(sequence.id, sample, finish_reason)
+        return num_accepted
 
-    def _advance_running(self, draft: _Draft) -> None:
-        num_preempted = len(draft.preempted)
-        for sequence, count in draft.shares.divide_tokens(draft.tokens_left, self._limits.policy == "prefill_first"):
-            if count and (count := self._make_room(sequence, count, draft)):
-                self._schedule(sequence, count, draft)
-        if not draft.plan.segments and len(draft.preempted) > num_preempted:
-            self._advance_running(draft)  # All the tokens had gone to sequences that then found no room.
-        self._fork(draft)
+    def _advance_running(self, step: _Planning) -> None:
+        num_preempted = len(step.preempted)
+        for sequence, count in step.shares.divide_tokens(step.tokens_left, self._limits.policy == "prefill_first"):
+            if count and (count := self._make_room(sequence, count, step)):
+                self._schedule(sequence, count, step)
+        if not step.plan.segments and len(step.preempted) > num_preempted:
+            self._advance_running(step)  # All the tokens had gone to sequences that then found no room.
+        self._fork(step)
 
-    def _make_room(self, sequence: Sequence, count: int, draft: _Draft) -> int:
+    def _make_room(self, sequence: Sequence, count: int, step: _Planning) -> int:
         """How many of `count` tokens fit. If none do, the sequences behind it give way, and at last this one."""
         while sequence.id in self._running:
             if room := self._tables.room_for(sequence):
                 return min(count, room)
             if not self._break_hold(is_last_resort=len(self._running) == 1):
-                self._preempt(draft.shares.order[-1], draft)
+                self._preempt(step.shares.order[-1], step)
         return 0
 
-    def _preempt(self, sequence: Sequence, draft: _Draft) -> None:
+    def _preempt(self, sequence: Sequence, step: _Planning) -> None:
         del self._running[sequence.id]
-        draft.shares.remove(sequence)
+        step.shares.remove(sequence)
         # A step swaps out before it swaps in, so it would overwrite swap pages that this plan has yet to read.
-        if self._tables.can_swap_out(sequence) and not draft.plan.swaps_in:
-            self._tables.swap(sequence, draft.plan)
+        if self._tables.can_swap_out(sequence) and not step.plan.swaps_in:
+            self._tables.swap(sequence, step.plan)
             self._num_swaps += 1
         else:
             self._tables.release(sequence)
-        draft.preempted.append(sequence)
+        step.preempted.append(sequence)
         self._num_preemptions += 1
 
     def _break_hold(self, is_last_resort: bool) -> bool:
@@ -205,20 +228,20 @@ class Scheduler:
         self._num_held_pages -= len(self._tables.live_pages(sequence))
         self._tables.release(sequence)
 
-    def _admit_early(self, draft: _Draft) -> None:
+    def _admit_early(self, step: _Planning) -> None:
         """Give up to half of the step to waiting requests that others would keep out unfairly."""
-        budget = draft.tokens_left
-        while self._waiting and (max_tokens := draft.tokens_left - (budget + 1) // 2) > 0:
+        budget = step.tokens_left
+        while self._waiting and (max_tokens := step.tokens_left - (budget + 1) // 2) > 0:
             prefilling = {each.tag.owner for each in self._running.values() if each.num_to_compute >= budget}
-            if not any(self._cut_in(request, max_tokens, prefilling, draft) for request in self._contenders(draft)):
+            if not any(self._cut_in(request, max_tokens, prefilling, step) for request in self._contenders(step)):
                 return
 
-    def _cut_in(self, request: RequestState, max_tokens: int, prefilling: set[str], draft: _Draft) -> bool:
+    def _cut_in(self, request: RequestState, max_tokens: int, prefilling: set[str], step: _Planning) -> bool:
         """Admit it in the place of sequences that are over their share, or beside a prompt that fills whole steps.
 
         `prefilling` has the owners of such prompts.
         """
-        excess = draft.shares.in_excess(request)
+        excess = step.shares.in_excess(request)
         if not (excess or prefilling):
             return False
         sequence, tables = request.next_waiting(), self._tables
@@ -236,45 +259,45 @@ class Scheduler:
             pages_short -= tables.count_own(excess[num_victims])
             num_victims += 1
         for victim in excess[:num_victims]:
-            self._preempt(victim, draft)
+            self._preempt(victim, step)
         if self._spare_pages(sequence, hit) < to_spare:
             return False  # Others share more of the victims' pages than was thought. The next step takes more.
-        self._admit(request, sequence, hit, max_tokens, draft)
+        self._admit(request, sequence, hit, max_tokens, step)
         return True
 
-    def _admit_waiting(self, draft: _Draft) -> None:
-        while self._waiting and draft.tokens_left and len(self._running) < self._num_slots:
-            queue = self._waiting.by_need(draft.shares.usage_of)[0]
-            request = draft.shares.choose(queue.first_started(), queue.first_new(self._num_steps))
+    def _admit_waiting(self, step: _Planning) -> None:
+        while self._waiting and step.tokens_left and len(self._running) < self._num_slots:
+            queue = self._waiting.by_need(step.shares.usage_of)[0]
+            request = step.shares.choose(queue.first_started(), queue.first_new(self._num_steps))
             sequence = request.next_waiting()
             hit = self._find_hit(sequence)
             if self._spare_pages(sequence, hit) < (self._margin if self._running else 0):
                 if self._break_hold(is_last_resort=not self._running):
                     continue
                 if self._running:
-                    return self._backfill(request, self._tables.count_own(sequence), draft)
-            self._admit(request, sequence, hit, draft.tokens_left, draft)
+                    return self._backfill(request, self._tables.count_own(sequence), step)
+            self._admit(request, sequence, hit, step.tokens_left, step)
 
-    def _backfill(self, blocked: RequestState, num_needed: int, draft: _Draft) -> None:
+    def _backfill(self, blocked: RequestState, num_needed: int, step: _Planning) -> None:
         """Let small requests past one that waits for much of the cache, into pages that it will not need."""
         num_pages = self._shape.num_pages
         if 4 * num_needed < num_pages:
             return
         later = [each for each in self._running.values() if self._requests[each.id].number > blocked.number]
         room = min(num_pages - self._margin - num_needed, num_pages // 8) - sum(map(self._tables.count_own, later))
-        for request in list(self._contenders(draft)):
-            if not draft.tokens_left or len(self._running) == self._num_slots:
+        for request in list(self._contenders(step)):
+            if not step.tokens_left or len(self._running) == self._num_slots:
                 return
             sequence = request.next_waiting()
             if (size := self._tables.count_own(sequence)) <= room and request is not blocked:
                 hit = self._find_hit(sequence)
                 if self._spare_pages(sequence, hit) >= self._margin:
-                    self._admit(request, sequence, hit, draft.tokens_left, draft)
+                    self._admit(request, sequence, hit, step.tokens_left, step)
                     room -= size
 
-    def _contenders(self, draft: _Draft) -> Iterator[RequestState]:
-        for queue in self._waiting.by_need(draft.shares.usage_of)[:_MAX_CONTENDING_OWNERS]:
-            yield from sorted(queue.contenders(), key=draft.shares.claim)
+    def _contenders(self, step: _Planning) -> Iterator[RequestState]:
+        for queue in self._waiting.by_need(step.shares.usage_of)[:_MAX_CONTENDING_OWNERS]:
+            yield from sorted(queue.contenders(), key=step.shares.claim)
 
     def _find_hit(self, sequence: Sequence) -> Hit | None:
         return None if sequence.is_swapped else self._tables.find_prefix(sequence)
@@ -284,12 +307,12 @@ class Scheduler:
         return self._tables.pool.num_free - self._tables.pages_to_start(sequence, hit, self._limits.max_batch_tokens)
 
     def _admit(
-        self, request: RequestState, sequence: Sequence, hit: Hit | None, max_tokens: int, draft: _Draft
+        self, request: RequestState, sequence: Sequence, hit: Hit | None, max_tokens: int, step: _Planning
     ) -> None:
         self._running[sequence.id] = request.waiting.pop(sequence.id)
-        draft.shares.add(sequence)
+        step.shares.add(sequence)
         if hit is None:
-            self._tables.swap(sequence, draft.plan)
+            self._tables.swap(sequence, step.plan)
         else:
             self._tables.adopt(sequence, hit)
         if not request.has_started:
@@ -298,25 +321,25 @@ class Scheduler:
         if request.unmade and len(sequence.token_ids) == sequence.history.num_prompt_tokens:
             request.leader = sequence
         self._waiting.update(request, self._num_steps, was_served=True)
-        self._schedule(sequence, min(sequence.num_to_compute, max_tokens, self._tables.room_for(sequence)), draft)
-        self._fork(draft)
+        self._schedule(sequence, min(sequence.num_to_compute, max_tokens, self._tables.room_for(sequence)), step)
+        self._fork(step)
 
-    def _schedule(self, sequence: Sequence, count: int, draft: _Draft) -> None:
+    def _schedule(self, sequence: Sequence, count: int, step: _Planning) -> None:
         start, token_ids = sequence.num_computed, sequence.next_token_ids(count)
         samples = count == sequence.num_to_compute
         sequence.num_computed += count
         self._tables.grow(sequence)
         scored = sequence.unscored[: max(sequence.num_computed - sequence.unscored.start, 0)]
         sequence.unscored = sequence.unscored[len(scored) :]
-        draft.num_samples += len(scored) + samples
+        step.num_samples += len(scored) + samples
         states = self._states.advance(sequence, start, samples) if self._states else None
         if samples:
-            sequence.pending.append(draft.num_samples - 1)
+            sequence.pending.append(step.num_samples - 1)
             if self._requests[sequence.id].leader is sequence:
-                draft.to_fork.append(sequence)
-        draft.tokens_left -= count
+                step.to_fork.append(sequence)
+        step.tokens_left -= count
         tables = [table[:] for table in sequence.tables]
-        draft.plan.segments.append(
+        step.plan.segments.append(
             Segment(
                 *(sequence.id, start, token_ids, tables, sequence.rule, scored, samples),
                 *(sequence.history, sequence.tag, states, sequence.is_long),
@@ -325,20 +348,20 @@ class Scheduler:
         for part in (array("q", (sequence.id, start, count, len(scored), samples)), token_ids, *tables):
             self._digest.update(part)
 
-    def _fork(self, draft: _Draft) -> None:
+    def _fork(self, step: _Planning) -> None:
         """Start the further choices of the prompts that this step completes. Those that find no room wait."""
-        for leader in draft.to_fork:
+        for leader in step.to_fork:
             request = self._requests[leader.id]
             for sequence_id in [sequence_id for sequence_id, output in request.unmade.items() if not output]:
                 # A page for each group, and as many again so that the oldest sequence still finds room for a token.
                 if self._tables.pool.num_free < 2 * len(leader.tables) or len(self._running) == self._num_slots:
                     break
                 child = self._running[sequence_id] = request.make(sequence_id)
-                draft.plan.copies.extend(self._tables.fork(leader, child))
-                draft.shares.add(child)
+                step.plan.copies.extend(self._tables.fork(leader, child))
+                step.shares.add(child)
             request.leader = None
             self._waiting.update(request, self._num_steps)
-        draft.to_fork.clear()
+        step.to_fork.clear()
 
     def _end(self, sequence_id: int, is_finished: bool) -> None:
         request = self._requests.pop(sequence_id)

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from shardstep.engine.core.history import History
+from shardstep.engine.core.lookup import Lookup
 from shardstep.engine.core.messages import NO_TOKEN, Admit, FinishReason, RequestTag
 
 
@@ -50,6 +51,8 @@ class Sequence:
         """The slots of recurrent state that it uses, by the number of tokens that each sums up."""
         self.snapshots: list[int] = []
         """The lengths at which its state is to be kept for later requests, or has been, in ascending order."""
+        self.lookup: Lookup | None = None
+        """Made when it is first drafted for."""
         self.is_long, self._short_context = False, short_context or command.max_length
         self.outgrow()
 
@@ -82,14 +85,14 @@ class Sequence:
             token_ids.append(~self.pending[-1])
         return token_ids
 
-    def retry(self) -> None:
-        """Drop the pending token, so that a later step samples it."""
-        del self.pending[0]
-        self.num_computed = min(self.num_computed, len(self.token_ids) - 1)
+    @property
+    def max_drafts(self) -> int:
+        """How many tokens could follow the one that its newest step samples."""
+        limit = self._max_length if self.is_long else min(self._max_length, self._short_context + 1)
+        return limit - self.num_computed - 1
 
-    def commit(self, token_id: int) -> FinishReason | None:
-        """Take the oldest pending token, and say why the sequence ends with it, if it does."""
-        del self.pending[0]
+    def append(self, token_id: int) -> FinishReason | None:
+        """Take a sampled token, and say why the sequence ends with it, if it does."""
         if token_id == NO_TOKEN:
             return "error"
         self.token_ids.append(token_id)

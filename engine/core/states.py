@@ -73,6 +73,15 @@ class States:
             if start < length < sequence.num_computed and self.pool.num_free and self.find(sequence, length) is None:
                 use.targets[length - start - 1] = sequence.states[length] = self.pool.allocate()
 
+    def room_for_drafts(self) -> int:
+        """Each draft needs a slot, since any may be the last that is accepted. Most snapshots are to stay."""
+        return min(self.pool.num_free, self.pool.num_pages // 3)
+
+    def add_drafts(self, sequence: Sequence, start: int, use: StateUse) -> None:
+        """The segment has one token, and drafts from `start` up to the sequence's count of computed tokens."""
+        for length in range(start + 1, sequence.num_computed + 1):
+            use.targets[length - start] = sequence.states[length] = self.pool.allocate()
+
     def tidy(self, sequence: Sequence) -> None:
         """Between two of its steps, publish its snapshots and let go of the states that it no longer needs."""
         end = sequence.num_computed

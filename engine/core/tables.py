@@ -38,9 +38,25 @@ class PageTables:
 
     def room_for(self, sequence: Sequence) -> int:
         """How many more of its tokens the free pages would take."""
-        length = len(sequence.tables[0]) + self.pool.num_free // len(sequence.tables)
-        room = length * self._shape.page_size - sequence.num_computed
+        room = self._room_in_pages(sequence)
         return min(room, self.states.limit_tokens(sequence)) if self.states else room
+
+    def room_for_drafts(self, sequence: Sequence) -> int:
+        room = self._room_in_pages(sequence)
+        return min(room, self.states.room_for_drafts()) if self.states else room
+
+    def _room_in_pages(self, sequence: Sequence) -> int:
+        length = len(sequence.tables[0]) + self.pool.num_free // len(sequence.tables)
+        return length * self._shape.page_size - sequence.num_computed
+
+    def roll_back(self, sequence: Sequence) -> None:
+        """After a step with drafts, give up the pages of the rejected ones, and publish those of the accepted."""
+        sequence.num_computed = len(sequence.token_ids) - 1
+        length = self._shape.pages_for(sequence.num_computed)
+        for table in sequence.tables:
+            self.pool.release(table[length:])
+            del table[length:]
+        self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> None:
         """Give pages to the tokens that are now counted as computed, and publish the full ones.

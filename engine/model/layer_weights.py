@@ -78,6 +78,13 @@ class LayerEmbeddings(Generic[Matrix]):
 
 
 @dataclass(frozen=True)
+class MtpInput(Generic[Matrix]):
+    embedding_norm: Norm
+    hidden_norm: Norm
+    projection: Matrix
+
+
+@dataclass(frozen=True)
 class Weights(Generic[Matrix]):
     sharding: Sharding
     embedding: Matrix
@@ -86,3 +93,5 @@ class Weights(Generic[Matrix]):
     final_norm: Norm
     head: Matrix
     layer_embeddings: LayerEmbeddings[Matrix] | None = None
+    mtp_input: MtpInput[Matrix] | None = None
+    """Set if these are the weights of an MTP layer."""

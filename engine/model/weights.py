@@ -18,6 +18,7 @@ from shardstep.engine.model.layer_weights import (
     LayerEmbeddings,
     LayerWeights,
     MlpWeights,
+    MtpInput,
     Weights,
 )
 from shardstep.engine.model.stored import StoredMatrices
@@ -69,6 +70,15 @@ class WeightLoader(Generic[Matrix]):
         )
         self._stored.check_format()
         return weights
+
+    def load_mtp(self, main: Weights[Matrix]) -> Weights[Matrix]:
+        """For a loader that has the spec of an MTP layer. It shares the main model's embedding and head."""
+        mtp = self._spec.mtp
+        assert mtp
+        norms = self._norm(mtp.embedding_norm), self._norm(mtp.hidden_norm)
+        mtp_input = MtpInput(*norms, self._pack(self._matrices.mtp_projection(mtp.projection)))
+        layers, final_norm = [self._layer(0)], self._norm(mtp.final_norm)
+        return Weights(self._sharding, main.embedding, None, layers, final_norm, main.head, mtp_input=mtp_input)
 
     def _pack(self, share: MatrixShare) -> Matrix:
         """Every matrix goes this way. A table that is both the embedding and the head has the role of the head."""

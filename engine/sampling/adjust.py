@@ -59,10 +59,15 @@ class LogitsAdjuster:
             if not segment.rule.runs_on_host:
                 continue
             own = (scores if row in changed else logits)[row]
-            if not self.budget.allows(segment.tag) or (self._grammars and not self._grammars.is_ready(segment)):
+            is_too_far = segment.drafts and row - 1 in errors
+            if (
+                is_too_far
+                or not self.budget.allows(segment.tag)
+                or (self._grammars and not self._grammars.is_ready(segment))
+            ):
                 errors[row] = None
             elif error := self._run_on_host(own, segment):
-                errors[row] = error
+                errors[row] = None if segment.drafts else error  # If it is real, a later step meets it again.
             if row in errors:
                 own.fill_(-torch.inf)
         return errors
@@ -144,7 +149,7 @@ class _TokenBiases:
 
 def _penalise(scores: Tensor, segments: dict[int, Segment], last_ids: Tensor) -> None:
     """The repetition penalty counts the prompt and the output; the other two, only the output."""
-    tallies = {row: segment.history.tally() for row, segment in segments.items()}
+    tallies = {row: segment.history.tally(segment.drafts) for row, segment in segments.items()}
     flat, width = scores.view(-1), scores.shape[1]
     indices = _flat_indices({row: ids for row, (ids, _) in tallies.items()}, scores)
     counts = _floats(numpy.concatenate([counts for _, counts in tallies.values()]), scores)

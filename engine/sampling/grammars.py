@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -99,17 +100,29 @@ class Grammars:
         """A bit for each of the tokeniser's ids, the lowest first."""
         began = time.thread_time()
         compiled = self._compiled.get(segment.tag) or self._share(segment)
-        bits, matcher = _advance(compiled, segment.history)
-        if matcher.is_error() and compiled.key:
+        matcher = _advance(compiled, segment.history, segment.drafts)
+        bits = matcher.compute_bitmask()
+        if matcher.is_error() and compiled.key and not segment.drafts:
             self._drop(compiled)
             compiled = self._compiled[segment.tag] = _Compiled(self.compile(segment.rule.grammar), None)
-            bits, matcher = _advance(compiled, segment.history)
+            matcher = _advance(compiled, segment.history)
+            bits = matcher.compute_bitmask()
         if matcher.is_error():
             raise EngineError(f"{GRAMMAR_FAULT}: {_explain_midway(fault_of(matcher))}")
         if (seconds := time.thread_time() - began) > _BUILDING_SECONDS:
             compiled.built_seconds += seconds
             self._bound_memory()
         return bits
+
+    def improve_drafts(self, segment: Segment, drafts: Sequence[int]) -> list[int]:
+        """The tokens that the grammar forces next, if there are more of those than of the drafts that it allows."""
+        if (compiled := self._compiled.get(segment.tag)) is None:
+            return list(drafts)
+        matcher = _advance(compiled, segment.history)
+        known = list(takewhile(lambda token_id: token_id < self.tokenizer.vocab_size, drafts))
+        allowed = known[: matcher.validate_tokens(known)]
+        # A matcher that has worked out forced text may allow fewer ways to spell it, so this asks a copy.
+        return max(allowed, matcher.deep_copy().compute_ff_tokens()[: segment.draft_room], key=len)
 
     def _share(self, segment: Segment) -> _Compiled:
         key = segment.rule.cache_salt, segment.rule.grammar
@@ -136,12 +149,17 @@ class Grammars:
             del self._compiled[tag]
 
 
-def _advance(compiled: _Compiled, history: History) -> tuple[bytes, "LLMatcher"]:
+def _advance(compiled: _Compiled, history: History, drafts: Sequence[int] = ()) -> "LLMatcher":
+    """The sequence's own matcher or, with drafts, a copy that has taken those too."""
     if (cursor := compiled.cursors.get(history)) is None:
         cursor = compiled.cursors[history] = _Cursor(compiled.start.deep_copy(), history.num_prompt_tokens)
     cursor.matcher.consume_tokens(history.token_ids[cursor.position :].tolist())
     cursor.position = len(history.token_ids)
-    return cursor.matcher.compute_bitmask(), cursor.matcher
+    if not drafts:
+        return cursor.matcher
+    ahead = cursor.matcher.deep_copy()
+    ahead.consume_tokens(list(drafts))
+    return ahead
 
 
 def unpack(bits: bytes, size: int) -> NDArray[numpy.bool_]:

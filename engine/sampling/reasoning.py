@@ -1,6 +1,7 @@
 """Which token would close a sequence's reasoning, and whether its limit makes that token the only choice."""
 
 import codecs
+import copy
 import re
 from weakref import WeakKeyDictionary
 
@@ -25,6 +26,9 @@ class _Progress:
     @property
     def is_inside_character(self) -> bool:
         return bool(self._characters.getstate()[0])
+
+    def copy(self) -> "_Progress":
+        return copy.deepcopy(self)
 
     def add(self, spelling: bytes) -> None:
         self._window += spelling
@@ -54,7 +58,7 @@ class ReasoningLimits:
         history, rule, progress = segment.history, segment.rule, self._catch_up(segment)
         if progress.is_over or (count := progress.num_reasoned) is None or progress.is_inside_character:
             return None
-        close, token_ids = list(rule.reasoning_close_ids), history.token_ids
+        close, token_ids = list(rule.reasoning_close_ids), [*history.token_ids[-_WINDOW:], *segment.drafts]
         written = max(
             n for n in range(min(len(close), count + 1)) if list(token_ids[len(token_ids) - n :]) == close[:n]
         )
@@ -66,7 +70,11 @@ class ReasoningLimits:
             progress = self._progress[history] = _Progress(segment.rule, history.num_prompt_tokens)
         while not progress.is_over and progress.position < len(history.token_ids):
             progress.add(self._spell(history.token_ids[progress.position]))
-        return progress
+        ahead = progress.copy() if segment.drafts else progress
+        for token_id in segment.drafts:
+            if not ahead.is_over:
+                ahead.add(self._spell(token_id))
+        return ahead
 
     def _spell(self, token_id: int) -> bytes:
         tokenizer = self._grammars.tokenizer

@@ -30,6 +30,7 @@ class LogitsRow(NamedTuple):
     """A token of the step whose logits are wanted."""
 
     segment: Segment
+    """For the row of a draft, it has just that token, and its `drafts` are those up to and with that one."""
     row: int
     """The token's index among the step's tokens."""
     given_id: int | None
@@ -146,6 +147,7 @@ def _draw(wanted: LogitsRow) -> Draw:
     segment, rule = wanted.segment, wanted.segment.rule
     if wanted.given_id is not None:
         return Draw(num_alternatives=rule.num_prompt_alternatives, given_id=wanted.given_id)
-    point = uniform(rule.seed, rule.choice, segment.start + len(segment.token_ids)) if rule.temperature else 0
+    position = segment.start + len(segment.token_ids) + segment.draw_offset
+    point = uniform(rule.seed, rule.choice, position) if rule.temperature else 0
     is_adjusted = needs_own_scores(segment)
     return Draw(rule.temperature, rule.top_k, rule.top_p, rule.min_p, point, rule.num_alternatives, -1, is_adjusted)

@@ -71,6 +71,11 @@ class RankMatrices:
         table = replace(self.vocabulary("embedding", LAYER_EMBEDDING), depth=width, inputs=range(width))
         return table, self._table("layer_inputs", Part("per_layer_model_projection", width, range(width)))
 
+    def mtp_projection(self, name: str) -> MatrixShare:
+        width = self._spec.hidden_size
+        part = Part(name, width, self._sharding.hidden[self._rank])
+        return MatrixShare("layer_inputs", None, (part,), 2 * width, range(2 * width))
+
     def layer_embedding_mlp(self, layer: int) -> tuple[MatrixShare, MatrixShare]:
         size = self._spec.layer_embedding_size
         split = self._sharding.intermediate(size, layer)

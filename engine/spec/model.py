@@ -31,6 +31,19 @@ LAYER_EMBEDDING = "embed_tokens_per_layer"
 
 
 @dataclass(frozen=True)
+class Mtp:
+    """The layer for multi-token prediction that a family's checkpoints may have. The strings are names of tensors."""
+
+    spec: LayerSpec
+    layer: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    """From the normalised embedding and the main model's normalised output, in that order, to the layer's input."""
+    final_norm: str
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     names: WeightNames
     vocab_size: int
@@ -66,6 +79,7 @@ class ModelSpec:
     has_mlp_bias: bool = False
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
+    mtp: Mtp | None = None
     quantization: Quantization | None = None
     """None unless the checkpoint is quantised."""
     quantize: IntegerCode | None = None

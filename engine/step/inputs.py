@@ -126,7 +126,8 @@ def _write_state_slots(slots: NDArray[numpy.int32], segments: list[Segment], sta
         assert segment.states
         slots[0, start] = segment.states.source
         for offset, target in segment.states.targets.items():
-            slots[1, start + offset] = target
+            if offset < len(segment.token_ids):  # There may be fewer drafts than there is room for.
+                slots[1, start + offset] = target
 
 
 def _write_logits_batch(fields: dict[str, NDArray[numpy.int32]], logits_batch: LogitsBatch) -> None:

@@ -28,7 +28,7 @@ from shardstep.engine.system.device import CPU, Copier, DeviceEvent, host_buffer
 _MAX_CPU_LOGITS_ROWS, _MAX_GPU_LOGITS_ROWS = 96, 256
 
 Launched = Callable[[], list[Sample]]
-"""A function that waits for a step. It returns each segment's scored prompt tokens, then its new token."""
+"""A function that waits for a step. It returns each segment's scored prompt tokens, then its new tokens."""
 
 
 class PagedModel(Protocol):
@@ -43,6 +43,16 @@ class PagedModel(Protocol):
 
     def head(self, indices: Tensor, logits: Tensor) -> Iterable[Op]:
         """The ops that compute this rank's logits of the tokens at `indices`. They are called with their number."""
+
+
+class Drafter(Protocol):
+    """All ranks call it alike, and it leaves the same drafts on each."""
+
+    def draft(self, plan: Plan) -> None:
+        """Before a step runs, replace the `drafts` of any segments, within their `draft_room`."""
+
+    def observe(self, plan: Plan) -> None:
+        """Called when the step's tokens have been through the model."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,9 @@ class ModelRunner:
         limits: Limits,
         config: RunnerConfig,
         grammars: Grammars | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
+        self._drafter = drafter
         self._cache, self._config, self._device = cache, config, kernels.device
         self._max_tokens = max_tokens = limits.max_batch_tokens
         max_logits_rows = min(max_tokens, _MAX_CPU_LOGITS_ROWS if self._device == CPU else _MAX_GPU_LOGITS_ROWS)
@@ -119,13 +131,18 @@ class ModelRunner:
         """Queue the step's work on the device, and return without waiting for it."""
         self._cache.swap(plan)
         self._sampler.begin_step(plan.segments)
+        if self._drafter:
+            self._drafter.draft(plan)
         wanted, size = _list_logits_rows(plan.segments), self._max_logits_rows
         batches = [self._sampler.describe(wanted[start : start + size]) for start in range(0, len(wanted), size)]
         if plan.segments:
-            num_tokens = sum(len(segment.token_ids) for segment in plan.segments)
-            body = self._decode if num_tokens == len(plan.segments) else self._mixed
-            self._inputs.stage(plan.segments, body.padded(num_tokens), batches)
+            staged = self._with_drafts(plan.segments, wanted) if plan.is_awaited else plan.segments
+            num_tokens = sum(len(segment.token_ids) for segment in staged)
+            body = self._decode if num_tokens == len(staged) else self._mixed
+            self._inputs.stage(staged, body.padded(num_tokens), batches)
             body(num_tokens)
+            if self._drafter:
+                self._drafter.observe(plan)
         self._picks.reverse()
         copy_picks, picks = self._picks[0]
         errors: dict[int, str | None] = {}
@@ -148,6 +165,16 @@ class ModelRunner:
 
         return collect
 
+    def _with_drafts(self, segments: list[Segment], wanted: list[LogitsRow]) -> list[Segment]:
+        """The segments as the model gets them.
+
+        On a GPU a draft goes as a sequence of its own where it can, since only those have their keys split among cores.
+        """
+        is_decode = all(segment.is_decode and not segment.states for segment in segments)
+        if self._device != CPU and is_decode and len(wanted) <= self._inputs.max_sequences:
+            return [row.segment for row in wanted]
+        return [each._replace(token_ids=each.token_ids + array("i", each.drafts)) for each in segments]
+
     def _fill_in_sampled_ids(self, rows: int) -> None:
         """With overlap, the host does not know the last step's tokens yet, so the device fills them in.
 
@@ -165,5 +192,11 @@ def _list_logits_rows(segments: list[Segment]) -> list[LogitsRow]:
             wanted.append(LogitsRow(segment, end + position - segment.start, segment.history.token_ids[position + 1]))
         end += len(segment.token_ids)
         if segment.samples:
-            wanted.append(LogitsRow(segment, end - 1, None))
+            wanted.append(LogitsRow(segment._replace(drafts=()) if segment.drafts else segment, end - 1, None))
+        for count, draft in enumerate(segment.drafts, 1):
+            own = segment._replace(
+                start=segment.start + count, token_ids=array("i", [draft]), drafts=segment.drafts[:count]
+            )
+            wanted.append(LogitsRow(own, end, None))
+            end += 1
     return wanted

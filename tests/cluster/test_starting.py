@@ -44,7 +44,7 @@ class StandIn:
         return self.config.shape or CacheShape(4, (None,), self.num_pages)
 
     def warm_up(self, shape, timeouts):
-        return None, [Ready(0, 0, shape, "gloo", False, "sdpa", False, "cpu", False, False, ())] * 2
+        return None, [Ready(0, 0, shape, "gloo", False, "sdpa", False, "cpu", False, False, "off", ())] * 2
 
 
 @pytest.fixture

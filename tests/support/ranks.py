@@ -62,7 +62,7 @@ class Driver:
         self.reports = self.channel.reports()
         self.outcomes = defaultdict(Outcome)
         self.load = Load()
-        self.next_id = 0
+        self.next_id = self.drafted = self.accepted = 0
         self.runs = []
 
     def admit(self, prompt, count, n=1, **rule):
@@ -78,6 +78,8 @@ class Driver:
         report = next(self.reports, None)
         assert report, [run.result() for run in self.runs]
         self.load = report.load
+        for _, drafted, accepted in report.drafted:
+            self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
         for sequence_id, cached in report.started:
             self.outcomes[sequence_id].cached = cached
         for sequence_id, sample in report.scored:

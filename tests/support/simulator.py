@@ -9,7 +9,7 @@ import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
-from shardstep.engine.core.limits import CacheShape, Limits
+from shardstep.engine.core.limits import CacheShape, Limits, Speculation
 from shardstep.engine.core.messages import NO_STATE, NO_TOKEN, Admit, Cancel, Sample
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.core.scheduler import Scheduler
@@ -23,7 +23,9 @@ def mix(*values):
 
 
 def pick(state, rule, position):
-    return mix(state, rule.seed, rule.choice, position) % VOCABULARY
+    """Half of the tokens are 1, so that drafts are often right."""
+    token = mix(state, rule.seed, rule.choice, position) % (2 * VOCABULARY)
+    return token if token < VOCABULARY else 1
 
 
 def solo(admit, choice, windows, is_recurrent=False, short_context=None):
@@ -66,10 +68,13 @@ class FakeRunner:
             self.pages[destination] = dict(self.swapped[source])
         self.swap_states(plan)
         samples, written = [], set()
-        for segment in plan.segments:
-            use = segment.states
+        for index, segment in enumerate(plan.segments):
+            if segment.draft_room > len(segment.drafts):
+                drafts = [mix(self.num_steps, each) % 2 for each in range(self.num_steps % (segment.draft_room + 1))]
+                segment = plan.segments[index] = segment._replace(drafts=drafts)
+            use, last = segment.states, segment.start + len(segment.token_ids) - 1
             recurrent = self.states[use.source] if use and use.source != NO_STATE else 0
-            for position, token in enumerate(segment.token_ids, segment.start):
+            for position, token in enumerate([*segment.token_ids, *segment.drafts], segment.start):
                 token = self.last[~token].token_id if token < 0 else token
                 recurrent = mix(recurrent, token, segment.is_long) if use else 0
                 if use and position - segment.start in use.targets:
@@ -77,11 +82,13 @@ class FakeRunner:
                 state = self.compute(segment, position, token, recurrent, written)
                 if position in segment.scored:
                     samples.append(Sample(segment.history.token_ids[position + 1], state))
-            if segment.samples and segment.rule.runs_on_host and mix(self.num_steps, segment.sequence_id) % 3 == 0:
-                samples.append(Sample(NO_TOKEN))  # Rank 0 has put the row off.
-                self.num_put_off += 1
-            elif segment.samples:
-                samples.append(Sample(pick(state, segment.rule, position + 1)))
+                if not segment.samples or position < last:
+                    continue
+                if segment.rule.runs_on_host and mix(self.num_steps, segment.sequence_id, position) % 3 == 0:
+                    samples.append(Sample(NO_TOKEN))  # Rank 0 has put the row off.
+                    self.num_put_off += 1
+                else:
+                    samples.append(Sample(pick(state, segment.rule, position + 1)))
         for source, destination in plan.copies:
             self.pages[destination] = dict(self.pages[source])
         self.last = samples
@@ -123,7 +130,12 @@ class FakeRank:
         done = (self.plan, self.runner.execute(self.plan))
         if self.overlaps:
             done, self.uncommitted = self.uncommitted, done
-        return self.scheduler.commit(*done) if done else None
+        report = self.scheduler.commit(*done) if done else None
+        if self.overlaps and self.plan.is_awaited:
+            later, self.uncommitted = self.scheduler.commit(*self.uncommitted), None
+            lists = ("started", "scored", "outputs", "drafted")
+            report = later._replace(**{name: [*getattr(report, name, ()), *getattr(later, name)] for name in lists})
+        return report
 
 
 @dataclass
@@ -150,6 +162,8 @@ def _simulate(rng):
     policy, margin = rng.choice(["fifo", "prefill_first"]), rng.choice([0, 0.2])
     limits = Limits(rng.choice([1, 3, 8, 64]), rng.choice([*range(1, 9), 16]), rng.random() < 0.85, policy, margin)
     limits, overlaps = replace(limits, short_context=rng.choice([None, None, None, 4, 9])), rng.random() < 0.5
+    if rng.random() < 0.5:
+        limits = replace(limits, speculation=Speculation(0.01, rng.random() < 0.7, rng.choice([1, 3, 7])))
     ranks = [FakeRank(limits, shape, overlaps) for _ in range(2)]
     admits, script = _random_script(rng, shape.max_length(40))
     trace, cancelled, stalled = Trace(), set(), 0
@@ -191,7 +205,9 @@ def _random_script(rng, max_length):
             seed=rng.randrange(2),
             stop_token_ids=rng.choice([(), (), (0,)]),
             num_prompt_alternatives=rng.choice([-1, -1, -1, 0]),
-            processors=rng.choice([(), (), (), (("needs its last token", ""),)]),
+            **rng.choice(
+                [{}, {}, {}, {}, {"processors": (("needs its last token", ""),)}, {"grammar": "so does this"}]
+            ),
         )
         limit, choices = rng.randint(length + 1, max_length), rng.choice([1, 1, 3, 6])
         priority, holds = rng.randint(0, 2), rng.random() < 0.2
@@ -206,7 +222,7 @@ def _random_script(rng, max_length):
 
 
 def _check_plan(plan, limits, shape):
-    assert sum(len(segment.token_ids) for segment in plan.segments) <= limits.max_batch_tokens
+    assert sum(len(segment.token_ids) + segment.draft_room for segment in plan.segments) <= limits.max_batch_tokens
     assert len(plan.segments) <= limits.max_batch_requests
     uses = [segment.states for segment in plan.segments if segment.states]
     targets = [slot for use in uses for slot in use.targets.values()]
@@ -216,7 +232,7 @@ def _check_plan(plan, limits, shape):
         assert not shape.num_states or len(segment.token_ids) - 1 in segment.states.targets
         for table, window in zip(segment.tables, shape.windows, strict=True):
             if window is not None:
-                bound = shape.pages_for(window) + shape.pages_for(len(segment.token_ids)) + 2
+                bound = shape.pages_for(window) + shape.pages_for(len(segment.token_ids) + segment.draft_room) + 2
                 assert sum(page != NO_PAGE for page in table) <= bound, "a window holds too many pages"
 
 
@@ -225,6 +241,8 @@ def _record(trace, plan, report, cancelled):
     trace.reached.update(fed_forward=sum(segment.token_ids[-1] < 0 for segment in plan.segments))
     if report is None:
         return
+    for _, drafted, accepted in report.drafted:
+        trace.reached.update(accepted=accepted, rejected=drafted - accepted)
     trace.reached["preemptions"] = report.load.preemptions
     trace.reached.update(hits=sum(started.num_cached_tokens > 0 for started in report.started))
     for sequence_id, sample in report.scored:

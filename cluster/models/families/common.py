@@ -67,7 +67,8 @@ def with_experts(
         replace(layer, mlp_size=shared_size, experts=experts) if is_sparse(index) else layer
         for index, layer in enumerate(spec.layers)
     )
-    return replace(spec, layers=tuple(layers))
+    mtp = spec.mtp and replace(spec.mtp, spec=replace(spec.mtp.spec, mlp_size=shared_size, experts=experts))
+    return replace(spec, layers=tuple(layers), mtp=mtp if experts.count else spec.mtp)
 
 
 def text_part(spec: ModelSpec, config: Config) -> ModelSpec:

@@ -14,7 +14,7 @@ from shardstep.cluster.models.families.common import (
 from shardstep.cluster.models.families.llama import mistral
 from shardstep.cluster.models.rotary import read_rotary
 from shardstep.engine.spec.layers import Experts, LatentAttention
-from shardstep.engine.spec.model import ModelSpec
+from shardstep.engine.spec.model import ModelSpec, Mtp
 from shardstep.engine.spec.names import WeightNames
 
 _MIXTRAL_NAMES = WeightNames(
@@ -61,9 +61,9 @@ def deepseek_v3(config: Config) -> ModelSpec:
         rotary=read_rotary(config, config.qk_rope_head_dim, "full_attention"),
         is_interleaved=config.rope_interleave,
     )
-    spec = _with_grouped_experts(base(config), config)
-    layers = tuple(replace(layer, mixer=attention) for layer in spec.layers)
-    return replace(spec, layers=layers, **attention_bias(config))
+    spec = base(config)
+    spec = replace(spec, layers=tuple(replace(layer, mixer=attention) for layer in spec.layers))
+    return replace(_with_grouped_experts(spec, config), **attention_bias(config))
 
 
 def kimi_k25(config: Config) -> ModelSpec:
@@ -85,7 +85,9 @@ def _with_grouped_experts(spec: ModelSpec, config: Config) -> ModelSpec:
         scale=config.routed_scaling_factor,
     )
     shared_size, first = experts.size * (config.n_shared_experts or 0), config.first_k_dense_replace or 0
-    spec = with_experts(spec, experts, shared_size, lambda layer: layer >= first)
+    after = f"layers.{len(spec.layers)}."
+    mtp = Mtp(spec.layers[0], after, *(after + name for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")))
+    spec = with_experts(replace(spec, mtp=mtp), experts, shared_size, lambda layer: layer >= first)
     return replace(spec, names=WeightNames(router_bias="mlp.gate.e_score_correction_bias"))
 
 

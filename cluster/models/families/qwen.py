@@ -14,7 +14,7 @@ from shardstep.cluster.models.families.common import (
 )
 from shardstep.cluster.models.families.llama import ministral, mistral
 from shardstep.engine.spec.layers import DeltaNet, Experts
-from shardstep.engine.spec.model import ModelSpec
+from shardstep.engine.spec.model import ModelSpec, Mtp
 from shardstep.engine.spec.names import WeightNames
 
 
@@ -58,7 +58,9 @@ def qwen3_5_text(config: Config) -> ModelSpec:
         shared_expert="mlp.shared_expert.",
         shared_expert_gate="mlp.shared_expert_gate",
     )
-    return replace(spec, names=names, layers=tuple(layers), norm_offset=1.0)
+    norms = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"
+    mtp = Mtp(spec.layers[0], "mtp.layers.0.", *norms, "mtp.fc", "mtp.norm")
+    return replace(spec, names=names, layers=tuple(layers), norm_offset=1.0, mtp=mtp)
 
 
 def qwen3_5_moe_text(config: Config) -> ModelSpec:

@@ -17,7 +17,7 @@ SEEDS = range(400)
 def test_random_scenarios_give_the_outputs_of_solo_runs():
     reached = sum(map(simulate, SEEDS), Counter())
     assert min(reached[path] for path in ("hits", "preemptions", "swaps", "copies", "fed_forward", "put_off")) > 100
-    assert min(reached[path] for path in ("state_hits", "state_swaps")) > 50
+    assert min(reached[path] for path in ("state_hits", "state_swaps", "accepted", "rejected")) > 50
 
 
 def fork_without_copying(original):
@@ -63,6 +63,7 @@ def compute_a_last_token_with_the_others(_):
         (PageTables, "grow", publish_a_page_that_is_written_again),
         (PagePool, "is_private", overwrite_a_shared_state),
         (States, "limit_tokens", compute_a_last_token_with_the_others),
+        (PageTables, "roll_back", lambda _: lambda self, sequence: None),
         (History, "rename", lambda _: lambda self, mark: None),
     ],
 )

@@ -1,0 +1,1 @@
+"""Drafting tokens with a model or a grammar. Look-up needs neither, and is the scheduler's own."""
