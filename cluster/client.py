@@ -10,6 +10,7 @@ from typing import Any, cast
 import grpc
 
 from shardstep.cluster.api.buffer import ResultBuffer
+from shardstep.cluster.api.change import Change
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable
 from shardstep.cluster.api.frontend import Frontend
@@ -107,6 +108,16 @@ class Client(Frontend):
             reader.start()
         return handle
 
+    def _change(self, change: Change) -> int:
+        """It has no deadline, since it waits for the open requests."""
+        if change.kind == "update_weights" and not isinstance(change.source, str | os.PathLike):
+            raise InvalidRequest("A server takes only a folder of weights. Tensors need a Pool.", "source")
+        folder = os.fspath(change.source) if isinstance(change.source, str | os.PathLike) else ""
+        method = getattr(self._stub, convert.CHANGE_METHODS[change.kind])
+        return int(
+            self._call(method, pb.ChangeRequest(folder=folder, cancel_open=not change.drain), None).weights_version
+        )
+
     def _cancel(self, handle: Handle, call: Any) -> None:
         """Cancels by id, so that the stream still ends with its usage. Once this returns, the id may be used again."""
         with suppress(grpc.RpcError, ValueError, TimeoutError):  # ValueError: the channel is closed.
@@ -127,10 +138,10 @@ class Client(Frontend):
         with self._lock:
             del self._readers[handle]
 
-    def _call(self, method: Any, message: object) -> Any:
+    def _call(self, method: Any, message: object, timeout: float | None = _CALL_SECONDS) -> Any:
         self._check_open()
         try:
-            return method(message, timeout=_CALL_SECONDS, metadata=self._metadata)
+            return method(message, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
             raise self._translate(error) from None
 

@@ -18,7 +18,7 @@ from shardstep.cluster.api.handle import Handle, waitable
 from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.replies.plan import ReplyPlan
 from shardstep.cluster.requests.events import Began, Event, PromptScored, TokenSampled
-from shardstep.cluster.requests.ledger import Ledger
+from shardstep.cluster.requests.ledger import Gate, Ledger
 from shardstep.cluster.requests.open_request import Key, OpenRequest
 from shardstep.cluster.requests.quota import Quota, count_bytes
 from shardstep.cluster.requests.restarts import Blame
@@ -41,7 +41,7 @@ class Dispatcher:
         self.meter = Meter()
         self._sends, self._tokenizer, self._quota, self._clock = sends, tokenizer, quota, clock
         self._ledger = Ledger(len(sends), quota)
-        self._lock = threading.Condition()  # Notified when a timer is due sooner, and when a drain is complete.
+        self._lock = threading.Condition()  # Notified when a timer is due sooner, and when a wait for requests is over.
         self._refusal: str | None = None
         self._has_ended = False
         self._delivery_lock = threading.Lock()
@@ -54,11 +54,19 @@ class Dispatcher:
             load = self._ledger.load
             return load, self._ledger.num_choices - load.running
 
+    @property
+    def gates(self) -> set[Gate]:
+        with self._lock:
+            return set(self._ledger.gates)
+
+    def check_open(self) -> None:
+        if self._refusal:
+            raise Unavailable(self._refusal)
+
     def check_room(self, owner: str, num_arriving: int = 0) -> None:
         """Raises what `open` would for a closed pool or a full queue, before a request is tokenised."""
         with self._lock:
-            if self._refusal:
-                raise Unavailable(self._refusal)
+            self.check_open()
             self._quota.check_place(owner, num_arriving)
 
     def open(self, request: Request, command: Admit, submitted: float, plan: ReplyPlan | None = None) -> Handle:
@@ -66,8 +74,7 @@ class Dispatcher:
         num_bytes = count_bytes(command, request.sampling.stop or ())
         opened = OpenRequest((request.owner, request.request_id), command, num_bytes, request.hold)
         with self._changing() as ledger:
-            if self._refusal:
-                raise Unavailable(self._refusal)
+            self.check_open()
             ledger.open(opened, None if request.timeout is None else submitted + request.timeout)
             self._writers[opened] = writer
         return Handle(writer.buffer, partial(self._cancel, opened))
@@ -75,6 +82,27 @@ class Dispatcher:
     def release(self, key: Key) -> None:
         with self._changing() as ledger:
             ledger.release(key)
+
+    def close_gate(self, gate: Gate, drain: bool) -> None:
+        """New requests wait from now on. Returns when the earlier ones have ended, or the gate is open again."""
+        with self._changing() as ledger:
+            ledger.gates.add(gate)
+            if not drain:
+                ledger.cancel_past_gate()
+        with self._lock:
+            self._lock.wait_for(lambda: ledger.are_replicas_empty or gate not in ledger.gates)
+        self._deliver()
+
+    def open_gate(self, gate: Gate) -> None:
+        with self._changing() as ledger:
+            ledger.open_gate(gate)
+            self._lock.notify_all()
+
+    def end_change(self, weights_version: int, is_asleep: bool) -> None:
+        with self._changing() as ledger:
+            ledger.weights_version = weights_version
+            (ledger.gates.add if is_asleep else ledger.gates.discard)("asleep")
+            ledger.open_gate("changing")
 
     def expire(self) -> None:
         with self._changing() as ledger:
@@ -90,10 +118,10 @@ class Dispatcher:
                     self._lock.wait(waitable(self._ledger.next_due - self._clock()))
 
     def drain(self, timeout: float | None) -> bool:
-        """Refuse new requests, and wait for the open ones. Returns whether they have all ended."""
+        """Refuse new requests, and wait for the open ones. Returns whether all that can run have ended."""
         with self._lock:
             self._refusal = self._refusal or "The pool is draining."
-            return self._lock.wait_for(lambda: self._ledger.is_empty, waitable(timeout))
+            return self._lock.wait_for(self._is_drained, waitable(timeout))
 
     def end_all(self, refusal: str, error: Unavailable | None) -> None:
         """Open requests end with `error`, or else as cancelled. New ones get `refusal`."""
@@ -124,6 +152,15 @@ class Dispatcher:
         with self._changing() as ledger:
             ledger.strand(replica)
 
+    def note_emptied(self, replica: int) -> None:
+        with self._changing() as ledger:
+            ledger.note_emptied(replica)
+
+    def _is_drained(self) -> bool:
+        """Nothing would end the wait of a paused or sleeping pool's requests."""
+        ledger = self._ledger
+        return ledger.are_replicas_empty if ledger.gates - {"changing"} else ledger.is_empty
+
     def _cancel(self, request: OpenRequest) -> None:
         with self._changing() as ledger:
             ledger.cut_short(request, "cancelled")
@@ -142,7 +179,9 @@ class Dispatcher:
             for replica, command in commands:
                 self._sends[replica](command)
             self._undelivered.extend([(event, now) for event in events])
-            if self._ledger.next_due < due or (self._refusal and self._ledger.is_empty):
+            if self._ledger.next_due < due or (
+                (self._refusal or self._ledger.gates) and self._ledger.are_replicas_empty
+            ):
                 self._lock.notify_all()
 
     def _deliver(self) -> None:
@@ -156,6 +195,7 @@ class Dispatcher:
                         del self._writers[event.request]
 
     def _write(self, writer: ResultWriter, event: Event, now: float) -> None:
+        writer.weights_version = event.request.weights_version
         if isinstance(event, TokenSampled):
             request, choice, sample, reason = event
             writer.add_token(choice, sample, reason, now, lambda: self._stop_choice(request, choice))

@@ -8,12 +8,15 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from shardstep.cluster.api.change import Change
 from shardstep.cluster.api.checks import Prompt, Request, check_prompt
 from shardstep.cluster.api.errors import Unavailable, as_unavailable
 from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.api.results import State, Status
+from shardstep.cluster.changes.controller import Controller
+from shardstep.cluster.changes.store import WeightStore
 from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.replicas.fleet import Fleet
 from shardstep.cluster.replicas.phases import Phases
@@ -43,6 +46,9 @@ class Driver(Frontend):
             self.served_names = options.served_names or (model.files.short_name,)
             self.fleet = Fleet(self.layout, options.max_restarts)
             self.dispatcher = Dispatcher(self.fleet.sends, self.tokenizer, Quota(options.max_queue))
+            store = WeightStore(options.update_dir)
+            cleanup.callback(store.close)
+            self._controller = Controller(self.dispatcher, self.fleet.states, store)
             cleanup.callback(self.fleet.join)  # Ray must outlive the threads that wait on it.
             cleanup.callback(self._end, "closed", None)
             self.fleet.launch(self.dispatcher, self._spawn)
@@ -58,16 +64,17 @@ class Driver(Frontend):
 
     def start(self, request: Request) -> Handle:
         """Like `submit`, for a request whose values have been checked."""
-        if os.getpid() != self._pid:
-            raise Unavailable(
-                "A pool does not work in a forked process. Run `shardstep serve`, and use a Client there."
-            )
+        self._refuse_fork()
         submitted = time.monotonic()
         self.dispatcher.check_room(request.owner)
         request, command, plan = self._admitter.resolve(request)
         return self.dispatcher.open(request, command, submitted, plan)
 
-    _start = start
+    def change(self, change: Change) -> int:
+        self._refuse_fork()
+        return self._controller.apply(change)
+
+    _start, _change = start, change
 
     def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
         return self._admitter.tokenize(check_prompt(prompt), add_special_tokens)
@@ -79,7 +86,7 @@ class Driver(Frontend):
         (load, num_waiting), replicas = self.dispatcher.count_load(), self.fleet.shown
         config = self.layout.config
         return Status(
-            state="recovering" if self._state == "serving" and not self.fleet.num_serving else self._state,
+            state=self._describe_state(),
             running=load.running,
             waiting=num_waiting,
             pages_total=sum(replica.num_pages for replica in replicas),
@@ -91,6 +98,7 @@ class Driver(Frontend):
             workers=[worker for replica in replicas for worker in replica.workers],
             quantization=name_quantization(config.spec),
             cache_dtype=config.dtype if config.cache_dtype == "auto" else config.cache_dtype,
+            weights_version=self.fleet.states.target.weights.number,
         )
 
     def close(self, drain: bool = True, timeout: float | None = None, error: Unavailable | None = None) -> None:
@@ -107,6 +115,20 @@ class Driver(Frontend):
             with self._closing:
                 self._cleanup.close()
                 atexit.unregister(self.close)
+
+    def _describe_state(self) -> State:
+        gates = self.dispatcher.gates
+        if self._state != "serving":
+            return self._state
+        if "asleep" in gates:  # A group that fails meanwhile is replaced only when the pool wakes.
+            return "asleep"
+        return "recovering" if not self.fleet.num_serving else "paused" if "paused" in gates else "serving"
+
+    def _refuse_fork(self) -> None:
+        if os.getpid() != self._pid:
+            raise Unavailable(
+                "A pool does not work in a forked process. Run `shardstep serve`, and use a Client there."
+            )
 
     def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
         """Start a thread whose failure fails the pool, so that no caller is left waiting."""

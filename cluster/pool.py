@@ -5,6 +5,7 @@ import os
 import weakref
 from typing import Any
 
+from shardstep.cluster.api.change import Change
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle
@@ -38,6 +39,9 @@ class Pool(Frontend):
 
     def _start(self, request: Request) -> Handle:
         return self._driver.start(request)
+
+    def _change(self, change: Change) -> int:
+        return self._driver.change(change)
 
 
 def _close_in_background(driver: Driver) -> None:

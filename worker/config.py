@@ -8,6 +8,7 @@ from shardstep.engine.sampling.grammars import Vocabulary
 from shardstep.engine.spec.memory import CacheBudget
 from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec
 from shardstep.engine.spec.pages import CacheDType
+from shardstep.worker.changes import WeightsVersion
 
 Attention = Literal["auto", "native", "triton", "flash_attention_2", "flash_attention_3", "sdpa", "eager"]
 Speculate = Literal["auto", "off", "lookup", "mtp"]
@@ -54,6 +55,8 @@ class GroupConfig:
     """The stamp of each file that this rank loads. The load fails if a file's stamp has changed by its end."""
     weights_digest: str | None = None
     """With `quantize=int4`, what identifies the weights among those whose scales have been saved."""
+    weights: WeightsVersion = field(default=WeightsVersion(), repr=False)
+    """The version to load."""
 
 
 @dataclass(frozen=True)

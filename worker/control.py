@@ -6,6 +6,7 @@ from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.messages import Command
 from shardstep.engine.errors import EngineError
 from shardstep.engine.system import progress
+from shardstep.worker.changes import GroupCommand
 from shardstep.worker.link import DriverLink
 from shardstep.worker.wire import Reader, Stop, pack_command
 
@@ -37,7 +38,7 @@ class Control:
         """Any rank may ask to stop, and all ranks learn of it in the same exchange."""
         self._wanted_stop = max(self._wanted_stop, stop)
 
-    def exchange(self, digest: int, is_idle: bool) -> list[Command]:
+    def exchange(self, digest: int, is_idle: bool) -> list[Command | GroupCommand]:
         """Begin a step: agree on the stop state, and return the new commands, the same on every rank."""
         self.step += 1
         payload = self._read_driver(is_idle)
@@ -47,7 +48,9 @@ class Control:
         size = table[0].payload_size
         if not size:
             return []
-        return cast(list[Command], list(self._reader.commands(self._collectives.broadcast(payload, size))))
+        return cast(
+            list[Command | GroupCommand], list(self._reader.commands(self._collectives.broadcast(payload, size)))
+        )
 
     def confirm(self, digest: int) -> None:
         """Compare plans before running them: collectives of different batches can pair up and give wrong numbers."""

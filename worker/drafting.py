@@ -1,5 +1,6 @@
 """Setting up a rank's drafters: loading a drafting model, and giving it a cache and a runner."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +32,7 @@ def load_drafting_weights(
     checkpoint: Checkpoint,
     rank: int,
     kernels: Kernels[Any],
-    quantizer: Quantizer,
+    load_mtp: Callable[[Sharding], Weights[Any]],
 ) -> Weights[Any] | None:
     """The weights of the draft model or of the MTP layer, if the pool is to use either."""
     splits_rows = main.sharding.splits_rows
@@ -44,9 +45,7 @@ def load_drafting_weights(
     spec = mtp_spec(main.sharding.spec) if config.speculate in ("auto", "mtp") else None
     if spec and spec.mtp and checkpoint.list_suffixes(spec.mtp.projection):
         try:
-            return WeightLoader(checkpoint, Sharding(spec, config.tp, splits_rows), rank, kernels, quantizer).load_mtp(
-                main
-            )
+            return load_mtp(Sharding(spec, config.tp, splits_rows))
         except EngineError as error:
             raise EngineError(f"The model's MTP layer cannot be loaded: {error} Set speculate=lookup.") from error
     if config.speculate == "mtp":

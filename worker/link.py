@@ -7,9 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from shardstep.engine.core.messages import Command, Report
+from shardstep.engine.core.messages import Report
 from shardstep.engine.errors import GroupBroken
-from shardstep.worker.wire import Reader, Stop, pack_frame
+from shardstep.worker.changes import Answer
+from shardstep.worker.wire import AnyCommand, Reader, Stop, pack_frame
 
 _HANDSHAKE_SECONDS = 5.0
 _FLUSH_SECONDS = 30.0
@@ -60,12 +61,12 @@ class DriverLink:
         self._reader = Reader()
         self._unsent = bytearray()
 
-    def receive(self, wait: float) -> list[Command | Stop]:
+    def receive(self, wait: float) -> list[AnyCommand]:
         """The commands that have arrived, after waiting up to `wait` seconds for the first."""
         self._flush()
         if wait:
             _is_ready(self._connection, select.POLLIN | (select.POLLOUT if self._unsent else 0), wait)
-        commands: list[Command | Stop] = []
+        commands: list[AnyCommand] = []
         try:
             while data := self._connection.recv(_READ_BYTES):
                 commands += self._reader.commands(data)
@@ -75,7 +76,7 @@ class DriverLink:
             pass
         return [*commands, Stop.ABORT]
 
-    def send(self, report: Report) -> None:
+    def send(self, report: Report | Answer) -> None:
         self._unsent += pack_frame(report)
         self._flush()
 

@@ -1,6 +1,7 @@
 """What a rank has for as long as one group of ranks lasts: collectives, a runner, a scheduler and the driver's link."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,6 +27,7 @@ from shardstep.engine.spec.speculation import plan_speculation
 from shardstep.engine.step.runner import ModelRunner, RunnerConfig
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import return_freed_memory
+from shardstep.worker.changes import Answer, Become, CheckWeights
 from shardstep.worker.config import Ready, Rendezvous
 from shardstep.worker.control import Control
 from shardstep.worker.devices import free_bytes, open_device
@@ -100,10 +102,51 @@ class Session:
                     (connection,) = accept_members(listeners.for_driver, secret, 1, config.collective_timeout)
                     link = DriverLink(connection)
                 control = Control(self._collectives, link, min(config.stall_timeout / 10, _IDLE_SECONDS))
-                return StepLoop(control, self.scheduler, self.runner, link, self._runner_config.overlaps).run()
+                return StepLoop(control, self, link, self._runner_config.overlaps).run()
         finally:
             if link:
                 link.close()
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.shard.is_asleep
+
+    def check(self, command: CheckWeights) -> Answer:
+        """Files that do not fit are refused, and the group goes on."""
+        weights, refusal = None, ""
+        try:
+            weights = self.shard.check_weights(command.new)
+        except Exception as error:
+            refusal = str(error) if isinstance(error, EngineError) else f"{type(error).__name__}: {error}."
+        refused = [is_refused for (is_refused,) in self._collectives.all_reduce_words([weights is None])]
+        if any(refused) and not refusal:
+            refusal = f"Rank {refused.index(1)} cannot read the new weights, which rank 0 can."
+        if not all(map(os.path.exists, command.new.paths)) or any(refused[1:]) > refused[0]:
+            refusal += " Set update_dir to a folder that every node has at the same path."
+        return Answer(command.serial, None if refusal else weights, refusal)
+
+    def become(self, state: Become) -> Answer:
+        """A sleeping session keeps its scheduler, which has no pages but may have a request that waits."""
+        shard, was_asleep = self.shard, self.is_asleep
+        if not was_asleep:
+            self.scheduler = Scheduler(self._limits, shard.cache.shape)
+        if state.is_asleep:
+            if self._make_capture and not was_asleep:
+                del self.runner  # Its graphs hold addresses that are about to change, and memory of their own.
+                gc.collect()
+            shard.sleep(state.weights)
+        else:
+            shard.take_version(state.weights)
+            if self._make_capture and was_asleep:
+                self.runner = self._make_runner(shard.cache)
+                self._run_first_steps(self.runner, self._make_capture())
+                if self._model_drafter:  # An MTP layer's weights have moved too.
+                    self._run_first_steps(self._model_drafter.runner, self._make_capture())
+        if shard.device != CPU:
+            torch.cuda.synchronize(shard.device)
+            torch.cuda.empty_cache()
+        self._collectives.all_reduce_words([0])  # The answer speaks for every rank.
+        return Answer(state.serial)
 
     def _agree_on_backend(self) -> None:
         """All ranks take the fastest backend that each can use. Unlike backends would make unlike collective calls."""

@@ -1,6 +1,9 @@
 """What a rank has that does not depend on the other ranks: its device, kernels, weights and cache memory."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from torch import Tensor
 
 from shardstep.engine.cache.paged import PagedCache, PageLayout
 from shardstep.engine.collectives.interface import Collectives
@@ -8,9 +11,6 @@ from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.model.layer_weights import Weights
-from shardstep.engine.model.weights import WeightLoader
-from shardstep.engine.quantize.quantizer import Quantizer
-from shardstep.engine.quantize.saved_scales import SavedScales, find_folder
 from shardstep.engine.spec.memory import check_weights_fit
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 from shardstep.engine.spec.sharding import Sharding
@@ -18,12 +18,21 @@ from shardstep.engine.spec.step_size import CPU_STEP_TOKENS, MIN_GPU_STEP_TOKENS
 from shardstep.engine.spec.weight_bytes import count_weight_bytes
 from shardstep.engine.step.runner import PagedModel
 from shardstep.engine.system.device import CPU
-from shardstep.engine.system.host import usable_cores
-from shardstep.engine.system.stamps import unchanged
+from shardstep.engine.system.host import return_freed_memory, usable_cores
+from shardstep.engine.system.lending import Loan
 from shardstep.worker.backend import choose_backend, list_candidates
+from shardstep.worker.changes import NewWeights, WeightsVersion
 from shardstep.worker.config import GroupConfig, Inspection, RankPlacement
 from shardstep.worker.devices import free_bytes, open_device, total_bytes
-from shardstep.worker.drafting import load_drafting_weights
+from shardstep.worker.versions.decoder import DecoderVersions
+
+
+class _Versions(Protocol):
+    @property
+    def weights(self) -> Weights[Any] | PagedModel: ...
+    def list_tensors(self) -> Iterable[Tensor]: ...
+    def check(self, present: WeightsVersion, new: NewWeights) -> WeightsVersion: ...
+    def refill(self, version: WeightsVersion, has_lost_values: bool) -> None: ...
 
 
 class Shard:
@@ -37,7 +46,10 @@ class Shard:
     weights: Weights[Any] | PagedModel
     drafting_weights: Weights[Any] | None = None
     """Those of a draft model or an MTP layer."""
+    version: WeightsVersion
     cache: PagedCache
+    _versions: _Versions
+    _loan: Loan | None = None
 
     def __init__(self, config: GroupConfig, placement: RankPlacement) -> None:
         self.config = config
@@ -67,18 +79,37 @@ class Shard:
     def load_weights(self, splits_rows: bool) -> None:
         """`splits_rows` chooses the style of sharding."""
         config, kernels = self.config, self.backend.kernels
-        saved = SavedScales(find_folder(config.weights_digest) if config.weights_digest else None)
-        with saved.opened(), unchanged(config.stamps):  # In this order, nothing is saved if a file has changed.
-            if isinstance(config.spec, FallbackSpec):
-                from shardstep.engine.step.fallback_check import load_fallback  # Importing transformers is slow.
+        if isinstance(config.spec, FallbackSpec):
+            from shardstep.worker.versions.modules import ModuleVersions  # Importing transformers is slow.
 
-                self.weights = load_fallback(config.spec, self.open_checkpoint(), config.dtype, kernels, config.compile)
-            else:
-                sharding = Sharding(config.spec, config.tp, splits_rows)
-                quantizer = Quantizer(self.device, self._num_threads, saved)
-                checkpoint, rank = self.open_checkpoint(), self.placement.rank
-                self.weights = weights = WeightLoader(checkpoint, sharding, rank, kernels, quantizer).load()
-                self.drafting_weights = load_drafting_weights(config, weights, checkpoint, rank, kernels, quantizer)
+            self._versions = ModuleVersions(config, config.spec, kernels)
+        else:
+            sharding = Sharding(config.spec, config.tp, splits_rows)
+            versions = DecoderVersions(config, sharding, self.placement.rank, self.backend, self._num_threads)
+            self._versions, self.drafting_weights = versions, versions.drafting_weights
+        self.weights, self.version = self._versions.weights, config.weights
+
+    def check_weights(self, new: NewWeights) -> WeightsVersion:
+        """Returns the version that those files would make, or raises. Nothing changes."""
+        return self._versions.check(self.version, new)
+
+    def take_version(self, version: WeightsVersion) -> None:
+        """Wakes the shard too. The weights keep their tensors, so the ops that are bound to them stay valid."""
+        if self._loan:
+            self._loan.take_back()
+        if self._loan or version.number != self.version.number:
+            self._versions.refill(version, has_lost_values=self.is_asleep)
+            return_freed_memory()
+        self._loan, self.version = None, version
+
+    def sleep(self, version: WeightsVersion) -> None:
+        """Gives up the memory of the weights and the cache. `version` is the one that further updates build on."""
+        tensors = [*self._versions.list_tensors(), *self.cache.slots, *self.cache.states]
+        self._loan, self.version = self._loan or Loan(tensors, frees_storage=self.device != CPU), version
+
+    @property
+    def is_asleep(self) -> bool:
+        return self._loan is not None
 
     def open_checkpoint(self) -> Checkpoint:
         config = self.config

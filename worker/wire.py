@@ -1,4 +1,4 @@
-"""The messages between the driver and rank 0. Commands go to the rank, and reports come back.
+"""The messages between the driver and rank 0. Commands go to the rank, and reports and answers come back.
 
 Each message is a frame: its length in four bytes, then that many bytes of MessagePack.
 """
@@ -13,6 +13,7 @@ import msgspec
 from shardstep.engine.core.messages import Admit, Cancel, Command, Report
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.errors import EngineError
+from shardstep.worker.changes import Answer, GroupCommand
 
 _HEADER_BYTES = 4
 
@@ -23,6 +24,9 @@ class Stop(IntEnum):
     RUN = 0
     DRAIN = 1
     ABORT = 2
+
+
+AnyCommand = Command | GroupCommand | Stop
 
 
 class _AdmitMessage(msgspec.Struct, tag="admit", array_like=True):
@@ -36,6 +40,10 @@ class _CancelMessage(msgspec.Struct, tag="cancel", array_like=True):
 
 class _StopMessage(msgspec.Struct, tag="stop", array_like=True):
     command: Stop
+
+
+class _GroupMessage(msgspec.Struct, tag="group", array_like=True):
+    command: GroupCommand
 
 
 def _encode_other(value: object) -> object:
@@ -53,8 +61,9 @@ def _decode_array(typecode: int, data: memoryview) -> "array[Any]":
 
 
 _encode = msgspec.msgpack.Encoder(enc_hook=_encode_other).encode
-_decode_command = msgspec.msgpack.Decoder(_AdmitMessage | _CancelMessage | _StopMessage, ext_hook=_decode_array).decode
-_decode_report = msgspec.msgpack.Decoder(Report).decode
+_Message = _AdmitMessage | _CancelMessage | _StopMessage | _GroupMessage
+_decode_command = msgspec.msgpack.Decoder(_Message, ext_hook=_decode_array).decode
+_decode_report = msgspec.msgpack.Decoder(Report | Answer).decode
 
 
 def pack_frame(value: object) -> bytes:
@@ -62,7 +71,9 @@ def pack_frame(value: object) -> bytes:
     return len(body).to_bytes(_HEADER_BYTES) + body
 
 
-def pack_command(command: Command | Stop) -> bytes:
+def pack_command(command: AnyCommand) -> bytes:
+    if isinstance(command, GroupCommand):
+        return pack_frame(_GroupMessage(command))
     if isinstance(command, Admit):
         return pack_frame(_AdmitMessage(command))
     return pack_frame(_CancelMessage(command) if isinstance(command, Cancel) else _StopMessage(command))
@@ -74,10 +85,10 @@ class Reader:
     def __init__(self) -> None:
         self._unread = bytearray()
 
-    def commands(self, data: bytes) -> Iterator[Command | Stop]:
+    def commands(self, data: bytes) -> Iterator[AnyCommand]:
         return map(_unpack_command, self.frames(data))
 
-    def reports(self, data: bytes) -> Iterator[Report]:
+    def reports(self, data: bytes) -> Iterator[Report | Answer]:
         return map(_decode_report, self.frames(data))
 
     def frames(self, data: bytes) -> list[bytearray]:
@@ -90,11 +101,11 @@ class Reader:
         return bodies
 
 
-def _unpack_command(body: bytearray) -> Command | Stop:
+def _unpack_command(body: bytearray) -> AnyCommand:
     try:
         message = _decode_command(body)
         if not isinstance(message, _AdmitMessage):
-            return cast(Cancel | Stop, message.command)
+            return cast(AnyCommand, message.command)
         admit = Admit._make(message.fields)
         return admit._replace(rule=SamplingRule._make(admit.rule))
     except (msgspec.DecodeError, TypeError) as error:

@@ -121,6 +121,7 @@ class Admitter:
             grammar_seconds=grammar_seconds,
             **reply.reasoning_limit,
             cache_salt=f"{owner}\0{sampling.cache_salt}" if sampling.cache_salt else owner,
+            processes_logprobs=sampling.logprobs_mode == "processed",
         )
 
     def _processors(self, processor_args: Mapping[str, Any]) -> list[tuple[str, str]]:

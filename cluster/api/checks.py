@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 from uuid import uuid4
 
 from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
@@ -146,6 +146,7 @@ _SPECIAL_FIELDS = {
     ],
     "json_schema": Annotated[_Grammar, WrapValidator(_schema_text)],
     "regex": _Grammar,
+    "logprobs_mode": Annotated[Literal["raw", "processed"], must_be("raw or processed")],
     "cache_salt": Annotated[Name, must_be("text")],
     "processor_args": Annotated[
         dict[Annotated[Name, must_be("text", "A processor's name")], _Arguments],

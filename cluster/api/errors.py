@@ -50,6 +50,12 @@ class KeyRefused(Unavailable):
     code = "unauthenticated"
 
 
+class Forbidden(KeyRefused):
+    """The call would change the pool, and the caller's key is no admin key or the server has none."""
+
+    code = "permission_denied"
+
+
 class InvalidOption(ShardstepError, ValueError):
     """An option has an unknown name or an impossible value."""
 

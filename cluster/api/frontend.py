@@ -1,4 +1,4 @@
-"""The methods that `Pool` and `Client` share. A subclass only has to start a checked request."""
+"""The methods that `Pool` and `Client` share. A subclass starts a checked request, and makes a change."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tqdm import tqdm
 
+from shardstep.cluster.api.change import Change, WeightSource
 from shardstep.cluster.api.chat import prefix_key
 from shardstep.cluster.api.checks import Prompt, Request, check_request
 from shardstep.cluster.api.errors import InvalidRequest
@@ -73,6 +74,33 @@ class Frontend(ABC):
                 bar.update()
         return [results[index] for index in range(len(prompts))]
 
+    def update_weights(self, source: WeightSource, drain: bool = True) -> int:
+        """Replace some or all of the weights, and return the new version's number.
+
+        `source` is a folder, a state dict or (name, tensor) pairs; a `Client` can only name a folder on its server. If
+        it does not fit the model or breaks off, nothing changes. Open requests finish on the old weights, or without
+        `drain` are cancelled, and new ones wait.
+        """
+        return self._change(Change("update_weights", drain, source))
+
+    def pause(self, drain: bool = True) -> None:
+        """New requests wait until `resume`. Returns when the open ones end: without `drain`, as cancelled."""
+        self._change(Change("pause", drain))
+
+    def resume(self) -> None:
+        self._change(Change("resume"))
+
+    def sleep(self, drain: bool = True) -> None:
+        """Like `pause`, until `wake`, and the ranks give up the memory of their weights and their cache."""
+        self._change(Change("sleep", drain))
+
+    def wake(self) -> None:
+        self._change(Change("wake"))
+
+    def reset_prefix_cache(self, drain: bool = True) -> None:
+        """Forget every cached and held page, once the open requests have ended."""
+        self._change(Change("reset_prefix_cache", drain))
+
     @abstractmethod
     def release(self, request_id: str) -> None:
         """Free the pages that a request keeps by `hold`. An unknown id does nothing."""
@@ -92,6 +120,10 @@ class Frontend(ABC):
 
     @abstractmethod
     def _start(self, request: Request) -> Handle: ...
+
+    @abstractmethod
+    def _change(self, change: Change) -> int:
+        """Returns the version of the weights after the change."""
 
 
 def _list_prompts(prompts: Any) -> list[Prompt]:

@@ -16,7 +16,10 @@ import yaml
 from shardstep.cluster.api.errors import InvalidOption, brief, describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SERVER_FLAGS = ("host", "port", "http_port", "drain_timeout", "api_keys_file", "tls_cert", "tls_key", "tls_client_ca")
+_SERVER_FLAGS = (
+    *("host", "port", "http_port", "drain_timeout", "api_keys_file", "admin_keys_file"),
+    *("tls_cert", "tls_key", "tls_client_ca"),
+)
 _CHOOSING_FILES = ("model_type", "auto_map", "transformers_weights")
 
 
@@ -99,6 +102,12 @@ class Options:
     compile: bool = _option(False, "Compile all of a step but attention with torch.compile.")
     trust_remote_code: bool = _option(False, "Run Python code that comes with the model.")
     logits_processors: tuple[str, ...] = _option((), "Import paths, as module:name, that requests may use.", "none")
+    update_dir: str | None = _option(
+        None,
+        "Where the pool keeps its copy of updated weights. Every rank's node must see it at this path.",
+        "the temporary folder",
+        min_length=1,
+    )
     placement_timeout: float = _option(300, "Seconds to wait for room on a Ray cluster.", gt=0, le=1e9)
     stall_timeout: float = _option(30, "Seconds without progress after which a group is replaced.", ge=0.5, le=1e6)
     max_restarts: int = _option(

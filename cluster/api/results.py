@@ -6,7 +6,8 @@ from typing import Literal
 from shardstep.cluster.api.errors import ShardstepError
 
 FinishReason = Literal["stop", "tool_calls", "length", "cancelled", "timeout", "error"]
-State = Literal["serving", "recovering", "draining", "closed", "failed"]
+State = Literal["serving", "paused", "asleep", "recovering", "draining", "closed", "failed"]
+HEALTHY_STATES = ("serving", "paused", "asleep")
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Choice:
     token_ids: list[int]
     """The ids run up to and including the token that caused the stop."""
     logprobs: list[float] | None = None
-    """Logprobs come from the model's own distribution, before temperature and penalties."""
+    """They are those of the model's own distribution, unless `logprobs_mode` is `processed`."""
     top_logprobs: list[dict[int, float]] | None = None
     timestamps: list[float] | None = None
     """Each token's time, in seconds from submission."""
@@ -81,6 +82,8 @@ class Summary:
     seed: int | None = None
     timings: Timings = Timings()
     error: Error | None = None
+    weights_version: int = 0
+    """The weights that every token came from: 0 at the start, and one more with each update."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +104,7 @@ class Chunk(Choice):
     seed: int | None = None
     timings: Timings | None = None
     error: Error | None = None
+    weights_version: int | None = None
 
 
 @dataclass(frozen=True)
@@ -133,3 +137,4 @@ class Status:
     quantization: str = ""
     """How the weights are quantised, such as `gptq int4`. It is empty if they are not."""
     cache_dtype: str = ""
+    weights_version: int = 0

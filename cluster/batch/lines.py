@@ -95,7 +95,9 @@ def _compile(regex: str) -> TypeAdapter[str] | None:
 
 
 def _own(row: Row, result: Result) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(result).items() if name not in ("request_id", "timings")}
+    fields = {
+        name: value for name, value in vars(result).items() if name not in ("request_id", "timings", "weights_version")
+    }
     return {"id": row.id, "source": row.source, "line": row.line, "choices": [], **fields, "extra": row.extra}
 
 

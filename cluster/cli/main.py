@@ -108,6 +108,9 @@ def generate(prompt: str, chat: bool, server: str | None, **flags: Any) -> None:
 @click.option("--tls-client-ca", type=FILE, help="Let in only clients with a certificate from this authority.")
 @click.option("--api-keys-file", type=FILE, help="A key a line. SHARDSTEP_API_KEYS may hold more, with commas.")
 @click.option(
+    "--admin-keys-file", type=FILE, help="Keys that may update the weights, pause the pool and put it to sleep."
+)
+@click.option(
     "--drain-timeout", type=click.FloatRange(0), default=30, show_default=True, help="Seconds to finish after SIGTERM."
 )
 @pool_flags
@@ -130,7 +133,8 @@ def serve(host: str, port: int, http_port: int | None, drain_timeout: float, **f
     from shardstep.cluster.transport.tls import Tls
 
     tls = Tls.checked(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])
-    listen_config = ListenConfig(host, port, http_port, tls, Keys.load(flags["api_keys_file"]), flags["cors_origins"])
+    keys = Keys.load(flags["api_keys_file"], flags["admin_keys_file"])
+    listen_config = ListenConfig(host, port, http_port, tls, keys, flags["cors_origins"])
     start_server_logs(flags["access_log"])
     serve_pool(read_options(flags), listen_config, drain_timeout)
 

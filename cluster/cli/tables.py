@@ -70,6 +70,7 @@ def show_status(status: Status) -> Group:
     facts = {
         "state": f"{status.state}, {'exact' if status.exact else 'not exact'}",
         "types": f"{status.quantization or 'unquantised'} weights, {status.cache_dtype} cache",
+        **({"weights": f"version {status.weights_version:,}"} if status.weights_version else {}),
         "queue": f"{status.running:,} running, {status.waiting:,} waiting",
         "cache": f"{status.pages_in_use:,} of {status.pages_total:,} pages in use ({share:.0%})",
         "so far": f"{status.preemptions:,} preemptions, {status.swaps:,} swaps, {status.restarts:,} restarts",

@@ -33,7 +33,10 @@ class Reply:
                 usages.append(result.usage)
                 prompt = SharedPrompt(self._tokenizer, *echo, self._call.echoes, result)
                 for choice in result.choices:
-                    yield json_pieces(self._choice(number * len(result.choices) + choice.index, choice, prompt))
+                    yield json_pieces(
+                        self._choice(number * len(result.choices) + choice.index, choice, prompt)
+                        | self._version(result)
+                    )
 
         def usage() -> Iterator[bytes]:
             yield to_json(self._usage(usages))
@@ -54,7 +57,7 @@ class Reply:
         has_news = chunk.text or chunk.reasoning or chunk.tool_calls or chunk.finish_reason or chunk.logprobs
         if not has_news and not self._call.returns_token_ids:
             return []
-        return [self._event([self._choice(index, chunk, prompt, is_chunk=True)])]
+        return [self._event([self._choice(index, chunk, prompt, is_chunk=True) | self._version(chunk)])]
 
     def keep_alive(self) -> list[Json]:
         return []  # These APIs have no event that says nothing.
@@ -71,6 +74,11 @@ class Reply:
 
     def _chat_prompt_ids(self, echoes: Sequence[Echo]) -> Json:
         return {"prompt_token_ids": echoes[0][1]} if self._call.is_chat and self._call.returns_token_ids else {}
+
+    def _version(self, source: Result | Choice) -> Json:
+        """Of a request's chunks, only the last has it."""
+        version = getattr(source, "weights_version", None)
+        return {"weights_version": version} if self._call.returns_token_ids and version is not None else {}
 
     def _choice(self, index: int, choice: Choice, prompt: SharedPrompt, is_chunk: bool = False) -> Json:
         if self._call.wants_no_output:

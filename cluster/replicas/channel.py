@@ -2,14 +2,15 @@
 
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
 
 from shardstep.cluster.launch.interface import GroupFailed
-from shardstep.engine.core.messages import Command, Report
+from shardstep.engine.core.messages import Report
+from shardstep.worker.changes import Answer
 from shardstep.worker.config import Rendezvous
-from shardstep.worker.wire import Reader, Stop, pack_command
+from shardstep.worker.wire import AnyCommand, Reader, pack_command
 
 _CONNECT_SECONDS = 30.0
 _READ_BYTES = 1 << 18
@@ -35,15 +36,19 @@ class Channel:
         self._unsent: SimpleQueue[bytes] = SimpleQueue()
         threading.Thread(target=self._write, name="shardstep-commands", daemon=True).start()
 
-    def send(self, command: Command | Stop) -> None:
+    def send(self, command: AnyCommand) -> None:
         self._unsent.put(pack_command(command))
 
-    def reports(self) -> Iterator[Report]:
+    def reports(self, on_answer: Callable[[Answer], object] = lambda _: None) -> Iterator[Report]:
         """Yields until rank 0 or `close` ends the connection."""
         reader = Reader()
         with suppress(OSError):
             while data := self._socket.recv(_READ_BYTES):
-                yield from reader.reports(data)
+                for message in reader.reports(data):
+                    if isinstance(message, Answer):
+                        on_answer(message)
+                    else:
+                        yield message
 
     def close(self) -> None:
         # In this order: only a shutdown wakes the reader, and it cannot be done once the writer has closed the socket.

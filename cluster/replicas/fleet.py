@@ -13,8 +13,10 @@ from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.launch.interface import GroupFailed, Stopping
 from shardstep.cluster.replicas.layout import PoolLayout
 from shardstep.cluster.replicas.replica import Replica
+from shardstep.cluster.replicas.states import GroupStates
 from shardstep.cluster.requests.restarts import Blame, Restarts
 from shardstep.engine.core.messages import Report
+from shardstep.worker.changes import Answer
 from shardstep.worker.wire import Stop
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class Fleet:
     def __init__(self, layout: PoolLayout, max_restarts: int) -> None:
         self.replicas = [Replica(index, layout) for index in range(layout.num_replicas)]
         self.sends = [replica.send for replica in self.replicas]
+        self.states = GroupStates(self.sends)
         self._max_restarts = max_restarts
         self._threads: list[threading.Thread] = []
         self._changed = threading.Condition()
@@ -63,6 +66,7 @@ class Fleet:
     def stop(self, how: Stop) -> None:
         with self._changed:
             self._is_stopped = True
+            self.states.stop()
             for replica in self.replicas:
                 replica.send(how)
                 if not replica.is_serving:
@@ -101,25 +105,38 @@ class Fleet:
             if self._dispatcher.note_report(replica.index, report):
                 restarts.note_progress()
 
+        def note_answer(answer: Answer) -> None:
+            if not (answer.weights or answer.refusal):  # The ranks have made a change, and have new schedulers.
+                self._dispatcher.note_emptied(replica.index)
+                restarts.note_progress()
+            self.states.note_answer(replica.index, answer)
+
         serving_since = math.inf
         try:
             self._start(replica)
             serving_since = time.monotonic()
-            replica.serve(record)
+            replica.serve(record, note_answer)
             failure = GroupFailed("The connection to rank 0 was lost.", 0)
         except GroupFailed as error:
             if not self.has_served:
                 raise replica.with_output(error) from None
             failure = error
+        finally:
+            self.states.note_loss(replica.index)
         if not self._is_stopped:
             self._recover(replica, restarts, failure, time.monotonic() - serving_since)
 
     def _start(self, replica: Replica) -> None:
         others = [each for each in self.replicas if each is not replica]
-        replica.start(lambda: any(each.has_room for each in others), partial(self._reroute, replica))
+        self.states.await_leave_to_start()
+        if self._is_stopped:
+            raise Stopping
+        choose_weights = partial(self.states.note_loading, replica.index)
+        replica.start(lambda: any(each.has_room for each in others), partial(self._reroute, replica), choose_weights)
         with self._changed:
             if self._is_stopped:
                 raise Stopping
+            self.states.note_serving(replica.index)
             probe_length = replica.probe_length if replica.num_restarts else None
             self._dispatcher.note_serving(replica.index, replica.cache_tokens, probe_length)
             replica.is_serving = self.has_served = True
@@ -131,6 +148,7 @@ class Fleet:
         """Tells the dispatcher that no group will come soon, so that the replica's requests can go to another."""
         with self._changed:
             replica.is_serving = False
+        self.states.note_loss(replica.index)
         self._dispatcher.note_stranded(replica.index)
 
     def _recover(self, replica: Replica, restarts: Restarts, failure: GroupFailed, uptime: float) -> None:

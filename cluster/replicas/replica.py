@@ -10,11 +10,13 @@ from dataclasses import replace
 from shardstep.cluster.api.results import Worker
 from shardstep.cluster.launch.interface import Group, GroupFailed, PlacementLost, RankLocation
 from shardstep.cluster.launch.watchdog import Timeouts
+from shardstep.cluster.models.node_copy import NodeCopy
 from shardstep.cluster.replicas.channel import Channel
 from shardstep.cluster.replicas.layout import PoolLayout
 from shardstep.cluster.replicas.phases import Phases
-from shardstep.engine.core.messages import Command, Report
-from shardstep.worker.wire import Stop
+from shardstep.engine.core.messages import Report
+from shardstep.worker.changes import Answer, WeightsVersion
+from shardstep.worker.wire import AnyCommand
 
 logger = logging.getLogger(__name__)
 
@@ -66,8 +68,13 @@ class Replica:
         assert shape
         return shape.max_length(min(shape.page_size + 3, self._config.spec.max_positions))
 
-    def start(self, can_do_without: Callable[[], bool], on_wait: Callable[[], object]) -> None:
-        """Returns when a new group has loaded. The arguments are those of the launcher's `reserve`."""
+    def start(
+        self,
+        can_do_without: Callable[[], bool],
+        on_wait: Callable[[], object],
+        choose_weights: Callable[[], WeightsVersion] = WeightsVersion,
+    ) -> None:
+        """Returns when a new group has loaded. The first two arguments are those of the launcher's `reserve`."""
         self.phases = Phases(self.log_prefix)
         if self.launcher.reconnect():
             self.phases.end("ray")
@@ -75,7 +82,7 @@ class Replica:
             self.launcher.reserve(can_do_without, on_wait)
             self.phases.end("placement")
             with suppress(PlacementLost):
-                return self._start_group()
+                return self._start_group(choose_weights())
             self.take_down()
 
     def inspect_only(self) -> None:
@@ -95,15 +102,17 @@ class Replica:
         self.phases.end("kernels")
         return group, locations
 
-    def _start_group(self) -> None:
+    def _start_group(self, weights: WeightsVersion) -> None:
         layout = self._layout
         group, locations = self._inspect_new_group()
-        copies = group.find_weights(layout.model.wanted, _FETCHING)
-        layout.model.accept(copies, [each.host for each in locations])
+        copies = [NodeCopy("", {})] * len(locations)
+        if weights.needs_model_files:  # Once updates have replaced every tensor, they may be overwritten or gone.
+            copies = group.find_weights(layout.model.wanted, _FETCHING)
+            layout.model.accept(copies, [each.host for each in locations])
         self.phases.end("fetch", "checked the weights on each rank's node")
         nodes = {each.node for each in locations}
         timeouts = self._timeouts(is_warm=nodes <= self._warm_nodes)
-        shape = layout.settle_cache(group.load(copies, layout.config.limits, timeouts))
+        shape = layout.settle_cache(group.load(copies, layout.config.limits, weights, timeouts))
         rendezvous, ranks = group.warm_up(shape, timeouts)
         self.phases.end("load")
         self._warm_nodes |= nodes
@@ -117,7 +126,7 @@ class Replica:
             for rank, (r, at) in enumerate(zip(ranks, locations, strict=True))
         ]
 
-    def serve(self, record: Callable[[Report], object]) -> None:
+    def serve(self, record: Callable[[Report], object], on_answer: Callable[[Answer], object]) -> None:
         """Runs until the group stops or fails. All that it has reported is recorded by then."""
         group, channel = self._group, self._channel
         assert group and channel
@@ -125,7 +134,7 @@ class Replica:
 
         def read() -> None:
             try:
-                for report in channel.reports():
+                for report in channel.reports(on_answer):
                     group.note_progress()
                     record(report)
             except Exception as error:
@@ -145,7 +154,7 @@ class Replica:
             if errors:
                 raise errors[0]
 
-    def send(self, command: Command | Stop) -> None:
+    def send(self, command: AnyCommand) -> None:
         """A command is dropped while there is no group."""
         if channel := self._channel:
             channel.send(command)

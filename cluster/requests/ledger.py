@@ -8,6 +8,8 @@ A sequence id is never used twice. So a request can end here at once, and its id
 still a few tokens ahead: what they then send names a sequence that is no longer listed, and is dropped.
 """
 
+from typing import Literal
+
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError
 from shardstep.cluster.api.results import Error, FinishReason
 from shardstep.cluster.requests.events import Began, CutShort, Event, PromptScored, TokenSampled
@@ -18,6 +20,8 @@ from shardstep.cluster.requests.restarts import Blame
 from shardstep.cluster.requests.routing import Router
 from shardstep.cluster.requests.timers import Timers
 from shardstep.engine.core.messages import GRAMMAR_FAULT, Cancel, Command, Load, Output, Report
+
+Gate = Literal["paused", "asleep", "changing"]
 
 
 class Ledger:
@@ -31,10 +35,19 @@ class Ledger:
         self._held: dict[Key, list[tuple[ReplicaQueue, range]]] = {}
         self._deadlines, self._hold_ends = Timers(), Timers()
         self._events: list[Event] = []
+        self._at_gate: dict[Key, OpenRequest] = {}
+        self.gates: set[Gate] = set()
+        """The reasons why new requests go to no replica for now."""
+        self.weights_version = 0
+        """That of the requests that pass the gate. It may change only while no replica has one."""
 
     @property
     def is_empty(self) -> bool:
         return not self._requests
+
+    @property
+    def are_replicas_empty(self) -> bool:
+        return len(self._requests) == len(self._at_gate)
 
     @property
     def load(self) -> Load:
@@ -45,7 +58,7 @@ class Ledger:
     @property
     def num_choices(self) -> int:
         """Those that run or wait."""
-        return len(self._of_sequence)
+        return len(self._of_sequence) + sum(each.command.num_choices for each in self._at_gate.values())
 
     @property
     def next_due(self) -> float:
@@ -65,7 +78,21 @@ class Ledger:
         self._requests[request.key] = request
         if deadline is not None:
             self._deadlines.set(request.key, deadline)
-        self._router.place(request)
+        self._pass_or_hold(request)
+
+    def open_gate(self, gate: Gate) -> None:
+        self.gates.discard(gate)
+        waiting, self._at_gate = self._at_gate, {}
+        for request in waiting.values():
+            self._pass_or_hold(request)
+
+    def cancel_past_gate(self) -> None:
+        for request in [each for key, each in self._requests.items() if key not in self._at_gate]:
+            self.cut_short(request, "cancelled")
+
+    def note_emptied(self, replica: int) -> None:
+        """The replica's group has forgotten its cache, and counts its load from zero again."""
+        self._queues[replica].note_loss()
 
     def record(self, replica: int, report: Report, now: float) -> bool:
         """Returns whether any request has gained a token. Tokens of a trial do not count."""
@@ -129,9 +156,11 @@ class Ledger:
     def cut_short(self, request: OpenRequest, reason: FinishReason, error: Error | None = None) -> None:
         """Does nothing if the request has ended."""
         if self._requests.get(request.key) is request:
-            queue = self._close(request)
-            queue.cancel(request.sequence_ids)
-            queue.isolation.forget(request)
+            self._close(request)
+            if not self._at_gate.pop(request.key, None):
+                queue = self._router.remove(request)
+                queue.cancel(request.sequence_ids)
+                queue.isolation.forget(request)
             self._events.append(CutShort(request, reason, error))
 
     def release(self, key: Key) -> None:
@@ -151,6 +180,13 @@ class Ledger:
             self.cut_short(request, "error" if error else "cancelled", Error.of(error) if error else None)
         for queue in self._queues:
             queue.note_loss()
+
+    def _pass_or_hold(self, request: OpenRequest) -> None:
+        request.weights_version = self.weights_version
+        if self.gates:
+            self._at_gate[request.key] = request
+        else:
+            self._router.place(request)
 
     def _start(self, queue: ReplicaQueue, request: OpenRequest, num_cached: int) -> None:
         if not request.has_started:
@@ -177,18 +213,18 @@ class Ledger:
         del self._of_sequence[sequence_id]
         if request.open_choices:
             return
-        queue = self._close(request)
+        self._close(request)
+        queue = self._router.remove(request)
         if request.hold:
             self._held.setdefault(request.key, []).append((queue, request.sequence_ids))
             self._hold_ends.set(request.key, now + request.hold)
         elif request.command.holds_pages:
             queue.cancel(request.sequence_ids)
 
-    def _close(self, request: OpenRequest) -> ReplicaQueue:
+    def _close(self, request: OpenRequest) -> None:
         del self._requests[request.key]
         self._quota.close(request.key[0], request.num_bytes, request.has_started)
         self._deadlines.clear(request.key)
-        return self._router.remove(request)
 
     def _release_held(self, key: Key) -> None:
         self._hold_ends.clear(key)

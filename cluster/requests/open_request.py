@@ -16,6 +16,7 @@ class OpenRequest:
         self.open_choices = dict.fromkeys(range(command.num_choices))
         """An ordered set."""
         self.has_started = False
+        self.weights_version = 0
         self.is_running = False
         """Whether the present group has begun on it."""
         self.strikes = 0

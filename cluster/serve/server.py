@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from shardstep.cluster.api.errors import ShardstepError
+from shardstep.cluster.api.results import HEALTHY_STATES
 from shardstep.cluster.driver import Driver
 from shardstep.cluster.serve.common.connection_limits import max_connections
 from shardstep.cluster.serve.common.gateway import Gateway
@@ -49,7 +50,7 @@ class Server:
     async def serve_until_pool_ends(self) -> None:
         """Health follows the pool: NOT_SERVING while it recovers, and from the moment it drains or fails."""
         while (state := self._gateway.status().state) not in ("closed", "failed"):
-            await self._grpc.set_health(state == "serving")
+            await self._grpc.set_health(state in HEALTHY_STATES)
             await asyncio.sleep(_WATCH_SECONDS)
         delivering = asyncio.gather(*(server.finish() for server in self._servers))
         while not delivering.done() and time.monotonic() < self._deliver_until:

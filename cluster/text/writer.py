@@ -46,7 +46,7 @@ class ResultWriter:
         self._prompt_logprobs: list[float | None] = [None]  # Nothing predicts the first token.
         self._prompt_alternatives = None if sampling.prompt_logprobs is None else Alternatives()
         self._texts: dict[int, PlainChoice] = {}  # Of the choices that have had a token.
-        self._num_cached = 0
+        self._num_cached = self.weights_version = 0
         self._queued: float | None = None
         self._first_token: float | None = None
 
@@ -103,6 +103,7 @@ class ResultWriter:
                 seed=self._command.rule.seed,
                 timings=Timings(self._queued, self._first_token, now - self._submitted),
                 error=error,
+                weights_version=self.weights_version,
             )
             self.buffer.finish(summary, reason, self._prompt_alternatives)
 

@@ -12,7 +12,7 @@ from shardstep.engine.core.sampling import Sampling
 
 SHARED_FIELDS = {
     *(name for name in HTTP_SAMPLING_FIELDS if name != "n"),
-    *("model", "stream", "priority", "chat_template_kwargs", "structured_outputs"),
+    *("model", "stream", "priority", "chat_template_kwargs", "structured_outputs", "return_token_ids"),
 }
 """These mean in every API what they mean in a chat completion."""
 

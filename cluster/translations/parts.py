@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shardstep.cluster.api.buffer import ResultBuffer
 from shardstep.cluster.api.results import Choice, Result, ToolCall, Usage
 from shardstep.cluster.openai.fields import Json
 from shardstep.cluster.openai.logprobs import SharedPrompt
@@ -43,6 +44,12 @@ class PartsReply(ABC):
         self._is_cut = False
         """Whether the reply has reached its limit of tokens."""
         self._has_cut_call = False
+        self._buffers: Sequence[ResultBuffer] = ()
+        self._prompt_ids: Sequence[int] = ()
+
+    def begin(self, buffers: Sequence[ResultBuffer], echoes: Sequence[Echo]) -> list[Json]:
+        self._buffers, self._prompt_ids = buffers, echoes[0][1] if echoes else ()
+        return self._first_events()
 
     def events(self, index: int, chunk: Choice, prompt: SharedPrompt | None = None) -> list[Json]:
         events, calls = [], chunk.tool_calls
@@ -63,6 +70,9 @@ class PartsReply(ABC):
         return self._summarise(result.usage)
 
     @abstractmethod
+    def _first_events(self) -> list[Json]: ...
+
+    @abstractmethod
     def _begin_part(self, part: Part) -> list[Json]: ...
 
     @abstractmethod
@@ -74,6 +84,13 @@ class PartsReply(ABC):
     @abstractmethod
     def _summarise(self, usage: Usage) -> Json:
         """The whole reply, once its last chunk has come."""
+
+    def _token_ids(self) -> Json:
+        """For the end of a reply. In these APIs, only `return_token_ids` has the prompt's ids looked up."""
+        if not (self._prompt_ids and (summary := self._buffers[0].summary)):
+            return {}
+        token_ids, version = self._buffers[0].logs[0].token_ids, summary.weights_version
+        return {"prompt_token_ids": self._prompt_ids, "token_ids": token_ids, "weights_version": version}
 
     def _add(self, kind: Kind, call: ToolCall, piece: str) -> list[Json]:
         events = []

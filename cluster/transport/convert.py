@@ -5,8 +5,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
+from shardstep.cluster.api.change import ChangeKind
 from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.api.checks import Prompt, Request, check_request
 from shardstep.cluster.api.errors import InvalidRequest
@@ -17,6 +18,7 @@ from shardstep.proto.v1 import generation_pb2 as pb
 
 CHOICES_HEADER = "shardstep-choices"
 """The initial metadata gives the number of choices under this key, since the model's defaults can set `n`."""
+CHANGE_METHODS: dict[ChangeKind, str] = {kind: kind.title().replace("_", "") for kind in get_args(ChangeKind)}
 
 
 def request_to_proto(request: Request) -> pb.GenerateRequest:
@@ -82,6 +84,7 @@ def summary_from_proto(message: pb.Chunk) -> Summary:
         seed=message.seed,
         timings=Timings(**_present(message.timings)),
         error=Error(message.error.code, message.error.message) if message.HasField("error") else None,
+        weights_version=message.weights_version,
     )
 
 

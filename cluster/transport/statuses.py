@@ -10,6 +10,7 @@ from shardstep.cluster.api.errors import ContextExceeded, InvalidRequest, Shards
 _CODES: dict[type[ShardstepError], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Forbidden: grpc.StatusCode.PERMISSION_DENIED,
     errors.KeyRefused: grpc.StatusCode.UNAUTHENTICATED,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
 }

@@ -38,6 +38,8 @@ class _ResolvedFields(NamedTuple):
     reasoning_close_ids: Sequence[int] = ()
     cache_salt: str = ""
     """Only sequences with the same salt share cached prefixes."""
+    processes_logprobs: bool = False
+    """Whether the output's logprobs are those of the distribution that is sampled from."""
 
 
 if TYPE_CHECKING:  # A type checker cannot see the plain fields, so it takes any other name for one.

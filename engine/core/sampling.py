@@ -7,7 +7,7 @@ declare it with `_plain`, add it to proto/v1/generation.proto, and read it from 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 MAX_ALTERNATIVES = 20
 MAX_CHOICES = 256
@@ -71,6 +71,9 @@ class Sampling:
     )
     logprobs: int | None = _field(
         None, "Give each token's logprob, with this many alternatives.", ge=0, le=MAX_ALTERNATIVES
+    )
+    logprobs_mode: Literal["raw", "processed"] | None = _field(
+        "raw", "processed gives the output's logprobs after the penalties, the temperature and the filters."
     )
     prompt_logprobs: int | None = _field(
         None, "Give each prompt token's logprob, with this many alternatives.", ge=0, le=MAX_ALTERNATIVES

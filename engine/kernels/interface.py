@@ -180,7 +180,12 @@ class Draw(NamedTuple):
     given_id: float = -1
     """If not negative, this token is scored and none is sampled."""
     is_adjusted: float = False
-    """Whether to pick from the adjusted logits. Logprobs are always those of the model's own."""
+    """Whether to pick from the adjusted logits."""
+    is_processed: float = False
+    """Whether logprobs are those of this draw, if it has a temperature, and not those of the model's own logits.
+
+    An alternative that the draw does not keep then has minus infinity.
+    """
 
 
 @dataclass(frozen=True)

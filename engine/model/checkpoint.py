@@ -4,7 +4,7 @@ import math
 import os
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -27,7 +27,7 @@ class _MappedFile:
     """
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self.path = path
         self._file: Any = None
         self._bytes_left = 0
         self._open()
@@ -46,10 +46,10 @@ class _MappedFile:
 
     def _open(self) -> None:
         try:
-            self._file = safe_open(self._path, framework="pt")
-            self._bytes_left = max(os.path.getsize(self._path) // _MAPPINGS_OF_A_FILE, _MIN_MAPPING_BYTES)
+            self._file = safe_open(self.path, framework="pt")
+            self._bytes_left = max(os.path.getsize(self.path) // _MAPPINGS_OF_A_FILE, _MIN_MAPPING_BYTES)
         except (OSError, SafetensorError) as error:
-            raise EngineError(f"Cannot read the weights in {self._path}: {error}") from error
+            raise EngineError(f"Cannot read the weights in {self.path}: {error}") from error
 
 
 class Checkpoint:
@@ -64,6 +64,8 @@ class Checkpoint:
         """
         self._places: dict[str, tuple[_MappedFile, str]] = {}
         self._experts: dict[str, int] = {}
+        self.reads: list[str] = []
+        """The name of each tensor that has been viewed. This is how an update's names are checked for any family."""
         index, sources = index or {}, dict[str, str]()
 
         def shorten(name: str) -> str:
@@ -85,6 +87,31 @@ class Checkpoint:
                         self._places[own], self._experts[own] = (file, name), expert
         self._misplaced = {shorten(name): paths[number] for name, number in index.items() if name not in sources}
         self._names = sorted({*self._places, *self._misplaced})
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """The file of each tensor."""
+        return {name: file.path for name, (file, _) in self._places.items()}
+
+    def add(self, other: "Checkpoint", names: Iterable[str] | None = None) -> None:
+        """Takes those tensors of another checkpoint, or all, in place of any with the same names."""
+        places, experts = other._places, other._experts  # noqa: SLF001
+        for name in places if names is None else names:
+            self._places[name] = places[name]
+            self._experts.pop(name, None)
+            if name in experts:
+                self._experts[name] = experts[name]
+        self._misplaced |= other._misplaced if names is None else {}  # noqa: SLF001
+        self._names = sorted({*self._places, *self._misplaced})
+
+    def list_unread(self) -> set[str]:
+        """A stack of experts has been read if any of them has, and the other way round."""
+        read = {self._places[name] for name in self.reads}
+        return {name for name, place in self._places.items() if place not in read}
+
+    def count_stacked_experts(self) -> dict[str, int]:
+        """For each stack, by its name in its file."""
+        return {self._places[name][1]: expert + 1 for name, expert in self._experts.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._places or name in self._misplaced
@@ -109,6 +136,7 @@ class Checkpoint:
         if shape is not None and whole.shape != shape:
             raise EngineError(f"The tensor {name} has shape {list(whole.shape)}; the config calls for {list(shape)}.")
         progress.tick()
+        self.reads.append(name)
         return whole
 
     def read(self, name: str, shape: tuple[int, ...], run: range | None = None, axis: int = 0) -> Tensor:

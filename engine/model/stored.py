@@ -41,6 +41,12 @@ class StoredMatrices:
         """The values of any share, as [width, inputs]. They may be a view of the checkpoint's files."""
         return join([self._read_part(share, part) for part in share.parts], self._device)
 
+    def view_floats(self, share: MatrixShare) -> list[Tensor] | None:
+        """The share's parts as views of the files, which costs no copy. None if any is quantised."""
+        if any(self.is_quantized(part.name) for part in share.parts):
+            return None
+        return [self._read_floats(share, part)[:, share.inputs.start : share.inputs.stop] for part in share.parts]
+
     def check_format(self) -> None:
         """Call it after all the matrices have been read."""
         if self._spec.quantization and not self._has_read_quantized:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardstep.engine.formats.regroup import to_floats
 from shardstep.engine.kernels.interface import DeltaLayer, Kernels, Matrix, Norm, Router
+from shardstep.engine.kernels.quantized import Quantized
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.gathers import add_gathers
 from shardstep.engine.model.layer_weights import (
@@ -48,10 +49,9 @@ class WeightLoader(Generic[Matrix]):
         self._kernels = add_gathers(kernels, sharding.spec)
         self._stored = StoredMatrices(checkpoint, sharding.spec, kernels.device)
         self._quantizer = quantizer or Quantizer(kernels.device)
-        names, fused = sharding.spec.names, sharding.spec.names.with_fused_experts()
-        firsts = (names.layer.format(layer) + fused.expert_in[0].format(0) for layer in range(len(self._spec.layers)))
-        is_fused = "{}" in names.expert_out and any(name in self._stored for name in firsts)
-        self._matrices = RankMatrices(sharding, rank, fused if is_fused else names)
+        names = sharding.spec.names
+        self._matrices = RankMatrices(sharding, rank, names)
+        self._fused = RankMatrices(sharding, rank, names.with_fused_experts() if "{}" in names.expert_out else names)
 
     def load(self) -> Weights[Matrix]:
         spec, names, matrices = self._spec, self._spec.names, self._matrices
@@ -84,8 +84,11 @@ class WeightLoader(Generic[Matrix]):
         """Every matrix goes this way. A table that is both the embedding and the head has the role of the head."""
         bias = self._bias(share) if share.has_bias else None
         code = choose_code(self._spec, share)
-        weight = self._quantizer.quantize(share, code, self._read_floats) if code else self._stored.read(share)
+        weight = self._quantizer.quantize(share, code, self._read_floats) if code else self._read_stored(share)
         return self._kernels.pack(to_floats(weight).T if share.role == "key_up" else weight, bias, share.is_gated)
+
+    def _read_stored(self, share: MatrixShare) -> Tensor | Quantized:
+        return self._stored.read(share)
 
     def _read_floats(self, share: MatrixShare) -> Tensor:
         return to_floats(self._stored.read(share))
@@ -217,10 +220,15 @@ class WeightLoader(Generic[Matrix]):
             weight = self._vector(prefix + "router.scale", spec.hidden_size) * spec.hidden_size**-0.5
             router_norm = Norm(weight, None, spec.norm_epsilon, is_centred=False)
             norm, after_norm = (self._norm(f"{prefix}{side}_feedforward_layernorm_2") for side in ("pre", "post"))
-        pairs = [self._matrices.expert(layer, experts, index) for index in range(experts.count)]
+        pairs = [self._find_expert(layer, experts, index) for index in range(experts.count)]
         scorer = self._pack(self._matrices.router(layer, experts.count))
         up, down = [self._pack(up) for up, _ in pairs], [self._pack(down) for _, down in pairs]
         return ExpertWeights(scorer, router, up, down, router_norm, norm, after_norm)
+
+    def _find_expert(self, layer: int, experts: Experts, index: int) -> list[MatrixShare]:
+        """Its up and its down matrix. After updates, some may be in a stack of experts while others are not."""
+        fused, apart = (matrices.expert(layer, experts, index) for matrices in (self._fused, self._matrices))
+        return [one if one.parts[0].name in self._stored else other for one, other in zip(fused, apart, strict=True)]
 
     def _norm(self, name: str, width: int | None = None, run: range | None = None) -> Norm:
         spec, width = self._spec, width or self._spec.hidden_size

@@ -53,7 +53,7 @@ class CandidateSampler:
         """top_p and min_p without top_k may keep any number of tokens, and adjusted logits are made whole."""
         is_filtered = 0 < draw.top_k < self._vocab_size or draw.top_p < 1 or draw.min_p > 0
         has_enough = not (draw.temperature and is_filtered) or 0 < draw.top_k <= self._count
-        return has_enough and draw.num_alternatives <= self._count and not draw.is_adjusted
+        return has_enough and draw.num_alternatives <= self._count and not (draw.is_adjusted or draw.is_processed)
 
     def __call__(self, rows: int) -> None:
         temperature = self._buffers.draws[:rows, _TEMPERATURE, None].float()

@@ -1,5 +1,6 @@
 """From logits to tokens that every rank agrees on: each row is sampled by one rank, and the results are gathered."""
 
+import math
 import struct
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -137,10 +138,18 @@ def read_samples(picks: NDArray[numpy.int32], draws: list[Draw], errors: dict[in
             samples.append(Sample(token_id, error=errors.get(row, _NO_CANDIDATE)))
         elif end := int(draws[row].num_alternatives) + 1:
             own, *others = logprobs[row, :end].tolist()
-            samples.append(Sample(token_id, own, list(zip(ids[row, 1:end].tolist(), others, strict=True))))
+            sample = Sample(token_id, own, list(zip(ids[row, 1:end].tolist(), others, strict=True)))
+            samples.append(_as_processed(sample, draws[row]) if draws[row].is_processed else sample)
         else:
             samples.append(Sample(token_id))
     return samples
+
+
+def _as_processed(sample: Sample, draw: Draw) -> Sample:
+    """A greedy draw is certain of its token, and a token that cannot be drawn is no alternative."""
+    if not draw.temperature:
+        return Sample(sample.token_id, 0.0, [(sample.token_id, 0.0)] if sample.alternatives else [])
+    return sample._replace(alternatives=[pair for pair in sample.alternatives if pair[1] > -math.inf])
 
 
 def _draw(wanted: LogitsRow) -> Draw:
@@ -149,5 +158,5 @@ def _draw(wanted: LogitsRow) -> Draw:
         return Draw(num_alternatives=rule.num_prompt_alternatives, given_id=wanted.given_id)
     position = segment.start + len(segment.token_ids) + segment.draw_offset
     point = uniform(rule.seed, rule.choice, position) if rule.temperature else 0
-    is_adjusted = needs_own_scores(segment)
-    return Draw(rule.temperature, rule.top_k, rule.top_p, rule.min_p, point, rule.num_alternatives, -1, is_adjusted)
+    switches = needs_own_scores(segment), rule.processes_logprobs and rule.num_alternatives >= 0
+    return Draw(rule.temperature, rule.top_k, rule.top_p, rule.min_p, point, rule.num_alternatives, -1, *switches)

@@ -65,6 +65,36 @@ class GenerationStub:
                 request_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.StatusRequest.SerializeToString,
                 response_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.Status.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/shardstep.v1.Generation/UpdateWeights',
+                request_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+                response_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+                _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/shardstep.v1.Generation/Pause',
+                request_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+                response_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/shardstep.v1.Generation/Resume',
+                request_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+                response_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/shardstep.v1.Generation/Sleep',
+                request_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+                response_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+                _registered_method=True)
+        self.Wake = channel.unary_unary(
+                '/shardstep.v1.Generation/Wake',
+                request_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+                response_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+                _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/shardstep.v1.Generation/ResetPrefixCache',
+                request_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+                response_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+                _registered_method=True)
 
 
 class GenerationServicer:
@@ -110,6 +140,48 @@ class GenerationServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeights(self, request, context):
+        """The calls below need a key from --admin-keys-file, and answer PERMISSION_DENIED to any other. Each returns when its
+        change is complete, and goes on if its caller hangs up.
+
+        Replace some or all of the weights, or on an error none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pause(self, request, context):
+        """New requests wait until Resume.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """New requests wait until Wake, and the ranks give up the memory of their weights and their cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Wake(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetPrefixCache(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -137,6 +209,36 @@ def add_GenerationServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.StatusRequest.FromString,
                     response_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.Status.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.FromString,
+                    response_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.FromString,
+                    response_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.FromString,
+                    response_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.FromString,
+                    response_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.SerializeToString,
+            ),
+            'Wake': grpc.unary_unary_rpc_method_handler(
+                    servicer.Wake,
+                    request_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.FromString,
+                    response_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.FromString,
+                    response_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -280,6 +382,168 @@ class Generation:
             '/shardstep.v1.Generation/GetStatus',
             shardstep_dot_proto_dot_v1_dot_generation__pb2.StatusRequest.SerializeToString,
             shardstep_dot_proto_dot_v1_dot_generation__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardstep.v1.Generation/UpdateWeights',
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardstep.v1.Generation/Pause',
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardstep.v1.Generation/Resume',
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardstep.v1.Generation/Sleep',
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Wake(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardstep.v1.Generation/Wake',
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardstep.v1.Generation/ResetPrefixCache',
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
             options,
             channel_credentials,
             insecure,

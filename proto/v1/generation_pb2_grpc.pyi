@@ -48,6 +48,19 @@ class GenerationStub:
     Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.Tokens]
     """The token ids that Generate would use for a prompt."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_generation_pb2.StatusRequest, _generation_pb2.Status]
+    UpdateWeights: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]
+    """The calls below need a key from --admin-keys-file, and answer PERMISSION_DENIED to any other. Each returns when its
+    change is complete, and goes on if its caller hangs up.
+
+    Replace some or all of the weights, or on an error none.
+    """
+    Pause: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]
+    """New requests wait until Resume."""
+    Resume: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]
+    Sleep: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]
+    """New requests wait until Wake, and the ranks give up the memory of their weights and their cache."""
+    Wake: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]
 
 @_typing.type_check_only
 class GenerationAsyncStub(GenerationStub):
@@ -69,6 +82,19 @@ class GenerationAsyncStub(GenerationStub):
     Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.Tokens]  # type: ignore[assignment]
     """The token ids that Generate would use for a prompt."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_generation_pb2.StatusRequest, _generation_pb2.Status]  # type: ignore[assignment]
+    UpdateWeights: _aio.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]  # type: ignore[assignment]
+    """The calls below need a key from --admin-keys-file, and answer PERMISSION_DENIED to any other. Each returns when its
+    change is complete, and goes on if its caller hangs up.
+
+    Replace some or all of the weights, or on an error none.
+    """
+    Pause: _aio.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]  # type: ignore[assignment]
+    """New requests wait until Resume."""
+    Resume: _aio.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]  # type: ignore[assignment]
+    Sleep: _aio.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]  # type: ignore[assignment]
+    """New requests wait until Wake, and the ranks give up the memory of their weights and their cache."""
+    Wake: _aio.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]  # type: ignore[assignment]
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]  # type: ignore[assignment]
 
 class GenerationServicer(metaclass=_abc_1.ABCMeta):
     """A refused request ends with INVALID_ARGUMENT, a full queue or a message over 16 MiB with RESOURCE_EXHAUSTED, and a
@@ -117,5 +143,54 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.Status, _abc.Awaitable[_generation_pb2.Status]]: ...
+
+    @_abc_1.abstractmethod
+    def UpdateWeights(
+        self,
+        request: _generation_pb2.ChangeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ChangeReply, _abc.Awaitable[_generation_pb2.ChangeReply]]:
+        """The calls below need a key from --admin-keys-file, and answer PERMISSION_DENIED to any other. Each returns when its
+        change is complete, and goes on if its caller hangs up.
+
+        Replace some or all of the weights, or on an error none.
+        """
+
+    @_abc_1.abstractmethod
+    def Pause(
+        self,
+        request: _generation_pb2.ChangeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ChangeReply, _abc.Awaitable[_generation_pb2.ChangeReply]]:
+        """New requests wait until Resume."""
+
+    @_abc_1.abstractmethod
+    def Resume(
+        self,
+        request: _generation_pb2.ChangeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ChangeReply, _abc.Awaitable[_generation_pb2.ChangeReply]]: ...
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _generation_pb2.ChangeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ChangeReply, _abc.Awaitable[_generation_pb2.ChangeReply]]:
+        """New requests wait until Wake, and the ranks give up the memory of their weights and their cache."""
+
+    @_abc_1.abstractmethod
+    def Wake(
+        self,
+        request: _generation_pb2.ChangeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ChangeReply, _abc.Awaitable[_generation_pb2.ChangeReply]]: ...
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _generation_pb2.ChangeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ChangeReply, _abc.Awaitable[_generation_pb2.ChangeReply]]: ...
 
 def add_GenerationServicer_to_server(servicer: GenerationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

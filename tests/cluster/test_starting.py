@@ -39,7 +39,7 @@ class StandIn:
     def inspect(self, timeouts):
         return [Inspection("sdpa", self.passed_over, tokens) for tokens in self.step_tokens]
 
-    def load(self, copies, limits, timeouts):
+    def load(self, copies, limits, weights, timeouts):
         self.calls.append(f"load {limits.max_batch_tokens}")
         return self.config.shape or CacheShape(4, (None,), self.num_pages)
 

@@ -26,6 +26,7 @@ from shardstep.cluster.launch.watchdog import Timeouts, Watchdog
 from shardstep.cluster.models.node_copy import NodeCopy, WantedFiles, reading_from
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.errors import EngineError, GroupBroken
+from shardstep.worker.changes import WeightsVersion
 from shardstep.worker.config import GroupConfig, Inspection, RankPlacement, Ready, Rendezvous
 
 logger = logging.getLogger(__name__)
@@ -90,12 +91,14 @@ class RayGroup:
         self._watchdog = Watchdog(self._probe, self._config.tp, timeouts)
         return self._await([self._send(actor.find_weights, wanted) for actor in self._actors], "fetching the model")
 
-    def load(self, copies: Sequence[NodeCopy], limits: Limits, timeouts: Timeouts) -> CacheShape:
+    def load(
+        self, copies: Sequence[NodeCopy], limits: Limits, weights: WeightsVersion, timeouts: Timeouts
+    ) -> CacheShape:
         """Returns the cache that all the ranks have room for."""
         self._watchdog = Watchdog(self._probe, self._config.tp, timeouts)
-        answers = []
+        shared, answers = replace(self._config, limits=limits, weights=weights), []
         for rank, (actor, copy) in enumerate(zip(self._actors, copies, strict=True)):
-            config = replace(self._config, limits=limits, vocabulary=None if rank else self._config.vocabulary)
+            config = replace(shared, vocabulary=None if rank else shared.vocabulary)
             answers.append(self._send(actor.load, reading_from(config, copy), self._rendezvous))
         shape: CacheShape = self._await(answers, "loading")[0]
         return shape

@@ -1,6 +1,7 @@
 """The way from a server's event loop to the driver. The gRPC and HTTP servers use the driver only through it."""
 
 import asyncio
+import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+from shardstep.cluster.api.change import Change
 from shardstep.cluster.api.checks import Request
 from shardstep.cluster.api.errors import ShardstepError
 from shardstep.cluster.api.handle import Handle
@@ -57,9 +59,12 @@ class Gateway:
         unit = "bytes of large requests that are arriving or wait to be tokenised"
         self._arriving_bytes = KeyBudget(_MAX_ARRIVING_BYTES, len(keys), unit, "Try again later.")
 
-    def authenticate(self, route: str, headers: Mapping[str, str], access: AccessRecord) -> Caller:
+    def authenticate(
+        self, route: str, headers: Mapping[str, str], access: AccessRecord, as_admin: bool = False
+    ) -> Caller:
+        find_owner = self._keys.admin_of if as_admin else self._keys.owner_of
         with self._counting_refusals():
-            owner = self._keys.owner_of(headers.get("authorization"), headers.get("x-api-key"))
+            owner = find_owner(headers.get("authorization"), headers.get("x-api-key"))
         return Caller(owner, route, headers, access)
 
     @contextmanager
@@ -115,6 +120,20 @@ class Gateway:
                     caller.access.add_request(summary)
                 if self._handles.get(key) is handle:
                     del self._handles[key]
+
+    async def change(self, change: Change) -> int:
+        """Each has its own thread, so that changes that wait cannot keep out the one that they wait for."""
+        outcome = Future[int]()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                outcome.set_result(self._driver.change(change))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="shardstep-change", daemon=True).start()
+        return await asyncio.wrap_future(outcome)
 
     def cancel(self, request_id: str, caller: Caller) -> None:
         if handle := self._handles.get((caller.owner, request_id)):

@@ -6,9 +6,9 @@ from typing import get_args
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from shardstep.cluster.api.errors import InvalidRequest, KeyRefused, Overloaded, Unavailable
+from shardstep.cluster.api.errors import Forbidden, InvalidRequest, KeyRefused, Overloaded, Unavailable
 from shardstep.cluster.api.meter import Meter
-from shardstep.cluster.api.results import FinishReason
+from shardstep.cluster.api.results import HEALTHY_STATES, FinishReason
 from shardstep.cluster.driver import Driver
 
 _SECONDS = [float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1000]
@@ -30,7 +30,7 @@ class Metrics(Meter):
         self._decoded = self._histogram("step_decode_tokens", "Tokens that a step decoded.", _TOKENS)
         self._fill = self._histogram("batch_fill_ratio", "A step's tokens over max_batch_tokens.", _RATIOS)
         self._ended = self._counter("requests", "Requests that have ended.", "finish_reason", get_args(FinishReason))
-        codes = [kind.code for kind in (InvalidRequest, Overloaded, Unavailable, KeyRefused)]
+        codes = [kind.code for kind in (InvalidRequest, Overloaded, Unavailable, KeyRefused, Forbidden)]
         self._refused = self._counter("refusals", "Calls that were refused.", "code", codes)
         self._registry.register(self)
         prometheus.ProcessCollector(namespace="shardstep", registry=self._registry)
@@ -66,7 +66,7 @@ class Metrics(Meter):
     def collect(self) -> Iterator[Metric]:
         """The registry calls this at each scrape, for the values that are read rather than observed."""
         status = self._driver.status()
-        is_serving, use = status.state == "serving", status.pages_in_use / max(status.pages_total, 1)
+        is_serving, use = status.state in HEALTHY_STATES, status.pages_in_use / max(status.pages_total, 1)
         cache_bytes = sum(worker.cache_bytes for worker in status.workers)
         for name, text, count in (
             ("prompt_tokens", "Prompt tokens of the requests that have begun.", self._num_prompt),
@@ -79,6 +79,8 @@ class Metrics(Meter):
             yield CounterMetricFamily(f"shardstep_{name}", text, count)
         for name, text, value in (
             ("serving", "1 while requests are taken and a replica is up.", is_serving),
+            ("paused", "1 while the pool is paused or asleep.", status.state in ("paused", "asleep")),
+            ("weights_version", "0 at the start, and one more with each update.", status.weights_version),
             ("replicas", "Replicas that are up.", self._driver.fleet.num_serving),
             ("running", "Choices in a batch.", status.running),
             ("waiting", "Choices that wait to join a batch.", status.waiting),

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import grpc
 from google.protobuf.message import DecodeError
 
+from shardstep.cluster.api.change import Change, ChangeKind
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable, error_of
 from shardstep.cluster.api.results import Chunk
 from shardstep.cluster.serve.common.access_log import REQUEST_ID_HEADER, AccessRecord
@@ -45,6 +46,10 @@ class GenerationService:
                 ("Release", unary, pb.ReleaseRequest, self._release),
                 ("Tokenize", unary, pb.TokenizeRequest, self._tokenize),
                 ("GetStatus", unary, pb.StatusRequest, self._get_status),
+                *(
+                    (name, unary, pb.ChangeRequest, partial(self._change, change))
+                    for change, name in convert.CHANGE_METHODS.items()
+                ),
             )
         }
 
@@ -57,7 +62,7 @@ class GenerationService:
         context.set_trailing_metadata(own_id := ((REQUEST_ID_HEADER, access.request_id),))
         code = grpc.StatusCode.UNKNOWN
         try:
-            caller = self._gateway.authenticate(route, headers, access)
+            caller = self._gateway.authenticate(route, headers, access, request_type is pb.ChangeRequest)
             with self._gateway.holding(self._connections.carrying_call(context.peer(), caller.owner)):
                 reply = await method(request_type.FromString(await _read_message(context)), caller, context)
             code = grpc.StatusCode.OK
@@ -106,6 +111,10 @@ class GenerationService:
             return pb.Tokens(ids=self._gateway.tokenize(convert.prompt_from_proto(request)))
 
         return await self._gateway.prepare(tokenize, caller, request.ByteSize())
+
+    async def _change(self, kind: ChangeKind, request: pb.ChangeRequest, *_: object) -> pb.ChangeReply:
+        version = await self._gateway.change(Change(kind, not request.cancel_open, request.folder))
+        return pb.ChangeReply(weights_version=version)
 
     async def _get_status(self, *_: object) -> pb.Status:
         return pb.Status(**asdict(self._gateway.status()))

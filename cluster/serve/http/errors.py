@@ -28,6 +28,7 @@ _STATUS_TYPE_AND_CODE: dict[type[ShardstepError], tuple[int, str, str]] = {
     InvalidRequest: (400, "invalid_request_error", InvalidRequest.code),
     errors.ContextExceeded: (400, "invalid_request_error", "context_length_exceeded"),
     errors.KeyRefused: (401, "invalid_request_error", "invalid_api_key"),
+    errors.Forbidden: (403, "invalid_request_error", errors.Forbidden.code),
     UnknownModel: (404, "invalid_request_error", "model_not_found"),
     TooSlow: (408, "invalid_request_error", InvalidRequest.code),
     TooLarge: (413, "invalid_request_error", InvalidRequest.code),

@@ -15,6 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardstep.cluster.api.errors import InvalidRequest, brief, describe
+from shardstep.cluster.api.results import HEALTHY_STATES
 from shardstep.cluster.openai.bodies import CHAT, COMPLETIONS
 from shardstep.cluster.openai.calls import Call, read_call
 from shardstep.cluster.openai.fields import Json, naming_fields, read_object
@@ -22,6 +23,7 @@ from shardstep.cluster.openai.replies import Reply
 from shardstep.cluster.openai.reply_format import MakeReply, ReplyHead
 from shardstep.cluster.openai.tokenizing import DETOKENIZE, TOKENIZE, answer_detokenize, answer_tokenize
 from shardstep.cluster.serve.common.gateway import Caller, Gateway
+from shardstep.cluster.serve.http.admin import admin_routes
 from shardstep.cluster.serve.http.answer import Answer, ReceivedCall
 from shardstep.cluster.serve.http.body import read_body
 from shardstep.cluster.serve.http.errors import EXCEPTION_HANDLERS, UnknownModel, json_response
@@ -51,6 +53,7 @@ def make_app(gateway: Gateway) -> Starlette:
         Route("/v1/models/{name:path}", handlers.models),
         Route("/health", handlers.health),
         Route("/metrics", handlers.metrics),
+        *admin_routes(gateway),
     ]
     return Starlette(routes=routes, exception_handlers=EXCEPTION_HANDLERS)
 
@@ -99,7 +102,7 @@ class _Handlers:
 
     async def health(self, request: Request) -> Response:
         state = self._gateway.status().state
-        return json_response({"state": state}, 200 if state == "serving" else 503)
+        return json_response({"state": state}, 200 if state in HEALTHY_STATES else 503)
 
     async def metrics(self, request: Request) -> Response:
         return Response(self._gateway.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -3,11 +3,10 @@
 from collections.abc import Collection, Sequence
 from hashlib import sha256
 
-from shardstep.cluster.api.buffer import ResultBuffer
 from shardstep.cluster.api.results import Usage
 from shardstep.cluster.openai.encoding import Deferred
 from shardstep.cluster.openai.fields import Json
-from shardstep.cluster.openai.reply_format import Echo, ReplyHead
+from shardstep.cluster.openai.reply_format import ReplyHead
 from shardstep.cluster.translations.parts import Part, PartsReply
 
 _DELTAS = {
@@ -29,9 +28,9 @@ class MessagesReply(PartsReply):
         self._content: list[Json] = []
         self._index = -1
 
-    def begin(self, buffers: Sequence[ResultBuffer], echoes: Sequence[Echo]) -> list[Json]:
+    def _first_events(self) -> list[Json]:
         """The prefix hit is not known yet. The last event has the counts that hold."""
-        (self._buffer,) = buffers
+        (self._buffer,) = self._buffers
         return [{"type": "message_start", "message": self._message(Usage(self._buffer.num_prompt_tokens))}]
 
     def keep_alive(self) -> list[Json]:
@@ -39,7 +38,7 @@ class MessagesReply(PartsReply):
 
     def end(self, usages: Sequence[Usage]) -> list[Json]:
         last = {"type": "message_delta", "delta": self._stop(usages[0]), "usage": _usage(usages[0])}
-        return [last, {"type": "message_stop"}]
+        return [last | self._token_ids(), {"type": "message_stop"}]
 
     def fail(self, body: Json) -> list[Json]:
         return [body]
@@ -60,7 +59,7 @@ class MessagesReply(PartsReply):
         return [*events, {"type": "content_block_stop", "index": self._index}]
 
     def _summarise(self, usage: Usage) -> Json:
-        return self._message(usage) | self._stop(usage)
+        return self._message(usage) | self._stop(usage) | self._token_ids()
 
     def _is_held(self, part: Part) -> bool:
         return part.kind == "call" and part.call.name not in self._eager_tools

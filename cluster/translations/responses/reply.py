@@ -4,10 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from itertools import count
 
-from shardstep.cluster.api.buffer import ResultBuffer
 from shardstep.cluster.api.results import Usage
 from shardstep.cluster.openai.fields import Json
-from shardstep.cluster.openai.reply_format import Echo, ReplyHead
+from shardstep.cluster.openai.reply_format import ReplyHead
 from shardstep.cluster.translations.parts import Part, PartsReply
 from shardstep.cluster.translations.responses.tools import CUSTOM_ARGUMENT, Tool
 
@@ -26,7 +25,7 @@ class ResponsesReply(PartsReply):
         self._index = -1
         self._sequence_numbers = count()
 
-    def begin(self, buffers: Sequence[ResultBuffer], echoes: Sequence[Echo]) -> list[Json]:
+    def _first_events(self) -> list[Json]:
         return [self._event("created", response=self._response("in_progress")), *self.keep_alive()]
 
     def keep_alive(self) -> list[Json]:
@@ -75,6 +74,7 @@ class ResponsesReply(PartsReply):
     def _summarise(self, usage: Usage) -> Json:
         is_cut = self._is_cut or self._has_cut_call
         return self._response("incomplete" if is_cut else "completed") | {
+            **self._token_ids(),
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": {
                 "input_tokens": usage.prompt_tokens,

@@ -11,16 +11,21 @@ def sample_row(logits: Tensor, scores: Tensor, draw: Draw, picks: Tensor) -> Non
     if not (logits.max().isfinite() and scores.max().isfinite()):
         picks[0] = NO_TOKEN
         return
-    ids = [int(draw.given_id) if draw.given_id >= 0 else _draw_token(scores, draw)]
+    if draw.given_id >= 0 or draw.temperature == 0:
+        ids = [int(draw.given_id if draw.given_id >= 0 else scores.argmax())]
+    else:
+        weights = _weigh(scores, draw)
+        mass = weights.cumsum(0)
+        ids = [int(torch.searchsorted(mass, draw.uniform * mass[-1], right=True))]
+        if draw.is_processed:
+            logits = ((scores - scores.max()) / draw.temperature).masked_fill(weights == 0, -torch.inf)
     if draw.num_alternatives > 0:
         ids += logits.argsort(descending=True, stable=True)[: int(draw.num_alternatives)].tolist()
     picks[0 : 2 * len(ids) : 2] = torch.tensor(ids, device=picks.device)
     picks[1 : 2 * len(ids) : 2] = logits.log_softmax(0)[ids].view(torch.int32)
 
 
-def _draw_token(scores: Tensor, draw: Draw) -> int:
-    if draw.temperature == 0:
-        return int(scores.argmax())
+def _weigh(scores: Tensor, draw: Draw) -> Tensor:
     weights = ((scores.double() - scores.max()) / draw.temperature).exp()
     if 0 < draw.top_k < len(scores):
         weights[scores < scores.topk(int(draw.top_k)).values[-1]] = 0
@@ -29,5 +34,4 @@ def _draw_token(scores: Tensor, draw: Draw) -> int:
         mass = ordered.cumsum(0)
         weights[weights < ordered[torch.searchsorted(mass, draw.top_p * mass[-1])]] = 0
     weights[weights < draw.min_p] = 0
-    mass = weights.cumsum(0)
-    return int(torch.searchsorted(mass, draw.uniform * mass[-1], right=True))
+    return weights

@@ -96,7 +96,28 @@ def _raise_floor(
 
 
 @triton.jit
-def _draw(scores: tl.tensor, size: tl.tensor, peak: tl.tensor, draw: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _write_logprobs(
+    scores: tl.tensor, size: tl.tensor, peak: tl.tensor, inverse_temp: tl.tensor, floor: tl.tensor, min_p: tl.tensor,
+    token_id: tl.tensor, num_alternatives: tl.tensor, picks: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes the token and its alternatives, with their logprobs among the tokens that `floor` and `min_p` keep."""
+    log_mass = tl.log(_mass(scores, size, peak, inverse_temp, floor, min_p, BLOCK).to(tl.float32))
+    logprob = (tl.load(scores + token_id) - peak) * inverse_temp - log_mass
+    tl.store(picks + 1, logprob.to(tl.int32, bitcast=True))
+    last, last_id = peak, -1
+    for place in range(1, num_alternatives + 1):
+        last, last_id = _next_best(scores, size, last, last_id, BLOCK)
+        key, weight = _weigh(scores, last_id, size, peak, inverse_temp, floor)
+        logprob = tl.where((key >= floor) & (weight >= min_p), (last - peak) * inverse_temp - log_mass, float("-inf"))
+        tl.store(picks + 2 * place, last_id)
+        tl.store(picks + 2 * place + 1, logprob.to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _draw(
+    scores: tl.tensor, size: tl.tensor, peak: tl.tensor, draw: tl.tensor, picks: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Returns the token. It writes the logprobs too, if they are to be those of this draw."""
     inverse_temp = tl.maximum((1 / tl.load(draw)).to(tl.float32), 1e-37)
     top_k, top_p, min_p = tl.load(draw + 1), tl.load(draw + 2), tl.load(draw + 3).to(tl.float32)
     floor = tl.full((), _LOWEST_KEY, tl.int32)
@@ -119,7 +140,11 @@ def _draw(scores: tl.tensor, size: tl.tensor, peak: tl.tensor, draw: tl.tensor, 
     _, weights = _weigh(scores, ids, size, peak, inverse_temp, floor)
     weights = tl.where(weights >= min_p, weights, 0.0)
     is_beyond = (weights > 0) & (tl.cumsum(weights, 0) > rest.to(tl.float32))
-    return tl.minimum(tl.min(tl.where(is_beyond, ids, _NO_ID)), tl.max(tl.where(weights > 0, ids, 0)))
+    token_id = tl.minimum(tl.min(tl.where(is_beyond, ids, _NO_ID)), tl.max(tl.where(weights > 0, ids, 0)))
+    num_alternatives = tl.load(draw + 5).to(tl.int32)
+    if (tl.load(draw + 8) != 0) & (num_alternatives >= 0):
+        _write_logprobs(scores, size, peak, inverse_temp, floor, min_p, token_id, num_alternatives, picks, BLOCK)
+    return token_id
 
 
 @triton.jit(do_not_specialize=["rank"])
@@ -144,13 +169,11 @@ def _sample(
         token_id = given_id
     elif tl.load(draw) > 0:
         # Two calls, since Triton 3.6 cannot compile a choice between two pointers for AMD.
-        token_id = _draw(adjusted, size, peak, draw, BLOCK) if is_adjusted else _draw(logits, size, peak, draw, BLOCK)
+        if is_adjusted:
+            token_id = _draw(adjusted, size, peak, draw, picks, BLOCK)
+        else:
+            token_id = _draw(logits, size, peak, draw, picks, BLOCK)
     tl.store(picks, token_id)
-    if num_alternatives >= 0:
-        log_mass = tl.log(_mass(logits, size, own_peak, 1.0, _LOWEST_KEY, 0.0, BLOCK).to(tl.float32))
-        tl.store(picks + 1, (tl.load(logits + token_id) - own_peak - log_mass).to(tl.int32, bitcast=True))
-        last, last_id = own_peak, -1
-        for place in range(1, num_alternatives + 1):
-            last, last_id = _next_best(logits, size, last, last_id, BLOCK)
-            tl.store(picks + 2 * place, last_id)
-            tl.store(picks + 2 * place + 1, (last - own_peak - log_mass).to(tl.int32, bitcast=True))
+    is_written = (tl.load(draw + 8) != 0) & (tl.load(draw) > 0) & (given_id < 0)
+    if (num_alternatives >= 0) & (is_written == 0):
+        _write_logprobs(logits, size, own_peak, 1.0, _LOWEST_KEY, 0.0, token_id, num_alternatives, picks, BLOCK)

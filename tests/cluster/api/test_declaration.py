@@ -1,7 +1,7 @@
 """What follows from the declaration of `Sampling`. A new plain field is covered here without an edit."""
 
 from collections.abc import Mapping, Sequence
-from typing import get_args, get_origin
+from typing import Literal, get_args, get_origin
 
 import click
 import pytest
@@ -22,6 +22,7 @@ from shardstep.proto.v1 import generation_pb2 as pb
 from shardstep.worker.wire import Reader, pack_command
 
 PROTO_TYPES = {
+    Literal: FieldDescriptor.TYPE_STRING,
     bool: FieldDescriptor.TYPE_BOOL,
     int: FieldDescriptor.TYPE_INT32,
     float: FieldDescriptor.TYPE_DOUBLE,

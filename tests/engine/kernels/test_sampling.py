@@ -141,6 +141,26 @@ def test_logprobs_are_the_models_own_whatever_the_rule(backend):
 
 
 @every_backend
+@pytest.mark.parametrize(
+    ("rule", "processor"),
+    [
+        ({}, lambda _, scores: scores),
+        ({"top_k": 3}, transformers.TopKLogitsWarper(3)),
+        ({"top_p": 0.6}, transformers.TopPLogitsWarper(0.6)),
+        ({"min_p": 0.3}, transformers.MinPLogitsWarper(0.3)),
+    ],
+)
+def test_processed_logprobs_are_those_of_the_draw(backend, rule, processor):
+    bias = {"bias_ids": [ORDER[1]], "bias_values": [-50.0]}
+    rule = SamplingRule(temperature=0.8, num_alternatives=9, processes_logprobs=True, **bias, **rule)
+    (sampled,) = sample(backend, LOGITS, [rule])
+    logprobs = processor(None, (LOGITS - 50 * (torch.arange(77) == ORDER[1]))[None] / 0.8)[0].log_softmax(0).tolist()
+    kept = [each for each in ORDER[:10] if logprobs[each] > -40]
+    assert sampled.logprob == pytest.approx(logprobs[sampled.token_id], abs=1e-5)
+    assert sampled.alternatives == [(each, pytest.approx(logprobs[each], abs=1e-5)) for each in kept]
+
+
+@every_backend
 @pytest.mark.parametrize("rule", [{"top_p": 1e-300}, {"top_k": 1}, {"min_p": 1.0}, {"temperature": 2e-4}])
 def test_the_narrowest_filters_are_greedy(backend, rule):
     rules = [SamplingRule(**{"temperature": 1.0, **rule}, seed=seed) for seed in range(50)]

@@ -137,7 +137,9 @@ typedef struct {
 int delta_net(const void *args, int rows);
 
 // The layouts of draws and picks are those of the Python interface.
-typedef struct { double temperature, top_k, top_p, min_p, uniform, num_alternatives, given_id, is_adjusted; } Draw;
+typedef struct {
+    double temperature, top_k, top_p, min_p, uniform, num_alternatives, given_id, is_adjusted, is_processed;
+} Draw;
 typedef struct { int32_t token_id; float logprob; } Pick;
 // For the rows that `rank` samples, put the token in picks[row][0] and the alternatives after it.
 typedef struct {

@@ -34,6 +34,11 @@ struct Candidates {
         return floor;
     }
 
+    bool keeps(int32_t id, float floor) const {
+        const int32_t *place = std::lower_bound(ids, ids + count, id);
+        return place < ids + count && *place == id && weights[place - ids] >= floor;
+    }
+
     int32_t draw(float floor, double uniform) const {
         double mass = 0;
         for (long i = 0; i < count; i++) mass += weights[i] >= floor ? weights[i] : 0;
@@ -58,8 +63,14 @@ float kth_largest(const float *values, long count, long k) {
     return largest[k - 1];
 }
 
+// What a token is drawn from: the candidates from `floor` up, which weigh `mass` together.
+struct Distribution {
+    Candidates candidates;
+    float floor, mass;
+};
+
 // Temperature, top-k, top-p and min-p, in that order. Tokens that tie with the last one kept are kept too.
-int32_t draw_token(const float *logits, long vocabulary, float most, const Draw &draw, float *weights) {
+Distribution filter(const float *logits, long vocabulary, float most, const Draw &draw, float *weights) {
     static thread_local Scratch id_scratch;
     float total = exponentiate(logits, vocabulary, most, 1 / draw.temperature, weights);
     if (draw.top_k > 0 && draw.top_k < vocabulary) {
@@ -76,8 +87,8 @@ int32_t draw_token(const float *logits, long vocabulary, float most, const Draw 
             weights[candidates.count++] = weights[id];
         }
     std::fill_n(weights + candidates.count, LANES, 0.0f);
-    const float floor = draw.top_p < 1 ? candidates.nucleus_floor(draw.top_p * total) : 0;
-    return candidates.draw(std::max(floor, (float)draw.min_p), draw.uniform);
+    const float floor = std::max(draw.top_p < 1 ? candidates.nucleus_floor(draw.top_p * total) : 0, (float)draw.min_p);
+    return {candidates, floor, floor > 0 ? candidates.mass_from(floor) : total};
 }
 
 // The likeliest tokens with their logits, best first; among equals, the lower id.
@@ -110,7 +121,7 @@ int32_t likeliest(const float *logits, long vocabulary) {
     return std::find(logits + best_block, logits + vocabulary, most) - logits;
 }
 
-// The token is picked from `scores`. Logprobs are those of `logits`, the model's own.
+// The token is picked from `scores`. Logprobs are those of `logits`, the model's own, unless they are processed.
 void sample_row(const float *logits, const float *scores, long vocabulary, const Draw &draw, Pick *picks) {
     static thread_local Scratch scratch;
     const int32_t best = likeliest(logits, vocabulary);
@@ -119,7 +130,20 @@ void sample_row(const float *logits, const float *scores, long vocabulary, const
     if (token_id < 0) return;
     float *weights = scratch.floats(vocabulary + LANES);
     if (draw.given_id >= 0) token_id = draw.given_id;
-    else if (draw.temperature > 0) token_id = draw_token(scores, vocabulary, scores[token_id], draw, weights);
+    else if (draw.temperature > 0) {
+        const float most = scores[token_id];
+        const auto [candidates, floor, mass] = filter(scores, vocabulary, most, draw, weights);
+        token_id = candidates.draw(floor, draw.uniform);
+        if (draw.is_processed && draw.num_alternatives >= 0) {
+            picks[0] = {token_id, scores[token_id]};
+            list_alternatives(scores, vocabulary, draw.num_alternatives, picks + 1);
+            for (Pick *pick = picks; pick <= picks + (int)draw.num_alternatives; pick++) {
+                const float logprob = (pick->logprob - most) * (float)(1 / draw.temperature) - std::log(mass);
+                pick->logprob = candidates.keeps(pick->token_id, floor) ? logprob : MINUS_INFINITY;
+            }
+            return;
+        }
+    }
     picks[0] = {token_id, logits[token_id]};
     if (draw.num_alternatives < 0) return;
     list_alternatives(logits, vocabulary, draw.num_alternatives, picks + 1);

@@ -1,0 +1,1 @@
+"""Changing a running pool: new weights, pauses and sleep."""
