@@ -108,6 +108,7 @@ class _Filler(WeightLoader[Any]):
         self._slots, self._unfilled, self._overwrite = slots, unfilled, overwrite
         self._reads, self._paths = checkpoint.reads, checkpoint.paths
         self._form: object = None
+        self._is_first_load = not slots
 
     def _pack(self, share: MatrixShare) -> Any:
         slot, first_read = next(self._unfilled, None), len(self._reads)
@@ -121,6 +122,10 @@ class _Filler(WeightLoader[Any]):
             self._slots.append(slot := _Slot(matrix, self._form, {}))
         slot.sources = {name: self._paths[name] for name in self._reads[first_read:]}
         return slot.matrix
+
+    def _check_format(self) -> None:
+        if self._is_first_load:  # A refill has been checked, and may leave every quantised matrix alone.
+            super()._check_format()
 
     def _refill(self, matrix: Any, share: MatrixShare) -> None:
         is_packed_as_stored = share.role != "key_up" and not choose_code(self._spec, share)

@@ -68,7 +68,7 @@ class WeightLoader(Generic[Matrix]):
             final_norm=self._norm(names.final_norm),
             layer_embeddings=self._layer_embeddings() if spec.layer_embedding_size else None,
         )
-        self._stored.check_format()
+        self._check_format()
         return weights
 
     def load_mtp(self, main: Weights[Matrix]) -> Weights[Matrix]:
@@ -79,6 +79,9 @@ class WeightLoader(Generic[Matrix]):
         mtp_input = MtpInput(*norms, self._pack(self._matrices.mtp_projection(mtp.projection)))
         layers, final_norm = [self._layer(0)], self._norm(mtp.final_norm)
         return Weights(self._sharding, main.embedding, None, layers, final_norm, main.head, mtp_input=mtp_input)
+
+    def _check_format(self) -> None:
+        self._stored.check_format()
 
     def _pack(self, share: MatrixShare) -> Matrix:
         """Every matrix goes this way. A table that is both the embedding and the head has the role of the head."""

@@ -166,7 +166,28 @@ def test_a_quantised_checkpoint_takes_only_its_own_format(tmp_path):
         before, updates = bits(group), Updates(group, tmp_path)
         assert "o_proj" in updates.check({"model.layers.0.self_attn.o_proj.weight": torch.ones(size, size)}).refusal
         updates.update(new)
+        updates.update({"model.norm.weight": tensors["model.norm.weight"]})
         assert before != bits(group) == bits(fresh)
+
+
+def test_an_mtp_layer_is_part_of_a_version_and_stays_when_a_trainer_lacks_it(tmp_path):
+    model_type, sizes = FAMILIES["deepseek_v3"]
+    longer = save(make_model(model_type, **sizes, num_hidden_layers=4), tmp_path / "longer")
+    stored = load_file(f"{longer}/model.safetensors")
+    layer = {name: each for name, each in stored.items() if ".layers.3." in name}
+    layer |= {f"model.layers.3.{name}.weight": torch.ones(60) for name in ("enorm", "hnorm", "shared_head.norm")}
+    layer["model.layers.3.eh_proj.weight"] = torch.randn(60, 120)
+    model = build("deepseek_v3")
+    path = save(model, tmp_path / "old") + "/model.safetensors"
+    save_file(load_file(path) | layer, path)
+    with running_group(str(tmp_path / "old"), speculate="mtp", tp=2) as group:
+        updates, norm = Updates(group, tmp_path), group.ranks[1].shard.drafting_weights.final_norm.weight
+        updates.update({"model.layers.3.shared_head.norm.weight": torch.full((60,), 2.0)})
+        updates.become(is_asleep=True)
+        updates.update(nudge(model, 1).state_dict())
+        updates.become()
+        assert norm.tolist() == [2] * 60 and "layers.3.eh_proj.weight" in updates.state.weights.original
+        assert bits(group) == fresh_bits(model, tmp_path / "new")
 
 
 def test_a_model_on_transformers_modules_is_updated_and_sleeps(tmp_path):
