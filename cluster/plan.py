@@ -7,6 +7,7 @@ import torch
 
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, engine_errors_as
 from shardstep.cluster.api.options import Options
+from shardstep.cluster.models.describe import describe_model
 from shardstep.cluster.models.resolve import ResolvedModel, resolve_model
 from shardstep.cluster.startup import cache_budget, check_options
 from shardstep.engine.core.limits import CacheShape, Limits
@@ -64,7 +65,8 @@ def make_plan(options: Options, memory_bytes: int | None) -> PoolPlan:
         splits_rows = on_gpus and not options.exact and not spec.reorders_inputs
         footprint = Footprint.of(Sharding(spec, options.tp, splits_rows), dtype, options.cache_dtype)
     else:
-        footprint = Footprint.of_fallback(spec, model.config.get_text_config(), dtype, options.cache_dtype)
+        _, config = describe_model(model.files, options.trust_remote_code)
+        footprint = Footprint.of_fallback(spec, config.get_text_config(), dtype, options.cache_dtype)
     ranks, page_size, windows = range(options.tp), options.page_size or _PAGE_SIZE, footprint.layer_groups.windows
     step_tokens = MIN_GPU_STEP_TOKENS if on_gpus else CPU_STEP_TOKENS
     if on_gpus and isinstance(spec, ModelSpec) and options.attention not in ("sdpa", "eager"):

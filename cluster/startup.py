@@ -37,7 +37,7 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Reso
         raise InvalidOption("No model is given. Name one on the Hugging Face hub, or a folder.")
     runtime = Runtime.acquire(options.ray_address)
     cleanup.callback(runtime.release)
-    # These take seconds to import, during which an embedded Ray starts.
+    # An embedded Ray starts while these are imported and the model is read.
     from shardstep.cluster.launch.ray.demand import choose_demand
     from shardstep.cluster.launch.ray.launcher import RayLauncher
     from shardstep.cluster.models.pinned import PinnedModel

@@ -267,9 +267,16 @@ def _open(server: str | None, flags: dict[str, Any]) -> "Frontend":
 
 
 def _open_pool(options: Options) -> "Driver":
-    from shardstep.cluster.driver import Driver
+    from shardstep.cluster.launch.ray.runtime import Runtime
 
-    return Driver(options)
+    # An embedded Ray starts while the driver's modules are imported.
+    runtime = Runtime.acquire(options.ray_address)
+    try:
+        from shardstep.cluster.driver import Driver
+
+        return Driver(options)
+    finally:
+        runtime.release()
 
 
 def run(arguments: list[str]) -> int:

@@ -20,9 +20,9 @@ class Defaults:
     max_length: int | None = None
 
 
-def read_defaults(files: ModelFiles, config: Any, tokenizer: Any, vocab_size: int) -> Defaults:
-    """`config` and `tokenizer` are transformers' own. `tokenizer` is None for a model without one."""
-    eos_ids = _find_eos_ids(files, config, tokenizer, vocab_size)
+def read_defaults(files: ModelFiles, config_eos: Any, tokenizer: Any, vocab_size: int) -> Defaults:
+    """`config_eos` is the `eos_token_id` of transformers' config. `tokenizer` is None for a model without one."""
+    eos_ids = _find_eos_ids(files, config_eos, tokenizer, vocab_size)
     settings = files.read_json("generation_config.json")
     if settings.get("eos_token_id") is None:
         settings["eos_token_id"] = list(eos_ids)
@@ -41,13 +41,13 @@ def read_defaults(files: ModelFiles, config: Any, tokenizer: Any, vocab_size: in
     return Defaults(replace(sampling, stop_token_ids=None, ignore_eos=None), eos_ids, max_length)
 
 
-def _find_eos_ids(files: ModelFiles, config: Any, tokenizer: Any, vocab_size: int) -> tuple[int, ...]:
+def _find_eos_ids(files: ModelFiles, config_eos: Any, tokenizer: Any, vocab_size: int) -> tuple[int, ...]:
     """Every file counts, because a fine-tune often changes its EOS token in one file and not in the others."""
     stored = files.read_json("config.json")
     sources = [files.read_json("generation_config.json"), stored, stored.get("text_config") or {}]
     stated = [source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None]
     # A family's default, such as Llama's 2, is an ordinary token in many vocabularies, so it is only the last resort.
-    stated = stated or [getattr(config.get_text_config(), "eos_token_id", None)]
+    stated = stated or [config_eos]
     ids = [each for value in stated for each in (value if isinstance(value, list | tuple) else [value])]
     if tokenizer is not None:
         ids.append(tokenizer.eos_token_id)

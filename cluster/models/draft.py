@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardstep.cluster.api.errors import InvalidOption
-from shardstep.cluster.models.describe import describe_model
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.node_copy import WantedFiles
+from shardstep.cluster.models.summary import summarise
 from shardstep.engine.spec.layers import LatentAttention
 from shardstep.engine.spec.model import DType, FallbackSpec, ModelSpec
 from shardstep.engine.spec.precision import quantized
@@ -19,7 +19,6 @@ class Draft:
 
     files: ModelFiles
     spec: ModelSpec
-    config: Any
 
     @property
     def wanted(self) -> WantedFiles:
@@ -32,16 +31,20 @@ class Draft:
         return DraftModel(spec, self.files.weight_paths, self.files.layout.index)
 
 
-def resolve_draft(name: str, main: ModelSpec | FallbackSpec, trust_remote_code: bool, has_int8_cache: bool) -> Draft:
+def resolve_draft(
+    name: str, main: ModelSpec | FallbackSpec, main_tokenizer: Any, trust_remote_code: bool, has_int8_cache: bool
+) -> Draft:
     files = ModelFiles(name, None, trust_remote_code)
-    spec, config = describe_model(files, trust_remote_code)
+    config, tokenizer = summarise(files)
+    spec = config.spec
     if isinstance(main, FallbackSpec) or isinstance(spec, FallbackSpec):
         which = name if isinstance(spec, FallbackSpec) else "the model"
         raise InvalidOption(f"draft_model cannot be used: {which} runs on transformers' own modules.")
     if has_int8_cache and any(isinstance(layer.mixer, LatentAttention) for layer in spec.layers):
         raise InvalidOption(f"cache_dtype=int8 is not supported with the latent attention of {name}.")
     files.check_weights()
-    return Draft(files, spec, config)
+    check_same_tokens(name, tokenizer, main_tokenizer)
+    return Draft(files, spec)
 
 
 def check_same_tokens(name: str, own: Any, main: Any) -> None:

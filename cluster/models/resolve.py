@@ -4,16 +4,12 @@ import logging
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import transformers
-
-from shardstep.cluster.api.errors import InvalidOption, ShardstepError, describe
+from shardstep.cluster.api.errors import InvalidOption
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.defaults import Defaults, read_defaults
-from shardstep.cluster.models.describe import describe_model
-from shardstep.cluster.models.draft import Draft, check_same_tokens, resolve_draft
+from shardstep.cluster.models.draft import Draft, resolve_draft
 from shardstep.cluster.models.files import ModelFiles
-from shardstep.cluster.models.layout import VOCABULARIES, matches
-from shardstep.cluster.models.rotary import may_be_stretched_twice
+from shardstep.cluster.models.summary import summarise
 from shardstep.cluster.replies.finding import find_syntax
 from shardstep.cluster.replies.syntax import Syntax
 from shardstep.cluster.text.template import replace_chat_template
@@ -29,8 +25,7 @@ logger = logging.getLogger(__name__)
 class ResolvedModel:
     files: ModelFiles
     spec: ModelSpec | FallbackSpec
-    config: Any
-    """The config as transformers has parsed it."""
+    stored_dtype: str
     max_context: int
     tokenizer: Tokenizer
     defaults: Defaults
@@ -41,7 +36,7 @@ class ResolvedModel:
     draft: Draft | None = None
 
     def choose_dtype(self, asked: DType | Literal["auto"], on_gpus: bool) -> DType:
-        stored = str(self.config.dtype).removeprefix("torch.")
+        stored = self.stored_dtype
         if asked != "auto":
             return asked
         if stored == "bfloat16":
@@ -57,32 +52,34 @@ class ResolvedModel:
 def resolve_model(name: str, options: Options) -> ResolvedModel:
     """No weights are fetched or read."""
     files = ModelFiles(name, options.revision, options.trust_remote_code, options.config_overrides)
-    spec, config = describe_model(files, options.trust_remote_code)
+    config, loaded = summarise(files)
+    spec = config.spec
     if isinstance(spec, FallbackSpec) and options.tp > 1:
         raise InvalidOption(f"{config.model_type} runs on transformers' own modules, so only tp=1 works.")
     if options.quantize:
         spec = _with_quantize(spec, config.model_type, options.quantize)
-    max_context, stated = options.max_context or spec.max_positions, config.get_text_config().max_position_embeddings
+    max_context, stated = options.max_context or spec.max_positions, config.stated_positions
     if max_context > spec.max_positions:
         reason = " before longrope changes its frequencies" if stated > spec.max_positions else ""
         raise InvalidOption(f"max_context={max_context:,} is more than the model's {spec.max_positions:,}{reason}.")
-    if not options.max_context and may_be_stretched_twice(config.get_text_config()):
+    if not options.max_context and config.may_be_stretched_twice:
         logger.warning(
             "%s",
             f"Linear rope scaling stretches the context of {files.name} from {stated:,} to {max_context:,} tokens. If "
             f"its max_position_embeddings includes the factor already, set max_context={stated}.",
         )
-    loaded = _load_tokenizer(files, config, options.trust_remote_code)
+    if loaded is None and not files.has_no_weights:  # A config alone is enough to plan with.
+        logger.warning("%s has no tokeniser, so prompts must be token ids and outputs have no text.", files.name)
     if options.chat_template:
         replace_chat_template(loaded, options.chat_template)
-    tokenizer, defaults = Tokenizer(loaded), read_defaults(files, config, loaded, spec.vocab_size)
+    tokenizer, defaults = Tokenizer(loaded), read_defaults(files, config.eos_token_id, loaded, spec.vocab_size)
     # A grammar needs an EOS token, and llguidance refuses every grammar if the tokeniser lacks one of the EOS ids.
     text = tokenizer.to_json()
     eos_ids = tuple(each for each in defaults.eos_token_ids if text and loaded.convert_ids_to_tokens(each))
     vocabulary = Vocabulary(text, spec.vocab_size, eos_ids) if text and eos_ids else None
     syntax = find_syntax(loaded, options.response_template)
     draft = _resolve_draft(options, spec, loaded)
-    return ResolvedModel(files, spec, config, max_context, tokenizer, defaults, vocabulary, syntax, draft)
+    return ResolvedModel(files, spec, config.stored_dtype, max_context, tokenizer, defaults, vocabulary, syntax, draft)
 
 
 def _resolve_draft(options: Options, spec: ModelSpec | FallbackSpec, tokenizer: Any) -> Draft | None:
@@ -92,11 +89,7 @@ def _resolve_draft(options: Options, spec: ModelSpec | FallbackSpec, tokenizer: 
         return None
     if options.speculate != "auto":
         raise InvalidOption(f"speculate={options.speculate} would not use the draft_model. Leave one of them out.")
-    draft = resolve_draft(options.draft_model, spec, options.trust_remote_code, options.cache_dtype == "int8")
-    check_same_tokens(
-        options.draft_model, _load_tokenizer(draft.files, draft.config, options.trust_remote_code), tokenizer
-    )
-    return draft
+    return resolve_draft(options.draft_model, spec, tokenizer, options.trust_remote_code, options.cache_dtype == "int8")
 
 
 def _with_quantize(spec: ModelSpec | FallbackSpec, model_type: str, code: IntegerCode) -> ModelSpec:
@@ -108,17 +101,3 @@ def _with_quantize(spec: ModelSpec | FallbackSpec, model_type: str, code: Intege
             f"({spec.quantization.name}). It loads as it is, without the option."
         )
     return quantized(spec, code)
-
-
-def _load_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> Any:
-    # Without its files, transformers would quietly make a tokeniser that knows no words.
-    if not any(matches(name, VOCABULARIES) for name in files.layout.descriptions):
-        if not files.has_no_weights:  # A config alone is enough to plan with.
-            logger.warning("%s has no tokeniser, so prompts must be token ids and outputs have no text.", files.name)
-        return None
-    try:
-        return transformers.AutoTokenizer.from_pretrained(
-            files.folder, config=config, trust_remote_code=trust_remote_code
-        )
-    except Exception as error:
-        raise ShardstepError(f"Cannot load the tokeniser of {files.name}: {describe(error)}") from error

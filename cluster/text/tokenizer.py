@@ -7,6 +7,7 @@ from typing import Any
 from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.api.errors import InvalidRequest, describe
 from shardstep.cluster.text.chat import ChatEncoder
+from shardstep.cluster.text.saved_tokenizer import SavedTokenizer
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -16,7 +17,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Wraps a tokeniser of transformers, or None for a model without one. Safe to call from several threads."""
+    """Wraps a tokeniser of transformers, its stand-in, or None for a model without one. Any thread may call it."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -83,6 +84,8 @@ class Tokenizer:
         return list(self._tokenizer.convert_ids_to_tokens(token_ids))
 
     def to_json(self) -> str | None:
+        if isinstance(self._tokenizer, SavedTokenizer):
+            return self._tokenizer.record.backend_json
         return None if self._backend is None else str(self._backend.to_str())
 
     @cached_property

@@ -25,7 +25,7 @@ def find(victim, ancestor=None):
     for process in psutil.Process(ancestor).children(recursive=True):
         with suppress(psutil.Error):
             words = [Path(word).name for word in process.cmdline()[:4] if not word.startswith("--")]
-            if PROGRAMS[victim] in words or (victim == "agent" and "ray::DashboardAgent" in words):
+            if PROGRAMS[victim] in words or (victim == "agent" and "ray::RuntimeEnvAgent" in words):
                 return process
     raise LookupError(victim)
 

@@ -19,20 +19,21 @@ from typing import NoReturn
 
 import psutil
 
-from shardstep.cluster.launch.ray.internals import HELPER_PROGRAMS, VITAL_PROGRAMS, start_local_ray
+from shardstep.cluster.launch.ray.fork_server import start_fork_server
+from shardstep.cluster.launch.ray.internals import VITAL_PROGRAMS, start_local_ray, use_private_home
 
 PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(folder: Path) -> NoReturn:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay our descendants.
-    threading.Thread(target=_end_with_driver, args=(folder,), daemon=True).start()
     try:
-        address = start_local_ray(folder)
-        # The helpers serve nobody here, and each time one wakes it stalls a step: about 1% of the speed on two cores.
-        for helper in _children_running(HELPER_PROGRAMS):
-            with suppress(psutil.Error):
-                helper.kill()
+        use_private_home(folder)
+        import ray  # noqa: F401  # Before the fork, so that it is imported only once.
+
+        start_fork_server(server := folder / "workers")
+        threading.Thread(target=_end_with_driver, args=(folder,), daemon=True).start()
+        address = start_local_ray(folder, [str(Path(__file__).with_name("fork_client.py")), str(server)])
         vital = {process.pid for process in _children_running(VITAL_PROGRAMS)}
         if len(vital) < len(VITAL_PROGRAMS):
             raise RuntimeError("Its GCS or its raylet has died.")

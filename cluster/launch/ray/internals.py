@@ -6,10 +6,12 @@ this module does not import Ray.
 
 import logging
 import os
+import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,6 @@ LOOPBACK_ONLY = {
 }
 VITAL_PROGRAMS = ("gcs_server", "raylet")
 """Ray cannot work without these, and does not restart them. The raylet exits when one of its agents does."""
-HELPER_PROGRAMS = ("log_monitor.py", "monitor.py", "dashboard.py")
 WORKING_DIR_COPY = "/runtime_resources/working_dir_files/"
 """Part of the path to which Ray unpacks a job's working directory."""
 OBJECT_STORE_BYTES = 80 << 20  # Near Ray's minimum: nothing of ours goes through it.
@@ -33,15 +34,20 @@ _EMBEDDED_CONFIG = QUIET_CLUSTER | {
     "task_events_report_interval_ms": 0,
     "memory_monitor_refresh_ms": 0,  # The cache has its own budget.
 }
+_IDLE_AGENT = "/bin/sh -c cat agent"  # The raylet insists on a dashboard agent. This one ends with the raylet's pipe.
+_WORKER_SCRIPT = "default_worker.py"
 _FOREVER_SECONDS = 10**8
 _LEAVE_SECONDS = 2.0
 _INLINE_BYTES = 256 << 20  # Far above the largest tokeniser, and half of Ray's limit on a message.
 
 
-def start_local_ray(folder: Path) -> str:
-    """Starts a Ray of one node that keeps its files in the folder, and returns its address."""
-    use_private_home(folder)
+def start_local_ray(folder: Path, worker_prefix: Sequence[str]) -> str:
+    """Starts a Ray of one node that keeps its files in the folder, and returns its address.
+
+    Call `use_private_home` first. `worker_prefix` goes before the worker's script in each worker's command line.
+    """
     pass_for_minimal_install()
+    _start_only_what_ranks_need(worker_prefix)
     import ray
 
     ray.init(
@@ -53,6 +59,58 @@ def start_local_ray(folder: Path) -> str:
         _system_config=_EMBEDDED_CONFIG,
     )
     return str(ray.get_runtime_context().gcs_address)
+
+
+def _start_only_what_ranks_need(worker_prefix: Sequence[str]) -> None:
+    """Leaves out the dashboard, its agent and the monitors, which serve nobody here.
+
+    Each of them takes half a second or more to start, and stalls a step whenever it wakes.
+    """
+    from ray._private import node, services
+
+    for name in ("start_api_server", "start_monitor", "start_log_monitor"):
+        setattr(node.Node, name, lambda *_, **__: None)
+    start_process, script = services.start_ray_process, Path(services.__file__).with_name("workers") / _WORKER_SCRIPT
+    quote = subprocess.list2cmdline  # As Ray writes the commands that the raylet is to run.
+
+    def change(argument: str) -> str:
+        flag, _, value = argument.partition("=")
+        if flag == "--python_worker_command":
+            return f"{flag}={value.replace(quote([script]), quote([*worker_prefix, script]))}"
+        return f"{flag}={_IDLE_AGENT}" if flag == "--dashboard_agent_command" else argument
+
+    def start(command: list[str], process_type: str, *arguments: Any, **named: Any) -> Any:
+        if process_type == "raylet":
+            _declare_no_agent_ports(dict(each.partition("=")[::2] for each in command))
+            command = list(map(change, command))
+        return start_process(command, process_type, *arguments, **named)
+
+    services.start_ray_process = start
+
+
+def _declare_no_agent_ports(raylet_flags: Mapping[str, str]) -> None:
+    """The raylet waits for its dashboard agent to write these files. -1 is what that writes for a port it lacks."""
+    raylet: Any = import_module("ray._raylet")
+    for name in (
+        raylet.METRICS_AGENT_PORT_NAME,
+        raylet.METRICS_EXPORT_PORT_NAME,
+        raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    ):
+        raylet.persist_port(raylet_flags["--session_dir"], raylet_flags["--node_id"], name, -1)
+
+
+def import_worker_modules() -> None:
+    """Those that a worker would import as it starts, or at its first call."""
+    for name in ("ray._private.workers.default_worker", "ray._common.pydantic_compat", "ray.dag.compiled_dag_node"):
+        import_module(name)
+    import_module(f"{__package__}.actor")
+
+
+def reread_settings() -> None:
+    """Ray reads its RAY_* variables when it is imported."""
+    from ray._raylet import Config  # type: ignore[attr-defined]
+
+    Config.initialize("")
 
 
 def use_private_home(folder: Path) -> None:

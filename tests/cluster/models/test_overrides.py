@@ -9,6 +9,7 @@ from shardstep import ShardstepError
 from shardstep.cluster.api.checks import check_prompt
 from shardstep.cluster.api.options import Options, resolve_options
 from shardstep.cluster.cli.flags import pool_flags, read_options
+from shardstep.cluster.models.describe import describe_model
 from shardstep.cluster.models.files import ModelFiles
 from shardstep.cluster.models.resolve import resolve_model
 from shardstep.engine.spec.overrides import merge_overrides
@@ -16,6 +17,12 @@ from support import models
 from support.ranks import running_group
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+def theta_of(model):
+    spec, config = describe_model(model.files, False)
+    assert spec == model.spec
+    return config.rope_parameters["rope_theta"]
 
 
 @pytest.mark.parametrize(
@@ -34,13 +41,14 @@ def test_a_scaling_keeps_the_models_rope_theta_and_is_not_edited(tiny, tmp_path)
     models.edit_json(tmp_path / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
     scaling = {"rope_type": "linear", "factor": 2.0}
     found = resolve_model(str(tmp_path), Options(config_overrides={"rope_scaling": scaling}))
-    assert (found.config.rope_parameters["rope_theta"], list(scaling)) == (1e6, ["rope_type", "factor"])
+    assert theta_of(found) == 1e6
+    assert list(scaling) == ["rope_type", "factor"]
 
 
 @pytest.mark.parametrize("beside", [{}, {"rope_scaling": YARN}])
 def test_a_rope_theta_replaces_the_one_in_rope_parameters(tiny, beside):
     found = resolve_model(tiny("qwen3"), Options(config_overrides={"rope_theta": 123.0, **beside}))
-    assert found.config.rope_parameters["rope_theta"] == 123
+    assert theta_of(found) == 123
 
 
 @pytest.mark.parametrize(
