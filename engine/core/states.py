@@ -17,7 +17,8 @@ from shardstep.engine.core.sequence import Sequence
 # A prompt leaves a snapshot at the last page edge before each of these distances from its end. The first serves the
 # same prompt again. The second serves the next turn of a chat, whose template may end this turn's prompt differently.
 # The others serve another question about the same long text.
-_PROMPT_MARGINS = (1, 8, 256, 4096)
+_TURN_MARGIN = 8
+_PROMPT_MARGINS = (1, _TURN_MARGIN, 256, 4096)
 _MAX_HELD = 3
 
 
@@ -91,6 +92,8 @@ class States:
                 self._publish(sequence, length)
             if length not in needed:
                 self._pool_of(sequence).release([sequence.states.pop(length)])
+        if sequence.snapshots:
+            self._renew_turn(sequence)
 
     def hold(self, sequence: Sequence) -> None:
         """Keep a finished sequence's last snapshots in use, for the next turn of its conversation."""
@@ -128,6 +131,13 @@ class States:
             snapshots.append(length)
         if length in snapshots:
             self.pool.publish(self._prefix(sequence, length), sequence.states[length])
+
+    def _renew_turn(self, sequence: Sequence) -> None:
+        """Count the snapshot for its next turn as just used, or other prompts would push it out during the answer."""
+        length = (sequence.history.num_prompt_tokens - _TURN_MARGIN) // self._page_size * self._page_size
+        if length > 0 and (slot := self.find(sequence, length)) is not None:
+            self.pool.share([slot])
+            self.pool.release([slot])
 
     def _may_repeat(self, sequence: Sequence) -> bool:
         is_at_prompt = len(sequence.token_ids) + len(sequence.pending) == sequence.history.num_prompt_tokens

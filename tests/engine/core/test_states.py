@@ -67,3 +67,15 @@ def test_a_long_answer_pushes_out_no_other_conversations_state():
     chat.ask(text(50, 1))
     chat.ask(text(20, 2), 600)
     assert chat.ask(text(60, 1))[0] == 48
+
+
+def test_prompts_that_come_and_go_during_a_long_answer_leave_the_state_for_its_next_turn():
+    chat = Conversations()
+    chat.rank.step([Admit(0, text(60, 0), 60, 260, SamplingRule())])
+    seed = 100
+    while not chat.rank.scheduler.is_idle:
+        seed += 1
+        chat.rank.step([Admit(seed, text(40, seed), 40, 41, SamplingRule())])
+        for _ in range(3):
+            chat.rank.step()
+    assert chat.ask(text(56, 0) + text(30, 1))[0] == 48
