@@ -1,4 +1,4 @@
-"""FP8 as DeepSeek, Qwen, Mistral, AutoFP8 and FBGEMM write it: e4m3 weights, times a scale for each block."""
+"""FP8 as DeepSeek, Qwen, MiniMax, Mistral, AutoFP8 and FBGEMM write it: e4m3 weights, times a scale for each block."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from shardstep.engine.spec.quantization import Quantization, Scheme
 
 
 def describe(settings: Settings) -> Quantization:
-    settings.choose("fmt", ["e4m3"], "e4m3")
+    settings.choose("fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
     settings.choose("scale_fmt", ["float", "ue8m0"], "float")
     settings.choose("expert_dtype", ["fp8"], "fp8")
     width, size = settings.block("weight_block_size") if "weight_block_size" in settings else (1, None)

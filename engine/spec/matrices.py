@@ -68,7 +68,8 @@ class RankMatrices:
     def layer_embeddings(self) -> tuple[MatrixShare, MatrixShare]:
         """The table of each token's further embeddings, and the matrix that makes as many from its main one."""
         width = len(self._spec.layers) * self._spec.layer_embedding_size
-        table = replace(self.vocabulary("embedding", LAYER_EMBEDDING), depth=width, inputs=range(width))
+        rows = Part(LAYER_EMBEDDING, self._names.layer_embedding_rows, self._sharding.vocabulary[self._rank])
+        table = MatrixShare("embedding", None, (rows,), width, range(width))
         return table, self._table("layer_inputs", Part("per_layer_model_projection", width, range(width)))
 
     def mtp_projection(self, name: str) -> MatrixShare:

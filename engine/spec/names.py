@@ -16,6 +16,8 @@ class WeightNames:
     """Each is a part of a name as some checkpoints have it, and the same part as it is spelled here."""
     embedding: str = "embed_tokens"
     position_embedding: str | None = None
+    layer_embedding_rows: int = 0
+    """The stored rows of Gemma 4's embedding for each layer. Any past the vocabulary are unused."""
     final_norm: str = "norm"
     head: str = "lm_head"
     layer: str = "layers.{}."

@@ -40,9 +40,11 @@ class Sharding:
 
     def __post_init__(self) -> None:
         if not 1 <= self.tp <= self.spec.max_tp:
+            narrowest = min((layer.mixer for layer in self.spec.layers), key=lambda mixer: count_heads(mixer)[0])
+            kind = "linear_num_value_heads" if isinstance(narrowest, DeltaNet) else "attention heads"
             raise EngineError(
-                f"tp={self.tp} cannot split this model: every rank needs one of its {self.spec.max_tp} attention "
-                f"heads. Any tp from 1 to {self.spec.max_tp} works."
+                f"tp={self.tp} cannot split this model: every rank needs one of its {self.spec.max_tp} {kind}. "
+                f"Any tp from 1 to {self.spec.max_tp} works."
             )
 
     @cached_property

@@ -44,13 +44,12 @@ def gemma3(config: Config) -> ModelSpec:
     return replace(text_part(gemma3_text(config.text_config), config), logit_soft_cap=None)
 
 
-def gemma4_text(config: Config) -> ModelSpec:
+def gemma4_unified_text(config: Config) -> ModelSpec:
+    """Gemma 4 without experts or an embedding for each layer."""
     kinds, num_paged = config.layer_types, config.num_hidden_layers - config.num_kv_shared_layers
     last_paged = {kind: layer for layer, kind in enumerate(kinds[:num_paged])}
     if set(last_paged) != set(kinds):
         raise ValueError("Its num_kv_shared_layers leaves a type of layer with no keys and values to reuse.")
-    if config.hidden_size_per_layer_input and config.vocab_size_per_layer_input != config.vocab_size:
-        raise ValueError("Its vocab_size_per_layer_input is not its vocab_size.")
     spec = with_attention(
         base(config, config.sliding_window, kinds, config.hidden_activation, config.per_layer_config),
         lambda layer: {
@@ -60,39 +59,45 @@ def gemma4_text(config: Config) -> ModelSpec:
             "cache_layer": None if layer < num_paged else last_paged[kinds[layer]],
         },
     )
-    experts = Experts(config.num_experts, config.top_k_experts, config.moe_intermediate_size, normalises=True)
     layers = (
-        replace(
-            layer,
-            mlp_size=layer.mlp_size * (2 if config.use_double_wide_mlp and index >= num_paged else 1),
-            experts=experts if config.enable_moe_block else None,
-        )
+        replace(layer, mlp_size=2 * layer.mlp_size) if config.use_double_wide_mlp and index >= num_paged else layer
         for index, layer in enumerate(spec.layers)
     )
+    return replace(
+        spec,
+        names=replace(_NAMES, query_key_norms=QUERY_KEY_NORMS),
+        layers=tuple(layers),
+        embedding_scale=config.hidden_size**0.5,
+        has_layer_scales=True,
+        logit_soft_cap=config.final_logit_softcapping,
+        **attention_bias(config),
+    )
+
+
+def gemma4_text(config: Config) -> ModelSpec:
+    spec, embedding_size = gemma4_unified_text(config), config.hidden_size_per_layer_input or 0
+    if embedding_size and config.vocab_size_per_layer_input < config.vocab_size:
+        raise ValueError("Its vocab_size_per_layer_input is less than its vocab_size.")
+    experts = Experts(config.num_experts, config.top_k_experts, config.moe_intermediate_size, normalises=True)
+    layers = tuple(replace(layer, experts=experts) for layer in spec.layers) if config.enable_moe_block else spec.layers
     names = replace(
-        _NAMES,
+        spec.names,
         aliases=((".moe.experts.", ".experts."),),
-        query_key_norms=QUERY_KEY_NORMS,
         router="router.proj",
         expert_in=("experts.{}.gate_proj", "experts.{}.up_proj"),
         expert_out="experts.{}.down_proj",
         shared_expert="mlp.",
+        layer_embedding_rows=config.vocab_size_per_layer_input,
     )
-    return replace(
-        spec,
-        names=names,
-        layers=tuple(layers),
-        embedding_scale=config.hidden_size**0.5,
-        layer_embedding_size=config.hidden_size_per_layer_input or 0,
-        has_layer_scales=True,
-        has_expert_norms=True,
-        logit_soft_cap=config.final_logit_softcapping,
-        **attention_bias(config),
-    )
+    return replace(spec, names=names, layers=layers, layer_embedding_size=embedding_size, has_expert_norms=True)
+
+
+def gemma4_unified(config: Config) -> ModelSpec:
+    return text_part(gemma4_unified_text(config.text_config), config)
 
 
 def gemma4(config: Config) -> ModelSpec:
     return text_part(gemma4_text(config.text_config), config)
 
 
-FAMILIES = (gemma2, gemma3_text, gemma3, gemma4_text, gemma4)
+FAMILIES = (gemma2, gemma3_text, gemma3, gemma4_text, gemma4, gemma4_unified_text, gemma4_unified)

@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.plan import make_plan
+from shardstep.engine.errors import EngineError
+from shardstep.engine.spec.sharding import Sharding
 from support import models
 from support.models import FAMILIES, SIZES, random_ids
 from support.ranks import assert_matches_reference, make_config, running_group
@@ -46,6 +48,20 @@ def test_the_text_part_of_a_multimodal_model_runs(tmp_path, model_type):
     check(models.save(models.randomise(model), tmp_path), model)
 
 
+def test_the_text_part_of_a_unified_gemma_4_runs(tmp_path):
+    text = {name: value for name, value in (SIZES | FAMILIES["gemma4_text"][1]).items() if "per_layer" not in name}
+    text |= {"pad_token_id": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    config = transformers.AutoConfig.for_model("gemma4_unified", text_config=text)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    check(models.save(models.randomise(model), tmp_path), model, tp=3)
+
+
+def test_a_tp_above_the_value_heads_of_a_delta_net_is_refused_by_their_name(tmp_path):
+    folder = models.save(make("qwen3_5_text", linear_num_value_heads=2), tmp_path)
+    with pytest.raises(EngineError, match="one of its 2 linear_num_value_heads"):
+        Sharding(make_config(folder).spec, 3)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3", "minimax_m2", "mixtral"])
 def test_experts_may_be_stacked_and_unused_tensors_are_skipped(tmp_path, tiny, family):
     models.save(model := make(family), tmp_path)
@@ -76,6 +92,7 @@ def test_kimi_k2_runs_without_its_own_code(tmp_path):
         ("qwen3_5_text", {"layer_types": ["full_attention"] * 3}),
         ("qwen3_next", {"layer_types": ["linear_attention"] * 3, "linear_num_key_heads": 6}),
         ("gemma4_text", {"num_kv_shared_layers": 0, "attention_k_eq_v": True, "attention_bias": True}),
+        ("gemma4_text", {"vocab_size_per_layer_input": 300}),
     ],
 )
 def test_other_shapes_of_a_family_run(tmp_path, family, changes):
@@ -111,9 +128,9 @@ def test_an_fp8_checkpoint_gives_the_logits_of_its_values(tmp_path, family):
             values[name] = stored[name].float() * spread
     save_file(values, plain / "model.safetensors")
     save_file(stored, quantised / "model.safetensors")
-    models.edit_json(
-        quantised / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]}
-    )
+    fmt = "float8_e4m3fn" if family == "minimax_m2" else "e4m3"  # As their configs on the hub spell it.
+    settings = {"quant_method": "fp8", "fmt": fmt, "weight_block_size": [16, 16]}
+    models.edit_json(quantised / "config.json", quantization_config=settings)
     check(quantised, str(plain), tp=3)
 
 
