@@ -7,3 +7,7 @@ class EngineError(Exception):
 
 class GroupBroken(EngineError):
     """This rank is healthy, but another rank has failed or stopped answering."""
+
+
+class Diverged(EngineError):
+    """The ranks have made different plans. Nobody can tell which of them is wrong."""

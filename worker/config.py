@@ -74,6 +74,8 @@ class RankPlacement:
     """Its index among the GPUs that the process sees. None is the CPU."""
     memory_share: float = 1.0
     """The share of the node's memory that `neighbours` may use together. Other groups may use the rest."""
+    survivors: tuple[int, ...] = ()
+    """The ranks that come from the last group, and so have their weights in memory already."""
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,11 @@ from typing import NamedTuple, cast
 
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.messages import Command
-from shardstep.engine.errors import EngineError
+from shardstep.engine.errors import Diverged
 from shardstep.engine.system import progress
 from shardstep.worker.changes import GroupCommand
 from shardstep.worker.link import DriverLink
 from shardstep.worker.wire import Reader, Stop, pack_command
-
-
-class Diverged(EngineError):
-    pass
 
 
 class _Words(NamedTuple):

@@ -30,5 +30,12 @@ def free_bytes(device: torch.device) -> int:
     return free_memory() if device == CPU else torch.cuda.mem_get_info(device)[0]
 
 
+def settle(device: torch.device) -> None:
+    """Waits for a GPU's work to end, and gives back the memory that torch has cached."""
+    if device != CPU:
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+
+
 def total_bytes(gpu: torch.device) -> int:
     return torch.cuda.mem_get_info(gpu)[1]

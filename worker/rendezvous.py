@@ -33,6 +33,11 @@ class Listeners:
             segment=segment_address,
         )
 
+    def close(self) -> None:
+        self.for_driver.close()
+        self.for_ranks.close()
+        os.close(self._segment)
+
 
 def join_group(
     config: GroupConfig,

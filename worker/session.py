@@ -30,7 +30,7 @@ from shardstep.engine.system.host import return_freed_memory
 from shardstep.worker.changes import Answer, Become, CheckWeights
 from shardstep.worker.config import Ready, Rendezvous
 from shardstep.worker.control import Control
-from shardstep.worker.devices import free_bytes, open_device
+from shardstep.worker.devices import free_bytes, open_device, settle
 from shardstep.worker.drafting import make_model_drafter
 from shardstep.worker.link import DriverLink, accept_members
 from shardstep.worker.loop import StepLoop
@@ -107,6 +107,10 @@ class Session:
             if link:
                 link.close()
 
+    def interrupt(self) -> None:
+        """Another thread calls this once a rank has died, to end this one's wait for it."""
+        self._collectives.interrupt()
+
     @property
     def is_asleep(self) -> bool:
         return self.shard.is_asleep
@@ -142,9 +146,7 @@ class Session:
                 self._run_first_steps(self.runner, self._make_capture())
                 if self._model_drafter:  # An MTP layer's weights have moved too.
                     self._run_first_steps(self._model_drafter.runner, self._make_capture())
-        if shard.device != CPU:
-            torch.cuda.synchronize(shard.device)
-            torch.cuda.empty_cache()
+        settle(shard.device)
         self._collectives.all_reduce_words([0])  # The answer speaks for every rank.
         return Answer(state.serial)
 

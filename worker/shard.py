@@ -8,6 +8,7 @@ from torch import Tensor
 from shardstep.engine.cache.paged import PagedCache, PageLayout
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.limits import CacheShape
+from shardstep.engine.errors import EngineError
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.model.layer_weights import Weights
@@ -50,12 +51,14 @@ class Shard:
     cache: PagedCache
     _versions: _Versions
     _loan: Loan | None = None
+    _loaded_for: tuple[str, bool] | None = None
 
     def __init__(self, config: GroupConfig, placement: RankPlacement) -> None:
         self.config = config
         self.placement = placement
         self.device = device = open_device(placement)
         ranks_on_device = placement.neighbours if device == CPU else (placement.rank,)
+        ranks_on_device = tuple(rank for rank in ranks_on_device if rank not in placement.survivors)
         check_weights_fit(config.spec, config.dtype, config.tp, ranks_on_device, free_bytes(device), device != CPU)
         self._num_threads = min(usable_cores(), placement.num_cores or usable_cores())
         self.backend = choose_backend(config, device, self._num_threads, placement.rank)
@@ -77,8 +80,13 @@ class Shard:
             self.backend = choose_backend(config, self.device, self._num_threads, self.placement.rank, reasons)
 
     def load_weights(self, splits_rows: bool) -> None:
-        """`splits_rows` chooses the style of sharding."""
+        """`splits_rows` chooses the style of sharding. Weights that a last group has left are brought up to date."""
         config, kernels = self.config, self.backend.kernels
+        if self._loaded_for:
+            if self._loaded_for != (self.backend.name, splits_rows):
+                raise EngineError("Its weights were loaded for other kernels or collectives than the new group has.")
+            return self.take_version(config.weights)
+        self._loaded_for = self.backend.name, splits_rows
         if isinstance(config.spec, FallbackSpec):
             from shardstep.worker.versions.modules import ModuleVersions  # Importing transformers is slow.
 
@@ -118,6 +126,10 @@ class Shard:
 
     def allocate_cache(self, layout: PageLayout, shape: CacheShape) -> None:
         self.cache = PagedCache(layout, shape, self.device)
+
+    def release_cache(self) -> None:
+        """A new group starts with an empty cache, and its new ranks may need the memory while they load."""
+        del self.cache
 
     def make_model(self, collectives: Collectives) -> PagedModel:
         """A decoder's activations lie in memory that the collectives own, so each group needs its own decoder."""

@@ -128,7 +128,9 @@ class Fleet:
 
     def _start(self, replica: Replica) -> None:
         others = [each for each in self.replicas if each is not replica]
-        self.states.await_leave_to_start()
+        if not self.states.may_start():
+            replica.take_down()  # The last group's survivors hold memory too.
+            self.states.await_leave_to_start()
         if self._is_stopped:
             raise Stopping
         choose_weights = partial(self.states.note_loading, replica.index)
@@ -163,6 +165,10 @@ class Fleet:
         traced = " One request was the cause, and has failed." if blame is Blame.REQUEST else ""
         when = f" in {wait:g} s" if wait else ""
         logger.warning("%s%s.%s Replacing the group%s.%s", replica.log_prefix, cause, traced, when, output)
-        replica.take_down()
+        # A failure that follows another at once, or that comes in a new group's probe, may lie in a survivor.
+        if uptime > 0 and not wait and blame is not Blame.GROUP and (survivors := replica.disband(failure)):
+            logger.info("%sThese ranks keep their weights: %s.", replica.log_prefix, ", ".join(map(str, survivors)))
+        else:
+            replica.take_down()
         if not replica.stopping.wait(wait):
             replica.num_restarts += 1

@@ -169,6 +169,10 @@ class Replica:
             logger.warning("%sThe group failed to start.%s", self.log_prefix, output)
         return GroupFailed(f"{failure}{output}", failure.rank)
 
+    def disband(self, failure: GroupFailed) -> list[int]:
+        """In place of `take_down`, after `serve` has failed. Returns the ranks that the next group will take over."""
+        return self._group.disband(failure.rank) if self._group else []
+
     def take_down(self) -> None:
         channel, self._channel = self._channel, None
         if channel:

@@ -69,12 +69,14 @@ class GroupStates:
             states = [self.target, *(state for owed in self._owed.values() for state in owed)]
             return {path for state in states for path in state.weights.updated}
 
-    def await_leave_to_start(self) -> None:
+    def may_start(self) -> bool:
         """While the pool sleeps, a new group would take the trainer's memory. It starts only if an update needs one."""
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._is_stopped or not self.target.is_asleep or (self._check and not self._answers)
-            )
+            return bool(self._is_stopped or not self.target.is_asleep or (self._check and not self._answers))
+
+    def await_leave_to_start(self) -> None:
+        with self._changed:
+            self._changed.wait_for(self.may_start)
 
     def note_loading(self, replica: int) -> WeightsVersion:
         """Returns the version that the replica's new group is to load."""

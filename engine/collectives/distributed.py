@@ -167,6 +167,13 @@ class Distributed:
         if self._control:
             self._control.abandon()
 
+    def interrupt(self) -> None:
+        """Aborting NCCL ends its kernels. Nothing ends one of symmetric memory that waits for a dead rank."""
+        self.abandon()
+        backend, _ = self._backend
+        if backend is not self._gloo:
+            backend.abort()
+
     def wait_for_watchdog(self) -> None:
         """Returns once NCCL's watchdog thread has seen every collective end, and so has no events left to poll."""
         self._group._wait_for_pending_works()

@@ -57,6 +57,9 @@ class Collectives(Protocol):
         One rank calls it alone, and it never blocks.
         """
 
+    def interrupt(self) -> None:
+        """Like `abandon`, but it also ends this rank's own wait, from another thread. It may block."""
+
 
 class Solo:
     """The collectives of a group of one."""
@@ -86,3 +89,5 @@ class Solo:
 
     def abandon(self) -> None:
         pass
+
+    interrupt = abandon

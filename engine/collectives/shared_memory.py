@@ -68,3 +68,5 @@ class SharedMemory:
 
     def abandon(self) -> None:
         self._barrier.library.abandon_barrier(self._barrier.args)
+
+    interrupt = abandon

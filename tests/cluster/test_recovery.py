@@ -10,12 +10,14 @@ from dataclasses import replace
 import grpc
 import psutil
 import pytest
+import ray
 import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardstep import Client, Pool, Sampling, ShardstepError, Unavailable
 from shardstep.cluster.launch.processes import Process
 from shardstep.cluster.launch.ray import group
+from shardstep.cluster.launch.ray.actor import PROBES
 from support import models
 from support.faults import POISON, Cues
 from support.pools import PROCESSORS, SCHEMA, greedy, is_empty, serving, wait_until
@@ -98,27 +100,31 @@ def _is_alive(process):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("faults", "logged"),
+    ("faults", "logged", "kept"),
     [
-        ([(0, "prefill", "SIGKILL"), (1, "decode", "SIGKILL")], "Rank 1 died while running"),
-        ([(1, "prefill", "SIGKILL"), (0, "load", "SIGKILL")], "Rank 0 died while loading"),
+        ([(1, "decode", "SIGKILL")], "Rank 1 died while running", [0]),
+        ([(0, "prefill", "SIGKILL"), (1, "decode", "SIGKILL")], "Rank 1 died while running", []),
+        ([(1, "prefill", "SIGKILL"), (0, "load", "SIGKILL")], "Rank 0 died while loading", []),
         (
             [(1, "decode", "raise"), (0, "replay", "SIGKILL"), (0, "replay", "SIGKILL")],
             "Rank 1 failed while running: RuntimeError: planted",
+            [],
         ),
-        ([(0, "decode", "out of memory")], "Rank 0 failed while running: MemoryError"),
-        ([(1, "decode", "SIGSTOP"), (0, "load", "SIGSTOP")], "Rank 0 stopped answering while loading"),
-        ([(1, "decode", "diverge")], "schedules differ, so none ran the step (rank 0: step"),
+        ([(0, "decode", "out of memory")], "Rank 0 failed while running: MemoryError", [1]),
+        ([(1, "decode", "SIGSTOP"), (0, "load", "SIGSTOP")], "Rank 0 stopped answering while loading", []),
+        ([(1, "decode", "diverge")], "schedules differ, so none ran the step (rank 0: step", []),
     ],
     ids=str,
 )
-def test_streams_come_out_whole_after_faults(frail, cues, requests, undisturbed, caplog, capfd, faults, logged):
+def test_streams_come_out_whole_after_faults(frail, cues, requests, undisturbed, caplog, capfd, faults, logged, kept):
     old_ranks, restarts = ranks_of(frail), frail.status().restarts
     for fault in faults:
         cues.add(*fault)
     assert stream_all(frail, requests) == undisturbed
     assert not cues.left() and frail.status().restarts == restarts + len(faults)
-    assert logged in caplog.text and have_gone(old_ranks) and frail.status().exact
+    assert logged in caplog.text and frail.status().exact
+    assert [rank for rank, process in enumerate(ranks_of(frail)) if process == old_ranks[rank]] == kept
+    assert have_gone(process for rank, process in enumerate(old_ranks) if rank not in kept)
     assert capfd.readouterr().out == ""
     wait_until(lambda: is_empty(frail))
 
@@ -136,6 +142,61 @@ def test_a_poisoned_request_fails_alone_and_costs_none_of_the_budget(
     assert (len(choices[0].token_ids), choices[0].finish_reason) == (num_tokens, "error")
     assert frail.submit("a", greedy(1)).result().error is None
     assert frail.status().restarts == restarts + 4  # More than max_restarts.
+
+
+def await_spare(pool):
+    spares = pool._driver.fleet.replicas[0].launcher._spares._spares
+    wait_until(lambda: spares)
+    (spare,) = spares.values()
+    return psutil.Process(spare.location.result().process.pid)
+
+
+def test_a_spare_replaces_the_dead_rank_and_the_survivor_keeps_its_weights(frail, cues, requests, undisturbed):
+    def look(actor):
+        return id(actor._shard.weights), len(os.listdir("/proc/self/fd")), len(psutil.Process().memory_maps(False))
+
+    def look_at_survivor():  # On the thread that answers during a run.
+        actor = frail._driver.fleet.replicas[0]._group._actors[0]
+        return ray.get(actor.__ray_call__.options(concurrency_group=PROBES).remote(look))
+
+    spare, (survivor, _), views = await_spare(frail), ranks_of(frail), [look_at_survivor()]
+    for count in range(4):
+        cues.add(1, "decode", "SIGKILL")
+        assert stream_all(frail, requests) == undisturbed and not cues.left()
+        assert ranks_of(frail)[0] == survivor and (count or ranks_of(frail)[1] == spare)
+        views.append(look_at_survivor())
+    weights, descriptors, mappings = zip(*views, strict=True)
+    assert len(set(weights)) == 1 and descriptors[-1] < descriptors[1] + 3 and mappings[-1] < mappings[1] + 20
+
+
+def test_a_dead_spare_costs_no_restart(frail, cues, requests, undisturbed):
+    await_spare(frail).kill()
+    restarts = frail.status().restarts
+    cues.add(0, "decode", "SIGKILL")
+    assert stream_all(frail, requests) == undisturbed and frail.status().restarts == restarts + 1
+
+
+def test_a_survivor_that_cannot_be_freed_is_replaced_too(frail, requests, undisturbed, monkeypatch):
+    monkeypatch.setattr(group, "_LEAVE_SECONDS", 0.5)
+    (stuck, victim), restarts = ranks_of(frail), frail.status().restarts
+    stuck.suspend()
+    victim.kill()
+    assert stream_all(frail, requests) == undisturbed
+    assert have_gone([stuck, victim]) and frail.status().restarts == restarts + 1
+
+
+def test_survivors_are_freed_from_gloo(cues, tiny, monkeypatch):
+    class Apart(cues.actor_class()):
+        def assign(self, config, placement, *others):
+            return super().assign(config, replace(placement, neighbours=(placement.rank,)), *others)
+
+    monkeypatch.setattr(group, "RankActor", Apart)
+    with Pool(tiny("llama"), **OPTIONS | {"tp": 3}) as pool:
+        assert pool._driver.layout.first[0].collectives == "gloo"
+        undisturbed, old_ranks = stream_all(pool, REQUESTS[2:3]), ranks_of(pool)
+        cues.add(2, "decode", "SIGKILL")
+        assert stream_all(pool, REQUESTS[2:3]) == undisturbed and pool.status().restarts == 1
+        assert ranks_of(pool)[:2] == old_ranks[:2] and have_gone(old_ranks[2:])
 
 
 @contextmanager
@@ -228,7 +289,7 @@ def test_a_drain_outlasts_a_restart_and_an_abort_breaks_one_off(cues, tiny):
     short.add_done_callback(lambda _: (wait_until(lambda: not cues.left()), pool.close(drain=False)))
     pool.close()
     assert [handle.result().choices[0].finish_reason for handle in (short, long)] == ["length", "cancelled"]
-    assert not any(each.process.exists for each in pool._driver.fleet.replicas[0]._group.locations)
+    assert not any(each.process.exists for each in pool._driver.fleet.replicas[0].launcher._group.locations)
 
 
 def test_non_finite_logits_fail_only_their_request(tmp_path):

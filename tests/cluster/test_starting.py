@@ -105,8 +105,8 @@ def test_a_gpu_that_cannot_be_used_is_refused_before_the_driver_fetches_weights(
     def on_missing_gpu(options, is_embedded):
         return OnMissingGpu(1, 1, True, is_embedded)
 
-    def locate(self, environment):
-        return RankActor.locate(self, environment)._replace(gpu="0")
+    def locate(self, *given):
+        return RankActor.locate(self, *given)._replace(gpu="0")
 
     monkeypatch.setattr(group, "RankActor", type("Declared", (RankActor,), {"locate": locate}))
     monkeypatch.setattr(demand, "choose_demand", on_missing_gpu)

@@ -12,11 +12,12 @@ import ray
 from shardstep.cluster.api.errors import ShardstepError, Unavailable, describe
 from shardstep.cluster.launch.interface import GroupFailed, Stopping
 from shardstep.cluster.launch.ray.demand import Demand
-from shardstep.cluster.launch.ray.group import RayGroup, Reservation
+from shardstep.cluster.launch.ray.group import RayGroup, Reservation, Survivors
 from shardstep.cluster.launch.ray.hosts import Host
 from shardstep.cluster.launch.ray.internals import available_resources
 from shardstep.cluster.launch.ray.keeper import start_keeper
 from shardstep.cluster.launch.ray.runtime import Runtime
+from shardstep.cluster.launch.ray.spares import Spares
 from shardstep.worker.config import GroupConfig
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ class RayLauncher:
         self._unreachable: dict[str, Host] = {}
         """Nodes that no longer answer, though Ray may still count them. Groups add to it."""
         self._placement: Any = None
+        self._group: RayGroup | None = None
+        self._spares: Spares | None = None
         self._strategy, self._asked = "", 0.0
 
     def reconnect(self) -> bool:
@@ -70,10 +73,18 @@ class RayLauncher:
         self.is_waiting = False
 
     def new_group(self, config: GroupConfig) -> RayGroup:
-        reserved = Reservation(self._connection, self._placement, self._demand, self._unreachable)
-        return RayGroup(reserved, config, self._environment, self._stopping)
+        assert self._spares
+        reserved = Reservation(self._connection, self._placement, self._demand, self._unreachable, self._spares)
+        survivors = self._group.hand_over() if self._group else Survivors({}, [])
+        self._group = RayGroup(reserved, config, self._environment, self._stopping, survivors)
+        return self._group
 
     def release(self) -> None:
+        """Whatever still runs in the placement group ends with it."""
+        if self._group:
+            self._group.remove()
+        if self._spares:
+            self._spares.close()
         if self._placement is not None:
             self._connection.try_call(partial(ray.util.remove_placement_group, self._placement))
         self._placement = None
@@ -89,6 +100,7 @@ class RayLauncher:
             bundles = [self._demand.bundle] * self._demand.tp
             # Not broken off when the pool stops: a placement group whose handle is dropped would stay reserved.
             self._placement = self._connection.call(partial(ray.util.placement_group, bundles, strategy))
+            self._spares = Spares(self._connection, self._placement)
             self._connection.call(partial(start_keeper, self._placement))
             self._strategy, self._asked = strategy, time.monotonic()
 
