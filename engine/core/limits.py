@@ -36,6 +36,8 @@ class Limits:
     short_context: int | None = None
     """A sequence that outgrows this length is computed again, because its rotary frequencies change."""
     speculation: Speculation | None = None
+    max_adapters: int = 8
+    """How many different adapters one step may use."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class _ResolvedFields(NamedTuple):
     """Only sequences with the same salt share cached prefixes."""
     processes_logprobs: bool = False
     """Whether the output's logprobs are those of the distribution that is sampled from."""
+    adapter_number: int = 0
+    """That of a loaded adapter, or 0 for none."""
 
 
 if TYPE_CHECKING:  # A type checker cannot see the plain fields, so it takes any other name for one.

@@ -24,6 +24,7 @@ from itertools import chain, islice, zip_longest
 
 from xxhash import xxh3_64
 
+from shardstep.engine.core.adapter_turns import AdapterTurns
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import (
     NO_TOKEN,
@@ -76,6 +77,7 @@ class Scheduler:
         self._requests: dict[int, RequestState] = {}  # By the id of each choice that has not ended.
         self._running: dict[int, Sequence] = {}  # In order of admission.
         self._waiting = WaitingQueue()
+        self._turns = AdapterTurns(limits.max_adapters)
         self._held: OrderedDict[int, Sequence] = OrderedDict()
         self._num_held_pages = 0  # A shared page counts once for each holder.
         self._started: list[Started] = []
@@ -111,6 +113,7 @@ class Scheduler:
         self._num_steps += 1
         for sequence in self._running.values():
             self._tables.tidy(sequence)
+        self._turns.begin_step(self._running.values())
         pool = self._tables.pool
         shares = Shares(self._running.values(), self._tables.count_own, self._num_slots, pool.num_pages, pool.num_free)
         step = _Planning(Plan(), shares, self._limits.max_batch_tokens)
@@ -321,8 +324,10 @@ class Scheduler:
         if request.unmade and len(sequence.token_ids) == sequence.history.num_prompt_tokens:
             request.leader = sequence
         self._waiting.update(request, self._num_steps, was_served=True)
-        self._schedule(sequence, min(sequence.num_to_compute, max_tokens, self._tables.room_for(sequence)), step)
-        self._fork(step)
+        self._turns.admit(sequence)
+        if not sequence.sits_out:
+            self._schedule(sequence, min(sequence.num_to_compute, max_tokens, self._tables.room_for(sequence)), step)
+            self._fork(step)
 
     def _schedule(self, sequence: Sequence, count: int, step: _Planning) -> None:
         start, token_ids = sequence.num_computed, sequence.next_token_ids(count)

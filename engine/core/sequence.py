@@ -27,7 +27,11 @@ class Sequence:
         self.id, self.tag, self.num_choices = sequence_id, tag, command.num_choices
         self.rule = command.rule._replace(choice=command.rule.choice + choice)
         self.holds_pages = command.holds_pages
-        self.history = History(command.token_ids, command.num_prompt_tokens, self.rule.cache_salt)
+        self.adapter_number, self.sits_out = self.rule.adapter_number, False
+        """It sits out while other adapters have their turn."""
+        self.history = History(
+            command.token_ids, command.num_prompt_tokens, f"{self.adapter_number} {self.rule.cache_salt}"
+        )
         self.token_ids = self.history.token_ids
         self.token_ids.extend(output)
         self.num_computed = 0
@@ -65,7 +69,7 @@ class Sequence:
     def num_to_compute(self) -> int:
         length = len(self.token_ids) + len(self.pending)
         # Nothing follows the last token, so it needs no place in the cache.
-        if length >= self._max_length or (self.pending and self.runs_on_host):
+        if length >= self._max_length or self.sits_out or (self.pending and self.runs_on_host):
             return 0
         return length - self.num_computed if self.is_long or length <= self._short_context else 0
 

@@ -215,6 +215,9 @@ class Kernels(Protocol[Matrix]):
         The matrix may be on any device, and any view. One that is quantised stays so, and keeps its values.
         """
 
+    def repack(self, matrix: Matrix, weight: Tensor) -> None:
+        """Give new values to a matrix of floats that has this shape and no gate. Ops that are bound to it see them."""
+
     def page_bytes(self, head_size: int, page_size: int, is_latent: bool = False) -> int:
         """The size of one KV head's page."""
 
@@ -226,8 +229,9 @@ class Kernels(Protocol[Matrix]):
         norm: Norm | None = None,
         activation: Activation = IDENTITY,
         accumulate: bool = False,
+        addend: Tensor | None = None,
     ) -> Op:
-        """Set `out` to, or add to it, activation(norm(x) @ matrix + bias)."""
+        """Set `out` to, or add to it, activation(norm(x) @ matrix + bias + addend)."""
 
     def route(self, scores: Tensor, router: Router, routes: Routes) -> Op:
         """Choose and weigh each row's experts. Among equals, the first expert and the first group win."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from shardstep.engine.cache.paged import PagedCache
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.kernels.interface import Batch, Kernels, Matrix, Norm, Op
+from shardstep.engine.model.adapters import Adapting
 from shardstep.engine.model.gathers import add_gathers
 from shardstep.engine.model.layer_weights import MlpWeights, MtpInput, Weights
 from shardstep.engine.model.mixers import make_mixer
@@ -32,14 +33,16 @@ class Decoder(Generic[Matrix]):
         self._kernels = add_gathers(kernels, self.spec)
         self._space = Workspace(weights.sharding, self._kernels, collectives, rows, is_exact)
         self._hidden = collectives.allocate(rows, self.spec.hidden_size)
+        self._last_hidden: dict[int, Tensor] = {}  # For the rows whose logits are wanted, by their number.
         self._mixers = [make_mixer(self._space, index, layer) for index, layer in enumerate(weights.layers)]
         self.output = self._space.buffer("output", self.spec.hidden_size) if keeps_output else None
         self.mtp_input = self._space.buffer("mtp_input", self.spec.hidden_size) if weights.mtp_input else None
         self.layers = [mixer.layer for mixer in self._mixers]
         self.vocabulary = weights.sharding.vocabulary
 
-    def body(self, batch: Batch, cache: PagedCache) -> Iterator[Op]:
+    def body(self, batch: Batch, cache: PagedCache, adapting: Adapting[Matrix] | None = None) -> Iterator[Op]:
         """The ops from the embedding up to the last layer's mixer, which every token needs."""
+        self._space.adapting = adapting
         yield from self._embed(batch)
         yield from self._prepare_positions(batch)
         for index, (mixer, weights) in enumerate(zip(self._mixers, self._weights.layers, strict=True)):
@@ -51,11 +54,16 @@ class Decoder(Generic[Matrix]):
         if self.output is not None:
             yield from self._normalise(self._hidden, self._weights.final_norm, self.output)
 
-    def head(self, indices: Tensor, logits: Tensor) -> Iterator[Op]:
+    def head(self, indices: Tensor, logits: Tensor, adapting: Adapting[Matrix] | None = None) -> Iterator[Op]:
         """The rest of the last layer and the LM head, only for the tokens at `indices`. Nothing reads the others."""
         kernels, space, spec, last = self._kernels, self._space, self.spec, len(self.layers) - 1
         if self.output is None:
-            hidden, inputs = space.collectives.allocate(len(indices), spec.hidden_size), []
+            if len(indices) not in self._last_hidden:
+                self._last_hidden[len(indices)] = space.collectives.allocate(len(indices), spec.hidden_size)
+            hidden, inputs = self._last_hidden[len(indices)], []
+            space.adapting = adapting and adapting._replace(rows=adapting.rows.new_zeros(len(indices), 1))
+            if adapting and space.adapting:
+                yield kernels.take_rows(adapting.rows, indices, space.adapting.rows)
             yield kernels.take_rows(space.updated_part(self._hidden), indices, space.updated_part(hidden))
             for of_all_tokens in (self._mixed(last).read, *self._layer_embedding(last)):
                 inputs.append(of_all_tokens.new_empty(len(indices), of_all_tokens.shape[1]))
@@ -141,6 +149,6 @@ class Decoder(Generic[Matrix]):
         both = space.buffer("layer_embedding", len(own))
         yield kernels.multiply(looked_up[:, own.start : own.stop], both)
         yield kernels.add_normalised(projected, norm, own, both)
-        yield kernels.linear(hidden, weights.up, gated.own, None, self.spec.activation)
+        yield from space.linear(hidden, weights.up, gated.own, None, self.spec.activation)
         yield from [kernels.multiply(gated.own, gated.own, 0.5**0.5, both), *gated.gather]
         yield from space.add(space.project(gated.read, weights.down), weights.after_norm, hidden)

@@ -48,11 +48,12 @@ class _GatheringKernels:
         norm: Norm | None = None,
         activation: Activation = IDENTITY,
         accumulate: bool = False,
+        addend: Tensor | None = None,
     ) -> Op:
         if not isinstance(matrix, _Reordered):
-            return self._kernels.linear(x, matrix, out, norm, activation, accumulate)
+            return self._kernels.linear(x, matrix, out, norm, activation, accumulate, addend)
         (inputs, normalise), gathered = self._normalise(x, norm), self._buffer("gathered", x.shape)
-        multiply = self._kernels.linear(gathered, matrix.matrix, out, None, activation, accumulate)
+        multiply = self._kernels.linear(gathered, matrix.matrix, out, None, activation, accumulate, addend)
 
         def run(rows: int) -> None:
             normalise(rows)

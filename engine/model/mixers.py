@@ -40,7 +40,7 @@ class AttentionMixer(Generic[Matrix]):
         widths = [width for width, _ in self._weights.qkv]
         projected = space.buffer("qkv", sum(widths), is_operand=True)
         for columns, (_, matrix) in zip(projected.split(widths, 1), self._weights.qkv, strict=True):
-            yield kernels.linear(hidden, matrix, columns, norm)
+            yield from space.linear(hidden, matrix, columns, norm)
         gates, qkv = projected.tensor_split([width if self._spec.has_output_gate else 0], dim=1)
         if space.spec.normalises_across_heads:
             yield from self._normalise_across_heads(qkv)
@@ -101,12 +101,12 @@ class LatentMixer(Generic[Matrix]):
         absorbed = space.buffer("absorbed", count, self.layer.head_size, is_operand=True)
         attended = space.buffer("attended", count, spec.latent_size, is_operand=True)
         values = space.buffer("values", count, spec.value_size, is_operand=True)
-        yield kernels.linear(hidden, weights.down, self._compressed, norm)
+        yield from space.linear(hidden, weights.down, self._compressed, norm)
         if spec.query_rank:
             short = self._compressed[:, : spec.query_rank]
-            yield kernels.linear(short, weights.queries, queries.flatten(1), weights.query_norm)
+            yield from space.linear(short, weights.queries, queries.flatten(1), weights.query_norm)
         else:
-            yield kernels.linear(hidden, weights.queries, queries.flatten(1), norm)
+            yield from space.linear(hidden, weights.queries, queries.flatten(1), norm)
         yield kernels.expert_linear(
             queries[:, :, : spec.key_size], weights.absorb_keys, to_heads, absorbed[:, :, : spec.latent_size]
         )
@@ -129,8 +129,8 @@ class DeltaMixer(Generic[Matrix]):
         space, kernels, shape = self._space, self._space.kernels, self.layer.shape
         width = 2 * (shape.num_key_heads * shape.key_size + out.shape[1])
         inputs, rates = space.buffer("qkv", width, is_operand=True), space.buffer("rates", 2 * shape.num_value_heads)
-        yield kernels.linear(hidden, self._weights.inputs, inputs, norm)
-        yield kernels.linear(hidden, self._weights.rates, rates, norm)
+        yield from space.linear(hidden, self._weights.inputs, inputs, norm)
+        yield from space.linear(hidden, self._weights.rates, rates, norm)
         state = cache.view_state(space.sharding.cache_index(self._index), batch)
         yield kernels.delta_net(inputs, rates, self.layer, state, out)
 

@@ -18,10 +18,10 @@ def feed_forward(space: Workspace[Matrix], index: int, weights: LayerWeights[Mat
         count = experts.router.experts.count
         scores = space.buffer("scores", count + bool(spec.names.shared_expert_gate))
         shared_gate = scores[:, count:] if spec.names.shared_expert_gate else None
-        yield kernels.linear(hidden, experts.scorer, scores, experts.router_norm)
+        yield from space.linear(hidden, experts.scorer, scores, experts.router_norm)
     if mlp:
         intermediate = space.operand("intermediate", space.sharding.intermediate(spec.layers[index].mlp_size, index))
-        yield kernels.linear(hidden, mlp.up, intermediate.own, weights.mlp_norm, spec.activation)
+        yield from space.linear(hidden, mlp.up, intermediate.own, weights.mlp_norm, spec.activation)
         if shared_gate is not None:
             yield kernels.multiply(intermediate.own, intermediate.own, 1.0, shared_gate, Activation("sigmoid"))
         yield from intermediate.gather

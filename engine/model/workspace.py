@@ -15,7 +15,8 @@ from torch import Tensor
 
 from shardstep.engine.collectives.distributed import Distributed
 from shardstep.engine.collectives.interface import Collectives, Solo
-from shardstep.engine.kernels.interface import Kernels, Matrix, Norm, Op
+from shardstep.engine.kernels.interface import Kernels, Matrix, Norm, Op, Routes
+from shardstep.engine.model.adapters import Adapting
 from shardstep.engine.spec.layers import Rotary
 from shardstep.engine.spec.model import IDENTITY, Activation
 from shardstep.engine.spec.sharding import Sharding, Split
@@ -45,6 +46,8 @@ class Workspace(Generic[Matrix]):
         self._buffers: dict[object, Tensor] = {}
         self.rotations: dict[Rotary, Tensor] = {}
         """Where the layers expect the output of each `rotary` op."""
+        self.adapting: Adapting[Matrix] | None = None
+        """Set while the ops of a forward pass with adapters are being bound."""
 
     def buffer(self, role: object, *shape: int, is_gathered: bool = False, is_operand: bool = False) -> Tensor:
         """A buffer of [token, *shape].
@@ -74,10 +77,34 @@ class Workspace(Generic[Matrix]):
         width = self.spec.hidden_size if is_whole else len(self.sharding.hidden[self.rank])
         return self.buffer(role, count, width, is_operand=is_whole)
 
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        out: Tensor,
+        norm: Norm | None = None,
+        activation: Activation = IDENTITY,
+        accumulate: bool = False,
+    ) -> list[Op]:
+        """The kernels' `linear`, for a matrix that adapters may change."""
+        kernels = self.kernels
+        if not self.adapting or not (slots := self.adapting.slots.find(matrix)):
+            return [kernels.linear(x, matrix, out, norm, activation, accumulate)]
+        routes = Routes(self.adapting.rows, self.adapting.rows.view(torch.float32))  # A matmul reads no weights there.
+        low, change = (
+            self.buffer(role, 1, width, is_operand=True)
+            for role, width in (("low", slots.rank), ("change", slots.width))
+        )
+        return [
+            kernels.expert_linear(x, slots.down, routes, low, norm),
+            kernels.expert_linear(low, slots.up, routes, change),
+            kernels.linear(x, matrix, out, norm, activation, accumulate, change[:, 0]),
+        ]
+
     def project(self, x: Tensor, matrix: Matrix) -> Write:
         scale = self.spec.update_scale
         activation = IDENTITY if scale == 1 else Activation("scaled", slope=scale)
-        return lambda out, adds: [self.kernels.linear(x, matrix, out, None, activation, adds)]
+        return lambda out, adds: self.linear(x, matrix, out, None, activation, adds)
 
     def add(self, write: Write, norm: Norm | None, hidden: Tensor) -> Iterator[Op]:
         """hidden += norm(update)"""

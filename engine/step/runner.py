@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.kernels.graphs import BucketedProgram, Capture
 from shardstep.engine.kernels.interface import AttentionLayer, Batch, DeltaLayer, Kernels, Op
 from shardstep.engine.kernels.program import Program
+from shardstep.engine.model.adapters import AdapterSlots, Adapting
+from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.sampling.grammars import Grammars
 from shardstep.engine.sampling.sampler import PICK_SIZE, LogitsRow, Sampler, read_samples
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
@@ -64,6 +67,12 @@ class RunnerConfig:
     """Whether the ranks may exchange their best few logits in place of all, which is not exact."""
 
 
+class _Programs(NamedTuple):
+    mixed: BucketedProgram
+    decode: BucketedProgram
+    head: BucketedProgram
+
+
 class ModelRunner:
     def __init__(
         self,
@@ -84,33 +93,38 @@ class ModelRunner:
         self._max_logits_rows = max_logits_rows
         self._inputs = inputs = StepInputs(limits, cache.shape, spec.max_positions, max_logits_rows, self._device)
         self._last_ids = torch.zeros(max_tokens, dtype=torch.int32, device=self._device)
-        feed = [self._fill_in_sampled_ids] if config.overlaps else []
-        self._mixed = BucketedProgram(Program([*feed, *model.body(inputs.batch(is_decode=False), cache)]), max_tokens)
-        self._decode = BucketedProgram(
-            Program([*feed, *model.body(inputs.batch(is_decode=True), cache)]), inputs.max_sequences
-        )
-        self._sampler = sampler = Sampler(
+        self._sampler = Sampler(
             model.vocabulary, inputs.for_sampler, kernels, collectives, grammars, config.uses_candidates
         )
-        head = Program([*model.head(inputs.indices, sampler.own_logits), *sampler.after_head])
-        self._head = BucketedProgram(head, max_logits_rows)
+        self._plain = self._bind(model.body, model.head)
+        self._adapted: tuple[Adapting[Any], _Programs] | None = None
         hosts = [host_buffer(self._device, max_tokens, PICK_SIZE) for _ in range(2)]
         self._picks = [(Copier(self._sampler.picks, host), host.numpy()) for host in hosts]
 
     @property
     def num_step_sizes(self) -> int:
         """How many graphs of the whole model `warm_up` captures."""
-        return len(self._mixed.sizes) + len(self._decode.sizes)
+        return len(self._plain.mixed.sizes) + len(self._plain.decode.sizes)
 
     def warm_up(self, capture: Capture | None, only_largest: bool = False) -> None:
         """Run steps of every size on padding alone. With `capture`, later steps are padded and replayed."""
         self._inputs.stage([], self._max_tokens, [])
-        for program in (self._mixed, self._decode, self._head, *self._sampler.programs):
+        for program in (*self._plain, *self._sampler.programs):
             if only_largest:
                 program(program.sizes[-1])
             else:
                 program.warm_up(capture)
         DeviceEvent(self._device).wait(self._config.timeout)
+
+    def bind_adapters(self, decoder: Decoder[Any], slots: AdapterSlots[Any], capture: Capture | None) -> None:
+        """Steps with adapters get programs of their own, so that the others lose nothing. No step may be under way."""
+        adapting = Adapting(slots, torch.zeros(self._max_tokens, 1, dtype=torch.int32, device=self._device))
+        programs = self._bind(partial(decoder.body, adapting=adapting), partial(decoder.head, adapting=adapting))
+        self._adapted = adapting, programs
+        if capture:
+            self._inputs.stage([], self._max_tokens, [])
+            for program in programs:
+                program.warm_up(capture)
 
     def warm_up_briefly(self) -> None:
         """Run the longest prompt that fits in a step, then a single token.
@@ -135,10 +149,14 @@ class ModelRunner:
             self._drafter.draft(plan)
         wanted, size = _list_logits_rows(plan.segments), self._max_logits_rows
         batches = [self._sampler.describe(wanted[start : start + size]) for start in range(0, len(wanted), size)]
+        programs = self._plain
         if plan.segments:
             staged = self._with_drafts(plan.segments, wanted) if plan.is_awaited else plan.segments
             num_tokens = sum(len(segment.token_ids) for segment in staged)
-            body = self._decode if num_tokens == len(staged) else self._mixed
+            if self._adapted and any(segment.rule.adapter_number for segment in staged):
+                adapting, programs = self._adapted
+                adapting.slots.stage(staged, adapting.rows)
+            body = programs.decode if num_tokens == len(staged) else programs.mixed
             self._inputs.stage(staged, body.padded(num_tokens), batches)
             body(num_tokens)
             if self._drafter:
@@ -150,7 +168,7 @@ class ModelRunner:
             own = slice(start, start + len(batch.rows))
             if start:
                 self._inputs.stage_logits_batch(batch)
-            self._head(len(batch.rows))
+            programs.head(len(batch.rows))
             failures = self._sampler.sample(wanted[own], batch)
             errors |= {start + row: error for row, error in failures.items()}
             copy_picks(len(batch.rows), start)
@@ -164,6 +182,23 @@ class ModelRunner:
             return read_samples(picks, [draw for batch in batches for draw in batch.draws], errors)
 
         return collect
+
+    def _bind(
+        self, body: Callable[[Batch, PagedCache], Iterable[Op]], head: Callable[[Tensor, Tensor], Iterable[Op]]
+    ) -> _Programs:
+        inputs, sampler, feed = (
+            self._inputs,
+            self._sampler,
+            [self._fill_in_sampled_ids] if self._config.overlaps else [],
+        )
+        mixed, decode = (Program([*feed, *body(inputs.batch(is_decode), self._cache)]) for is_decode in (False, True))
+        return _Programs(
+            BucketedProgram(mixed, self._max_tokens),
+            BucketedProgram(decode, inputs.max_sequences),
+            BucketedProgram(
+                Program([*head(inputs.indices, sampler.own_logits), *sampler.after_head]), self._max_logits_rows
+            ),
+        )
 
     def _with_drafts(self, segments: list[Segment], wanted: list[LogitsRow]) -> list[Segment]:
         """The segments as the model gets them.

@@ -38,7 +38,7 @@ def solo(admit, choice, windows, is_recurrent=False, short_context=None):
         position = len(stored)
         seen = [[mix(value, group) for value in stored[first_seen(w, position) :]] for group, w in enumerate(windows)]
         recurrent = mix(recurrent, tokens[position], is_long) if is_recurrent else 0
-        stored.append(mix(tokens[position], position, recurrent, is_long, *map(tuple, seen)))
+        stored.append(mix(tokens[position], position, recurrent, is_long, rule.adapter_number, *map(tuple, seen)))
         if position < len(tokens) - 1:
             scores += stored[-1:] if len(tokens) == len(admit.token_ids) else []
             continue
@@ -106,7 +106,7 @@ class FakeRunner:
         for table, window in zip(segment.tables, self.shape.windows, strict=True):
             earlier = range(first_seen(window, position), position)
             seen.append(tuple(self.pages[table[p // size]].get(p % size, 0) for p in earlier))
-        state = mix(token, position, recurrent, segment.is_long, *seen)
+        state = mix(token, position, recurrent, segment.is_long, segment.rule.adapter_number, *seen)
         for group, table in enumerate(segment.tables):
             page = table[position // size]
             assert 0 <= page < self.shape.num_pages
@@ -164,6 +164,7 @@ def _simulate(rng):
     limits, overlaps = replace(limits, short_context=rng.choice([None, None, None, 4, 9])), rng.random() < 0.5
     if rng.random() < 0.5:
         limits = replace(limits, speculation=Speculation(0.01, rng.random() < 0.7, rng.choice([1, 3, 7])))
+    limits = replace(limits, max_adapters=rng.choice([1, 2]))
     ranks = [FakeRank(limits, shape, overlaps) for _ in range(2)]
     admits, script = _random_script(rng, shape.max_length(40))
     trace, cancelled, stalled = Trace(), set(), 0
@@ -176,7 +177,8 @@ def _simulate(rng):
         _check_plan(ranks[0].plan, limits, shape)
         _record(trace, ranks[0].plan, reports[0], cancelled)
         stalled = 0 if ranks[0].plan.segments or ranks[0].scheduler.is_idle else stalled + 1
-        assert stalled <= 2 * overlaps, "no progress"
+        # The only adapter that has a turn may have given way for lack of pages. The next step passes the turn on.
+        assert stalled <= 2 * overlaps + any(admit.rule.adapter_number for admit in admits), "no progress"
         if not script and ranks[0].scheduler.is_idle:
             break
     else:
@@ -196,13 +198,14 @@ def _simulate(rng):
 def _random_script(rng, max_length):
     stems = [[rng.randrange(VOCABULARY) for _ in range(max_length)] for _ in range(2)]
     admits, script, next_id = [], defaultdict(list), 0
-    owners = rng.choice([[""], ["a", "b", "c"]])
+    owners, num_adapters = rng.choice([[""], ["a", "b", "c"]]), rng.choice([0, 0, 0, 4])
     for _ in range(rng.randint(4, 14)):
         length = rng.randint(1, max_length - 1)
         prompt = rng.choice(stems)[: rng.choice([length, rng.randint(0, length)])]
         prompt += [rng.randrange(VOCABULARY) for _ in range(length - len(prompt))]
         rule = SamplingRule(
             seed=rng.randrange(2),
+            adapter_number=rng.randrange(num_adapters + 1),
             stop_token_ids=rng.choice([(), (), (0,)]),
             num_prompt_alternatives=rng.choice([-1, -1, -1, 0]),
             **rng.choice(
@@ -224,6 +227,7 @@ def _random_script(rng, max_length):
 def _check_plan(plan, limits, shape):
     assert sum(len(segment.token_ids) + segment.draft_room for segment in plan.segments) <= limits.max_batch_tokens
     assert len(plan.segments) <= limits.max_batch_requests
+    assert len({segment.rule.adapter_number for segment in plan.segments} - {0}) <= limits.max_adapters
     uses = [segment.states for segment in plan.segments if segment.states]
     targets = [slot for use in uses for slot in use.targets.values()]
     assert len(set(targets)) == len(targets) and all(0 <= slot < shape.num_states for slot in targets)

@@ -1,6 +1,7 @@
 """The kernel interface over the compiled library: packing weights, and binding ops."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -60,6 +61,9 @@ class NativeKernels:
             return fields | self._pack_quantized(weight, is_gated)
         return fields | self._pack_floats(_interleave(weight, strip // 4) if is_gated else weight)
 
+    def repack(self, matrix: PackedMatrix, weight: Tensor) -> None:
+        self._pack_floats(weight, cast(Tensor, matrix["words"]))
+
     def page_bytes(self, head_size: int, page_size: int, is_latent: bool = False) -> int:
         return 4 * sum(self._count_page_words(head_size, page_size, is_latent))
 
@@ -71,8 +75,10 @@ class NativeKernels:
         norm: Norm | None = None,
         activation: Activation = IDENTITY,
         accumulate: bool = False,
+        addend: Tensor | None = None,
     ) -> Op:
-        return self._bind("linear", matrix=matrix, accumulate=accumulate, **self._linear(x, out, norm, activation))
+        fields = self._linear(x, out, norm, activation) | {"addend": None if addend is None else _rows(addend)}
+        return self._bind("linear", matrix=matrix, accumulate=accumulate, **fields)
 
     def route(self, scores: Tensor, router: Router, routes: Routes) -> Op:
         experts = router.experts
@@ -237,10 +243,11 @@ class NativeKernels:
             rank=rank,
         )
 
-    def _pack_floats(self, weight: Tensor) -> PackedMatrix:
+    def _pack_floats(self, weight: Tensor, packed: Tensor | None = None) -> PackedMatrix:
         strip, per_word, depth = self._library.strip_width(), self._per_word, weight.shape[1]
         num_words = -(-depth // per_word)
-        packed = self._allocate((len(weight) + -len(weight) % (strip // 2)) * num_words * 4)
+        if packed is None:
+            packed = self._allocate((len(weight) + -len(weight) % (strip // 2)) * num_words * 4)
         for start in range(0, len(weight), _PACKED_AT_ONCE):
             part = weight[start : start + _PACKED_AT_ONCE].to(self._dtype)
             part = functional.pad(part, (0, -depth % per_word, 0, -len(part) % (strip // 2))).contiguous()

@@ -56,6 +56,10 @@ class PlainKernels:
         self.weight_bytes += weight.nbytes
         return PlainMatrix(weight, None if bias is None else bias.to(self.device), is_gated)
 
+    def repack(self, matrix: PlainMatrix, weight: Tensor) -> None:
+        assert isinstance(matrix.weight, Tensor)
+        matrix.weight.copy_(weight)
+
     def page_bytes(self, head_size: int, page_size: int, is_latent: bool = False) -> int:
         if self._cache_dtype == torch.int8:
             return int8_cache.page_bytes(head_size, page_size)
@@ -69,14 +73,15 @@ class PlainKernels:
         norm: Norm | None = None,
         activation: Activation = IDENTITY,
         accumulate: bool = False,
+        addend: Tensor | None = None,
     ) -> Op:
-        if self._compiles and isinstance(matrix.weight, Tensor):
+        if self._compiles and isinstance(matrix.weight, Tensor) and addend is None:
             compiled = compiled_linear()
             # The slices are detached, because the compiler would otherwise recompile for views of each buffer.
             return lambda rows: compiled(x[:rows].detach(), matrix, out[:rows].detach(), norm, activation, accumulate)
 
         def run(rows: int) -> None:
-            y = apply_linear(x[:rows], matrix, norm, activation)
+            y = apply_linear(x[:rows], matrix, norm, activation, None if addend is None else addend[:rows])
             out[:rows] = out[:rows] + y if accumulate else y
 
         return run

@@ -45,11 +45,13 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     return _ACTIVATIONS[activation.kind](x, activation)
 
 
-def apply_linear(x: Tensor, matrix: PlainMatrix, norm: Norm | None, activation: Activation) -> Tensor:
+def apply_linear(
+    x: Tensor, matrix: PlainMatrix, norm: Norm | None, activation: Activation, addend: Tensor | None = None
+) -> Tensor:
     x = normalise(x, norm) if norm else x
     starts = range(0, max(len(matrix.weight), 1), _WIDENED_COLUMNS)
     y = torch.cat([x @ matrix.widen(slice(start, start + _WIDENED_COLUMNS)).T for start in starts], dim=1)
-    return finish(y, matrix, activation)
+    return finish(y if addend is None else y + addend, matrix, activation)
 
 
 def finish(y: Tensor, matrix: PlainMatrix, activation: Activation) -> Tensor:

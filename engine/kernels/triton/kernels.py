@@ -53,11 +53,15 @@ class TritonKernels(PlainKernels):
         norm: Norm | None = None,
         activation: Activation = IDENTITY,
         accumulate: bool = False,
+        addend: Tensor | None = None,
     ) -> Op:
-        if self._compiles and isinstance(matrix.weight, Tensor):  # torch.compile would expand a quantised matrix.
+        # torch.compile would expand a quantised matrix.
+        if self._compiles and isinstance(matrix.weight, Tensor) and addend is None:
             return super().linear(x, matrix, out, norm, activation, accumulate)
         multiply = Multiplier(self.gpu, self._dtype, self._is_exact).multiply
-        return lambda count: multiply(self._normalised(x[:count], norm), matrix, out[:count], activation, accumulate)
+        return lambda count: multiply(
+            self._normalised(x[:count], norm), matrix, out[:count], activation, accumulate, addend
+        )
 
     def route(self, scores: Tensor, router: Router, routes: Routes) -> Op:
         return lambda count: experts.route(scores[:count], router, routes)

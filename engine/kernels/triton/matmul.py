@@ -43,15 +43,23 @@ class Multiplier:
     dtype: torch.dtype
     is_exact: bool
 
-    def multiply(self, x: Tensor, matrix: PlainMatrix, out: Tensor, activation: Activation, accumulate: bool) -> None:
+    def multiply(
+        self,
+        x: Tensor,
+        matrix: PlainMatrix,
+        out: Tensor,
+        activation: Activation,
+        accumulate: bool,
+        addend: Tensor | None = None,
+    ) -> None:
         (rows, width), (columns, depth) = out.shape, matrix.weight.shape
         if rows > _THIN_ROWS and not self.is_exact and isinstance(matrix.weight, Tensor):
-            _multiply_by_library(x, matrix, out, activation, accumulate)
+            _multiply_by_library(x, matrix, out, activation, accumulate, addend)
             return
         tile, inputs = self._prepare(x, matrix, rows, columns, depth_to_split=0 if self.is_exact else depth)
         grid = triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns), tile.parts
         parts = out.new_empty(tile.parts, rows, columns, dtype=torch.float32) if tile.parts > 1 else None
-        outputs = _output_arguments(matrix, out, activation, accumulate)
+        outputs = _output_arguments(matrix, out, activation, accumulate, addend)
         _multiply[grid](num_rows=rows, parts=parts, **inputs, **outputs, **_NO_EXPERTS)
         if parts is not None:
             _finish[rows, triton.cdiv(width, _SPLIT_COLUMNS)](
@@ -69,7 +77,7 @@ class Multiplier:
         _multiply[num_pairs // tile.rows + num_busy, triton.cdiv(columns, tile.columns)](
             num_rows=rows, parts=None, counts=counts, members=members, num_experts=num_experts,
             pairs_per_input=num_routes if x.dim() == 2 else 1, EXPERTS=triton.next_power_of_2(num_experts),
-            **inputs, **_output_arguments(matrix, out, activation, accumulate=False),
+            **inputs, **_output_arguments(matrix, out, activation, accumulate=False, addend=None),
         )  # fmt: skip
 
     def _prepare(
@@ -92,25 +100,30 @@ class Multiplier:
         }  # fmt: skip
 
 
-def _multiply_by_library(x: Tensor, matrix: PlainMatrix, out: Tensor, activation: Activation, accumulate: bool) -> None:
+def _multiply_by_library(
+    x: Tensor, matrix: PlainMatrix, out: Tensor, activation: Activation, accumulate: bool, addend: Tensor | None
+) -> None:
     """Use the vendor's matmul, which is faster for many rows but whose order of summation depends on the shapes."""
     (rows, width), weight = out.shape, matrix.weight
     assert isinstance(weight, Tensor)
     x, is_bare = x.to(weight.dtype), matrix.bias is None and not matrix.is_gated and not accumulate
-    if is_bare and activation == IDENTITY and out.dtype == weight.dtype:
+    if is_bare and addend is None and activation == IDENTITY and out.dtype == weight.dtype:
         torch.mm(x, weight.T, out=out)
     else:
         # Logits and the residual stream must not be rounded to 16 bits on the way.
         is_wide = out.dtype != weight.dtype and x.is_cuda and not torch.version.hip
         product = torch.mm(x, weight.T, out_dtype=out.dtype) if is_wide else x @ weight.T
         _finish[rows, triton.cdiv(width, _LIBRARY_COLUMNS)](
-            product, COLUMNS=_LIBRARY_COLUMNS, PARTS=1, **_output_arguments(matrix, out, activation, accumulate)
+            product, COLUMNS=_LIBRARY_COLUMNS, PARTS=1, **_output_arguments(matrix, out, activation, accumulate, addend)
         )
 
 
-def _output_arguments(matrix: PlainMatrix, out: Tensor, activation: Activation, accumulate: bool) -> dict[str, Any]:
+def _output_arguments(
+    matrix: PlainMatrix, out: Tensor, activation: Activation, accumulate: bool, addend: Tensor | None
+) -> dict[str, Any]:
+    """An addend's rows are adjacent."""
     return {
-        "bias": matrix.bias, "out": out, "width": out.shape[-1], "out_stride": out.stride(-2),
+        "addend": addend, "bias": matrix.bias, "out": out, "width": out.shape[-1], "out_stride": out.stride(-2),
         "limit": float(activation.limit), "slope": float(activation.slope),
         "ACTIVATION": activation.kind, "IS_GATED": matrix.is_gated, "ACCUMULATES": accumulate,
     }  # fmt: skip
@@ -142,14 +155,19 @@ def _sum_tile(
 
 @triton.jit
 def _store_tile(
-    total: tl.tensor, gated: tl.tensor, bias: tl.tensor, out: tl.tensor, is_out: tl.tensor, columns: tl.tensor,
-    width: tl.tensor, limit: tl.tensor, slope: tl.tensor,
+    total: tl.tensor, gated: tl.tensor, bias: tl.tensor, addend: tl.tensor, out: tl.tensor, is_out: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, width: tl.tensor, limit: tl.tensor, slope: tl.tensor,
     ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr, ACCUMULATES: tl.constexpr,
 ) -> None:  # fmt: skip
     if bias is not None:
         total += tl.load(bias + columns, columns < width, 0.0)
         if IS_GATED:
             gated += tl.load(bias + width + columns, columns < width, 0.0)
+    if addend is not None:
+        addends = addend + rows * width * (2 if IS_GATED else 1) + columns
+        total += tl.load(addends, is_out, 0.0).to(tl.float32)
+        if IS_GATED:
+            gated += tl.load(addends + width, is_out, 0.0).to(tl.float32)
     total = activate(total, limit, slope, ACTIVATION)
     if IS_GATED:
         if ACTIVATION == "clamped_silu":
@@ -165,7 +183,7 @@ def _multiply(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor,
     bias: tl.tensor, out: tl.tensor, parts: tl.tensor, counts: tl.tensor, members: tl.tensor, num_experts: tl.tensor,
     pairs_per_input: tl.tensor, num_rows: tl.tensor, width: tl.tensor, depth: tl.tensor, x_stride: tl.tensor,
-    weight_stride: tl.tensor, out_stride: tl.tensor, limit: tl.tensor, slope: tl.tensor,
+    weight_stride: tl.tensor, out_stride: tl.tensor, limit: tl.tensor, slope: tl.tensor, addend: tl.tensor,
     EXPERTS: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, IS_RAGGED: tl.constexpr,
     ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr, ACCUMULATES: tl.constexpr,
@@ -212,14 +230,14 @@ def _multiply(
         if bias is not None:
             bias += first_column
         _store_tile(
-            total, gated, bias, out + rows * out_stride + columns, is_out, columns,
+            total, gated, bias, addend, out + rows * out_stride + columns, is_out, rows, columns,
             width, limit, slope, ACTIVATION, IS_GATED, ACCUMULATES,
         )  # fmt: skip
 
 
 @triton.jit
 def _finish(
-    parts: tl.tensor, bias: tl.tensor, out: tl.tensor, width: tl.tensor, out_stride: tl.tensor,
+    parts: tl.tensor, bias: tl.tensor, addend: tl.tensor, out: tl.tensor, width: tl.tensor, out_stride: tl.tensor,
     limit: tl.tensor, slope: tl.tensor, COLUMNS: tl.constexpr, PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr, ACCUMULATES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -231,6 +249,6 @@ def _finish(
         if IS_GATED:
             gated += tl.load(sums + width, columns < width, 0.0).to(tl.float32)
     _store_tile(
-        total, gated, bias, out + row * out_stride + columns, columns < width, columns,
+        total, gated, bias, addend, out + row * out_stride + columns, columns < width, row, columns,
         width, limit, slope, ACTIVATION, IS_GATED, ACCUMULATES,
     )  # fmt: skip

@@ -265,6 +265,25 @@ def test_rows_are_gated_scaled_and_copied_between_any_strides(backend):
 
 
 @every_backend
+@pytest.mark.parametrize("rows", [1, 70])
+def test_an_addend_comes_before_the_activation_and_a_matrix_can_be_replaced(backend, rows):
+    kernels, x, weight, addend = (
+        make_kernels(backend, "float32"),
+        torch.randn(rows, 600),
+        torch.randn(74, 600) / 30,
+        torch.randn(rows, 74),
+    )
+    gated, plain, matrix = torch.empty(rows, 37), torch.empty(rows, 74), kernels.pack(torch.zeros(74, 600))
+    kernels.linear(x, kernels.pack(weight, is_gated=True), gated, None, Activation("silu"), addend=addend)(rows)
+    op = kernels.linear(x, matrix, plain, addend=addend)
+    kernels.repack(matrix, weight)
+    op(rows)
+    expected = x.double() @ weight.double().T + addend
+    assert_close(plain, expected)
+    assert_close(gated, functional.silu(expected[:, :37]) * expected[:, 37:])
+
+
+@every_backend
 def test_a_share_of_a_row_is_normalised_as_the_whole_row_is(backend):
     kernels, x, squares, norm = make_kernels(backend, "float32"), torch.randn(5, 76), torch.empty(5, 4), rms(57)
     expected = normalised(x[:, 19:], norm)[:, :38]

@@ -50,8 +50,8 @@ typedef struct { const float *weight, *bias; float epsilon; int is_centred; } No
 
 typedef struct { int kind; float limit, slope; } Activation;
 
-// out (+)= activation(norm(x) @ matrix + bias)
-typedef struct { Rows x, out; Matrix matrix; Norm norm; Activation activation; int accumulate; } Linear;
+// out (+)= activation(norm(x) @ matrix + bias + addend). The addend may be null. It has all gates before all they gate.
+typedef struct { Rows x, out, addend; Matrix matrix; Norm norm; Activation activation; int accumulate; } Linear;
 int linear(const void *args, int rows);
 
 // Each row's `count` experts, best first, and their weights. Both are [row][count].

@@ -51,6 +51,7 @@ INLINE void activate(Vec *sums, int count, int step, const Activation &activatio
 // Finishes a tile and stores it. The output is some rows, in the columns of one strip.
 class Epilogue {
     float *outs[TILE_ROWS];
+    const float *addends[TILE_ROWS];
     long strip;
     int num_rows;
 
@@ -61,6 +62,7 @@ class Epilogue {
         strip = of_strip, num_rows = count;
         for (int row = 0; row < count; row++) {
             outs[row] = row_of(op.out, rows.output(first_row + row)) + strip * width;
+            addends[row] = row_of(op.addend, rows.output(first_row + row)) + strip * width;
             for (int line = 0; line < width; line += 16) prefetch(outs[row] + line);
         }
     }
@@ -78,6 +80,12 @@ class Epilogue {
         if (const float *bias = op.matrix.bias)
             for (int v = 0; v < rows * STRIP_VECTORS; v++)
                 sums[v] += load(bias + (strip * STRIP_VECTORS + v % STRIP_VECTORS) * LANES);
+        for (int row = 0; op.addend.data && row < rows; row++)
+            UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
+                if (const long column = v / STEP * LANES; column < width) {
+                    const float *addend = addends[row] + v % STEP * op.matrix.width + column;
+                    sums[row * STRIP_VECTORS + v] += load_some(addend, width - column);
+                }
         activate(sums, rows * STRIP_VECTORS, STEP, op.activation);
         const bool accumulates = op.accumulate;
         for (int row = 0; row < rows; row++, sums += STRIP_VECTORS) {
