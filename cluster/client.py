@@ -115,7 +115,9 @@ class Client(Frontend):
         folder = os.fspath(change.source) if isinstance(change.source, str | os.PathLike) else ""
         method = getattr(self._stub, convert.CHANGE_METHODS[change.kind])
         return int(
-            self._call(method, pb.ChangeRequest(folder=folder, cancel_open=not change.drain), None).weights_version
+            self._call(
+                method, pb.ChangeRequest(folder=folder, cancel_open=not change.drain, name=change.name), None
+            ).weights_version
         )
 
     def _cancel(self, handle: Handle, call: Any) -> None:
@@ -161,7 +163,8 @@ def _read_status(message: pb.Status) -> Status:
     def read(kind: type, source: object) -> dict[str, Any]:
         return {field.name: getattr(source, field.name) for field in fields(kind)}
 
-    return replace(Status(**read(Status, message)), workers=[Worker(**read(Worker, each)) for each in message.workers])
+    workers = [Worker(**read(Worker, each)) for each in message.workers]
+    return replace(Status(**read(Status, message)), workers=workers, adapters=list(message.adapters))
 
 
 def _record(message: pb.Chunk, buffer: ResultBuffer) -> None:

@@ -13,11 +13,11 @@ from contextlib import contextmanager
 from functools import partial
 
 from shardstep.cluster.api.checks import Request
-from shardstep.cluster.api.errors import Unavailable
+from shardstep.cluster.api.errors import InvalidRequest, Unavailable, brief
 from shardstep.cluster.api.handle import Handle, waitable
 from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.replies.plan import ReplyPlan
-from shardstep.cluster.requests.events import Began, Event, PromptScored, TokenSampled
+from shardstep.cluster.requests.events import Began, DraftsVerified, Event, PromptScored, TokenSampled
 from shardstep.cluster.requests.ledger import Gate, Ledger
 from shardstep.cluster.requests.open_request import Key, OpenRequest
 from shardstep.cluster.requests.quota import Quota, count_bytes
@@ -25,6 +25,8 @@ from shardstep.cluster.requests.restarts import Blame
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.cluster.text.writer import ResultWriter
 from shardstep.engine.core.messages import Admit, Command, Load, Report
+
+_POLL_SECONDS = 0.5
 
 
 class Dispatcher:
@@ -40,10 +42,14 @@ class Dispatcher:
         """`sends` has a function for each replica, which must not wait."""
         self.meter = Meter()
         self._sends, self._tokenizer, self._quota, self._clock = sends, tokenizer, quota, clock
+        self.drafts = [(0, 0)] * len(sends)
+        """For each replica, the tokens that it has drafted and accepted."""
         self._ledger = Ledger(len(sends), quota)
         self._lock = threading.Condition()  # Notified when a timer is due sooner, and when a wait for requests is over.
         self._refusal: str | None = None
         self._has_ended = False
+        self.adapters: dict[str, int] = {}
+        """The number of each adapter that new requests may use. It is only ever replaced, so reading needs no lock."""
         self._delivery_lock = threading.Lock()
         self._undelivered: deque[tuple[Event, float]] = deque()
         self._writers: dict[OpenRequest, ResultWriter] = {}
@@ -75,6 +81,8 @@ class Dispatcher:
         opened = OpenRequest((request.owner, request.request_id), command, num_bytes, request.hold)
         with self._changing() as ledger:
             self.check_open()
+            if (adapter := request.sampling.adapter) is not None:  # Under the lock, so that it is not being dropped.
+                opened.command = command._replace(rule=command.rule._replace(adapter_number=self.find_adapter(adapter)))
             ledger.open(opened, None if request.timeout is None else submitted + request.timeout)
             self._writers[opened] = writer
         return Handle(writer.buffer, partial(self._cancel, opened))
@@ -82,6 +90,21 @@ class Dispatcher:
     def release(self, key: Key) -> None:
         with self._changing() as ledger:
             ledger.release(key)
+
+    def find_adapter(self, name: str) -> int:
+        if (number := self.adapters.get(name)) is None:
+            known = brief([*self.adapters], 400) if self.adapters else "none"
+            raise InvalidRequest(f"There is no adapter {brief(name)}. The pool has {known}.", "adapter")
+        return number
+
+    def name_adapter(self, name: str, number: int | None) -> None:
+        with self._lock:
+            self.adapters = {key: value for key, value in (self.adapters | {name: number}).items() if value}
+
+    def await_unused(self, adapter_number: int) -> None:
+        with self._lock:
+            while self._ledger.uses_adapter(adapter_number):
+                self._lock.wait(_POLL_SECONDS)
 
     def close_gate(self, gate: Gate, drain: bool) -> None:
         """New requests wait from now on. Returns when the earlier ones have ended, or the gate is open again."""
@@ -137,6 +160,8 @@ class Dispatcher:
     def note_report(self, replica: int, report: Report) -> bool:
         if report.num_prefilled or report.num_decoded:
             self.meter.note_step(report.num_prefilled, report.num_decoded)
+        for _, num_drafted, num_accepted in report.drafted:
+            self.drafts[replica] = self.drafts[replica][0] + num_drafted, self.drafts[replica][1] + num_accepted
         with self._changing() as ledger:
             has_progressed = ledger.record(replica, report, self._clock())
         self._deliver()
@@ -201,6 +226,8 @@ class Dispatcher:
             writer.add_token(choice, sample, reason, now, lambda: self._stop_choice(request, choice))
         elif isinstance(event, PromptScored):
             writer.add_prompt_score(event.sample)
+        elif isinstance(event, DraftsVerified):
+            writer.count_drafts(event.num_drafted, event.num_accepted)
         elif isinstance(event, Began):
             writer.start(event.num_cached_tokens, now)
         else:

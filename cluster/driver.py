@@ -15,6 +15,7 @@ from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.api.results import State, Status
+from shardstep.cluster.changes.adapters import Adapters
 from shardstep.cluster.changes.controller import Controller
 from shardstep.cluster.changes.store import WeightStore
 from shardstep.cluster.dispatcher import Dispatcher
@@ -48,13 +49,17 @@ class Driver(Frontend):
             self.dispatcher = Dispatcher(self.fleet.sends, self.tokenizer, Quota(options.max_queue))
             store = WeightStore(options.update_dir)
             cleanup.callback(store.close)
-            self._controller = Controller(self.dispatcher, self.fleet.states, store)
+            adapters = Adapters(model.spec, (*self.served_names, self.model_name), self.dispatcher, self.fleet.states)
+            self._controller = Controller(self.dispatcher, self.fleet.states, store, adapters)
+            first_adapters = adapters.read_all(options.adapters)  # A faulty one is found before the weights load.
             cleanup.callback(self.fleet.join)  # Ray must outlive the threads that wait on it.
             cleanup.callback(self._end, "closed", None)
             self.fleet.launch(self.dispatcher, self._spawn)
             self.fleet.await_first_replica()
             if self._failure:
                 raise self._failure
+            for name, adapter in first_adapters.items():
+                adapters.add(name, adapter)
             self.phases.end_with(self.fleet.shown[0].phases)
             self._admitter = make_admitter(model, self.layout, options)
             self._spawn("timers", self.dispatcher.keep_time)
@@ -99,6 +104,10 @@ class Driver(Frontend):
             quantization=name_quantization(config.spec),
             cache_dtype=config.dtype if config.cache_dtype == "auto" else config.cache_dtype,
             weights_version=self.fleet.states.target.weights.number,
+            drafter=self.layout.first[0].drafter,
+            drafted_tokens=sum(drafted for drafted, _ in self.dispatcher.drafts),
+            accepted_tokens=sum(accepted for _, accepted in self.dispatcher.drafts),
+            adapters=[*self.dispatcher.adapters],
         )
 
     def close(self, drain: bool = True, timeout: float | None = None, error: Unavailable | None = None) -> None:

@@ -104,6 +104,7 @@ def group_config(model: "ResolvedModel", options: Options, on_gpus: bool) -> Gro
             prefix_cache=options.prefix_cache,
             policy=options.scheduler,
             admission_margin=options.admission_margin,
+            max_adapters=options.max_adapters,
             short_context=model.spec.short_context if isinstance(model.spec, ModelSpec) else None,
         ),
         cache=cache_budget(options, on_gpus),
@@ -152,6 +153,6 @@ def _log_backends(layout: PoolLayout, options: Options) -> None:
         logger.info("Using %s, the fastest kernels that fit. %s", first.kernels, reasons)
     if first.device != "cpu" and options.max_batch_tokens is None:
         logger.info("A step takes up to %d tokens (max_batch_tokens).", layout.config.limits.max_batch_tokens)
-    if options.tp > 1:
+    if options.tp > 1 and first.collectives != "shared memory":
         style = "by rows, with two all-reduces" if first.splits_rows else "by columns, with four gathers"
         logger.info("The model is split %s a layer, over %s.", style, first.collectives)

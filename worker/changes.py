@@ -2,6 +2,8 @@
 
 import msgspec
 
+from shardstep.engine.spec.adapters import Adapter
+
 
 class WeightsVersion(msgspec.Struct, frozen=True):
     """Where each tensor of one version of the weights lies. Version 0 is all of the model's own files."""
@@ -37,7 +39,7 @@ class CheckWeights(msgspec.Struct, frozen=True, tag="check"):
 class Become(msgspec.Struct, frozen=True, tag="become"):
     """Once no request is running, forget the cache and take this state.
 
-    It holds all that a group has beside its config and its requests. So the last one is enough to restore a new group.
+    It holds all that a group has beside its config, its adapters and its requests. So a new group needs only the last.
     """
 
     serial: int = 0
@@ -45,7 +47,18 @@ class Become(msgspec.Struct, frozen=True, tag="become"):
     is_asleep: bool = False
 
 
-GroupCommand = CheckWeights | Become
+class ChangeAdapters(msgspec.Struct, frozen=True, tag="adapters"):
+    """Keep the adapters with these numbers, and add the new one. It waits for no request.
+
+    With the serial number 0 it has no answer, and a rank that cannot carry it out fails.
+    """
+
+    serial: int
+    kept: list[int]
+    new: Adapter | None = None
+
+
+GroupCommand = CheckWeights | Become | ChangeAdapters
 
 
 class Answer(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ from typing import Protocol
 from shardstep.engine.core.messages import Command, Plan, Report
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.step.runner import Launched, ModelRunner
-from shardstep.worker.changes import Answer, Become, CheckWeights, GroupCommand
+from shardstep.worker.changes import Answer, Become, ChangeAdapters, CheckWeights, GroupCommand
 from shardstep.worker.control import Control
 from shardstep.worker.link import DriverLink
 from shardstep.worker.wire import Stop
@@ -22,6 +22,7 @@ class Stepped(Protocol):
     def is_asleep(self) -> bool: ...
     def check(self, command: CheckWeights) -> Answer: ...
     def become(self, state: Become) -> Answer: ...
+    def change_adapters(self, command: ChangeAdapters) -> Answer: ...
 
 
 class StepLoop:
@@ -62,11 +63,13 @@ class StepLoop:
             self._send(Report(started, [], [], scheduler.load))
         self._control.confirm(scheduler.digest)
         self._uncommitted.append((plan, session.runner.launch(plan)))
-        num_left_running = 1 if self._overlaps and plan.segments and not plan.is_awaited else 0
+        self._commit(1 if self._overlaps and plan.segments and not plan.is_awaited else 0, bool(commands))
+
+    def _commit(self, num_left_running: int, reports_empty_steps: bool) -> None:
         while len(self._uncommitted) > num_left_running:
             oldest, collect = self._uncommitted.popleft()
-            report = scheduler.commit(oldest, collect())
-            if oldest.segments or commands:
+            report = self._session.scheduler.commit(oldest, collect())
+            if oldest.segments or reports_empty_steps:
                 self._send(report)
 
     def _apply_commands(self) -> None:
@@ -77,6 +80,11 @@ class StepLoop:
                 self._send(self._session.become(command))
             elif isinstance(command, CheckWeights):
                 self._send(self._session.check(command))
+            elif isinstance(command, ChangeAdapters):
+                self._commit(0, reports_empty_steps=False)  # Binding ops may capture graphs, which runs steps.
+                answer = self._session.change_adapters(command)
+                if command.serial:
+                    self._send(answer)
             else:
                 self._session.scheduler.apply(command)
 

@@ -27,7 +27,7 @@ from shardstep.engine.spec.speculation import plan_speculation
 from shardstep.engine.step.runner import ModelRunner, RunnerConfig
 from shardstep.engine.system.device import CPU
 from shardstep.engine.system.host import return_freed_memory
-from shardstep.worker.changes import Answer, Become, CheckWeights
+from shardstep.worker.changes import Answer, Become, ChangeAdapters, CheckWeights
 from shardstep.worker.config import Ready, Rendezvous
 from shardstep.worker.control import Control
 from shardstep.worker.devices import free_bytes, open_device, settle
@@ -129,6 +129,28 @@ class Session:
             refusal += " Set update_dir to a folder that every node has at the same path."
         return Answer(command.serial, None if refusal else weights, refusal)
 
+    def change_adapters(self, command: ChangeAdapters) -> Answer:
+        """An adapter that does not fit in memory is refused, and the group goes on."""
+        refusal = ""
+        try:
+            self.shard.change_adapters(command.kept, command.new)
+        except (MemoryError, OSError, RuntimeError) as error:
+            if not command.serial:
+                raise
+            refusal = f"{type(error).__name__}: {error}"
+        failed = [has_failed for (has_failed,) in self._collectives.all_reduce_words([bool(refusal)])]
+        if not self.is_asleep:
+            self._bind_adapters()
+        return Answer(command.serial, refusal=f"Rank {failed.index(1)} has no room. {refusal}" if any(failed) else "")
+
+    def _bind_adapters(self) -> None:
+        """All ranks do so together, since capturing a graph runs its collectives."""
+        slots = self.shard.adapters
+        is_stale = slots is not None and self.runner.adapter_shape != slots.shape
+        if any(stale for (stale,) in self._collectives.all_reduce_words([is_stale])):
+            assert slots and isinstance(self._model, Decoder)
+            self.runner.bind_adapters(self._model, slots, self._make_capture() if self._make_capture else None)
+
     def become(self, state: Become) -> Answer:
         """A sleeping session keeps its scheduler, which has no pages but may have a request that waits."""
         shard, was_asleep = self.shard, self.is_asleep
@@ -146,6 +168,7 @@ class Session:
                 self._run_first_steps(self.runner, self._make_capture())
                 if self._model_drafter:  # An MTP layer's weights have moved too.
                     self._run_first_steps(self._model_drafter.runner, self._make_capture())
+            self._bind_adapters()
         settle(shard.device)
         self._collectives.all_reduce_words([0])  # The answer speaks for every rank.
         return Answer(state.serial)

@@ -1,17 +1,20 @@
 """What a rank has that does not depend on the other ranks: its device, kernels, weights and cache memory."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from shardstep.engine.cache.paged import PagedCache, PageLayout
 from shardstep.engine.collectives.interface import Collectives
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import EngineError
+from shardstep.engine.model.adapters import AdapterSlots
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.model.layer_weights import Weights
+from shardstep.engine.spec.adapters import Adapter
 from shardstep.engine.spec.memory import check_weights_fit
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
 from shardstep.engine.spec.sharding import Sharding
@@ -49,6 +52,8 @@ class Shard:
     """Those of a draft model or an MTP layer."""
     version: WeightsVersion
     cache: PagedCache
+    adapters: AdapterSlots[Any] | None = None
+    """Made when the first one is loaded."""
     _versions: _Versions
     _loan: Loan | None = None
     _loaded_for: tuple[str, bool] | None = None
@@ -100,6 +105,13 @@ class Shard:
     def check_weights(self, new: NewWeights) -> WeightsVersion:
         """Returns the version that those files would make, or raises. Nothing changes."""
         return self._versions.check(self.version, new)
+
+    def change_adapters(self, kept: Collection[int], new: Adapter | None) -> None:
+        assert isinstance(self.weights, Weights)
+        dtype, num_slots = getattr(torch, self.config.dtype), self.config.limits.max_adapters
+        kernels = self.backend.kernels
+        self.adapters = self.adapters or AdapterSlots(self.weights, self.placement.rank, kernels, dtype, num_slots)
+        self.adapters.change(kept, new)
 
     def take_version(self, version: WeightsVersion) -> None:
         """Wakes the shard too. The weights keep their tensors, so the ops that are bound to them stay valid."""

@@ -147,6 +147,7 @@ _SPECIAL_FIELDS = {
     "json_schema": Annotated[_Grammar, WrapValidator(_schema_text)],
     "regex": _Grammar,
     "logprobs_mode": Annotated[Literal["raw", "processed"], must_be("raw or processed")],
+    "adapter": Annotated[Name, must_be("text")],
     "cache_salt": Annotated[Name, must_be("text")],
     "processor_args": Annotated[
         dict[Annotated[Name, must_be("text", "A processor's name")], _Arguments],

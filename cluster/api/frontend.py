@@ -1,5 +1,6 @@
 """The methods that `Pool` and `Client` share. A subclass starts a checked request, and makes a change."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -82,6 +83,14 @@ class Frontend(ABC):
         `drain` are cancelled, and new ones wait.
         """
         return self._change(Change("update_weights", drain, source))
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Make a PEFT LoRA adapter, from a folder or the hub, usable as `Sampling(adapter=name)`."""
+        self._change(Change("load_adapter", source=path, name=name))
+
+    def unload_adapter(self, name: str) -> None:
+        """New requests can no longer use it. Open ones finish with it."""
+        self._change(Change("unload_adapter", name=name))
 
     def pause(self, drain: bool = True) -> None:
         """New requests wait until `resume`. Returns when the open ones end: without `drain`, as cancelled."""

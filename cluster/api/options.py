@@ -68,9 +68,17 @@ class Options:
         "auto", "The type of the cached keys and values. auto is dtype; int8 holds nearly twice the tokens of 16 bits."
     )
     speculate: Literal["auto", "off", "lookup", "mtp"] = _option(
-        "off", "What drafts tokens, which changes only the speed. auto takes draft_model, an MTP layer or look-up."
+        "auto", "What drafts tokens, which changes only the speed. auto takes draft_model, an MTP layer or look-up."
     )
     draft_model: str | None = _option(None, "A small model with the same tokeniser, to draft tokens.", min_length=1)
+    adapters: dict[str, str] = field(
+        default_factory=dict,
+        metadata={
+            "description": "LoRA adapters to load, each a name and PEFT's folder or a hub name.",
+            "unset": "none",
+        },
+    )
+    max_adapters: int = _option(8, "How many adapters a step may use. More take turns.", ge=1, le=256)
     ray_address: str | None = _option(
         None, "The Ray cluster to join.", "that of RAY_ADDRESS or of ray.init, else an embedded one"
     )
@@ -143,6 +151,8 @@ def resolve_options(given: Mapping[str, Any], config_file: Path | None = None) -
             values[name] = [item.strip() for item in text.split(",") if item.strip()]
     if "config_overrides" in values:
         values["config_overrides"] = _read_overrides(values["config_overrides"], origins["config_overrides"])
+    if "adapters" in values:
+        values["adapters"] = _read_adapters(values["adapters"], origins["adapters"])
     try:
         options = TypeAdapter(Options).validate_python(values)
     except ValidationError as error:
@@ -161,6 +171,21 @@ def _read_overrides(given: object, where: str) -> Any:
     if isinstance(overrides, dict) and (fixed := [key for key in _CHOOSING_FILES if key in overrides]):
         raise InvalidOption(f"config_overrides{where} cannot set {fixed[0]}, which decides what is loaded.")
     return None if overrides == {} else overrides
+
+
+def _read_adapters(given: object, where: str) -> object:
+    """Beside a mapping, it may be a list of NAME=PATH, or one text with commas between those."""
+    if isinstance(given, Mapping):
+        return {name: os.fspath(path) if isinstance(path, os.PathLike) else path for name, path in given.items()}
+    items = [item.strip() for item in given.split(",") if item.strip()] if isinstance(given, str) else given
+    adapters: dict[str, str] = {}
+    for item in items if isinstance(items, list | tuple) else [items]:
+        name, _, path = item.partition("=") if isinstance(item, str) else ("", "", "")
+        if not path or name in adapters:
+            fault = "repeats a name" if path else "is not NAME=PATH"
+            raise InvalidOption(f"Invalid adapters{where}: {brief(item)} {fault}.")
+        adapters[name] = path
+    return adapters
 
 
 def _check_together(options: Options) -> None:

@@ -19,6 +19,10 @@ class Usage:
     """The sum over all choices."""
     reasoning_tokens: int = 0
     """Those of the completion tokens that were reasoning."""
+    drafted_tokens: int = field(default=0, compare=False)
+    """This and the next follow the pool's load, so equal answers may differ in them, and == leaves them out."""
+    accepted_tokens: int = field(default=0, compare=False)
+    """The drafted tokens that became part of the completion."""
 
 
 @dataclass(frozen=True)
@@ -138,3 +142,8 @@ class Status:
     """How the weights are quantised, such as `gptq int4`. It is empty if they are not."""
     cache_dtype: str = ""
     weights_version: int = 0
+    drafter: str = ""
+    """What drafts tokens: `off`, `lookup`, `mtp` or `draft_model`."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    adapters: list[str] = field(default_factory=list)

@@ -22,7 +22,9 @@ def read_value(name: str, value: Any) -> Any:
     cell, text = str(value), value.strip()
     if not cell or text in _MISSING:
         return None
-    if name in ("regex", "system", "cache_salt") or (name == "stop" and not re.match(r"""\[\s*['"\]]|\(['"]""", text)):
+    if name in ("regex", "system", "cache_salt", "adapter") or (
+        name == "stop" and not re.match(r"""\[\s*['"\]]|\(['"]""", text)
+    ):
         return cell
     if text.lower() in ("", "true", "false"):
         return text.lower() == "true" if text else None

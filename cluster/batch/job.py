@@ -33,6 +33,7 @@ from shardstep.cluster.batch.shards import InputShard, find_shards
 from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.batch.spool import Spool
 from shardstep.cluster.batch.state import Journal, Manifest
+from shardstep.cluster.changes.adapter_files import read_adapter
 from shardstep.cluster.driver import Driver
 
 logger = logging.getLogger(__name__)
@@ -144,6 +145,8 @@ class _Job:
         for place, row in self._spool.rows(self._output.num_written):
             if row.sampling.seed is None:
                 row.sampling = replace(row.sampling, seed=self._manifest.seed_of(place))
+            if row.call and isinstance(row.call.model, str) and row.call.model in self._spec.options.adapters:
+                row.sampling = replace(row.sampling, adapter=row.call.model)
             yield place, row
 
     def _store(self, writer: LineWriter, place: int, row: Row, results: list[Result]) -> None:
@@ -217,6 +220,8 @@ def _settings(spec: JobSpec) -> dict[str, Any]:
         if path := getattr(options, name):
             text = read_text(Path(path).expanduser(), name.replace("_", " "))
             settings[name] = f"a file with the digest {sha256(text.encode()).hexdigest()[:16]}"
+    for name, source in options.adapters.items():
+        settings[f"the adapter {name}"] = f"files with the digest {read_adapter(source).digest[:16]}"
     settings |= vars(spec.sampling) | vars(spec.flags)
     # The settings go through JSON, so that they compare equal to the stored ones.
     return dict(json.loads(json.dumps({name: value for name, value in settings.items() if value is not None})))

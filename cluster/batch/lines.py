@@ -45,7 +45,8 @@ class LineWriter:
             return line | {"error": fault}
         assert row.call
         prompt_ids = [self.driver.tokenize(prompt) if row.call.needs_prompt_ids else [] for prompt in row.prompts]
-        reply = Reply(row.call, ReplyHead(self.driver.served_names[0], self.driver.tokenizer, key, self.created))
+        model = row.sampling.adapter or self.driver.served_names[0]
+        reply = Reply(row.call, ReplyHead(model, self.driver.tokenizer, key, self.created))
         body = reply.whole(results, list(zip(row.prompts, prompt_ids, strict=True)))
         return line | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}}
 
@@ -102,4 +103,5 @@ def _own(row: Row, result: Result) -> dict[str, Any]:
 
 
 def _as_at_first(value: Choice | Usage) -> dict[str, Any]:
-    return {name: item for name, item in vars(value).items() if item or name not in _LATER_FIELDS}
+    fields = {name: item for name, item in vars(value).items() if name not in ("drafted_tokens", "accepted_tokens")}
+    return {name: item for name, item in fields.items() if item or name not in _LATER_FIELDS}

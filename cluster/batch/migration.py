@@ -28,7 +28,14 @@ from shardstep.engine.core.sampling import SAMPLING_FIELDS, Sampling
 
 # What a job of format 1 did unasked, as today's flags.
 _IMPLIED_FLAGS: dict[str, Any] = {"row_settings": True, "last_answer": "keep", "encoding": "utf-8"}
-DATA_IN_FORMAT_1 = (*TOOL_COLUMNS, "max_reasoning_tokens", "skip_special_tokens", "cache_salt", "logprobs_mode")
+DATA_IN_FORMAT_1 = (
+    *TOOL_COLUMNS,
+    "max_reasoning_tokens",
+    "skip_special_tokens",
+    "cache_salt",
+    "logprobs_mode",
+    "adapter",
+)
 """The columns that are settings now, and stay data in a job that began in format 1."""
 # Parts of the errors of rows that a job of format 1 would have answered.
 _NEW_ERRORS = (EMPTY_SURPLUS, NOT_A_LIST)

@@ -1,12 +1,14 @@
 """The steps of each change, in an order that gives a request one version of the weights from its start to its end."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shardstep.cluster.api.change import Change, WeightSource
+from shardstep.cluster.changes.adapters import Adapters
 from shardstep.cluster.changes.store import WeightStore
 from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.replicas.states import GroupStates
@@ -17,7 +19,8 @@ logger = logging.getLogger(__name__)
 class Controller:
     """Any thread may call `apply`. Changes that reach the ranks take turns; a pause and its end wait for none."""
 
-    def __init__(self, dispatcher: Dispatcher, states: GroupStates, store: WeightStore) -> None:
+    def __init__(self, dispatcher: Dispatcher, states: GroupStates, store: WeightStore, adapters: Adapters) -> None:
+        self._adapters = adapters
         self._dispatcher, self._states, self._store = dispatcher, states, store
         self._turn = threading.Lock()
 
@@ -30,6 +33,13 @@ class Controller:
             self._dispatcher.close_gate("paused", change.drain)
         elif change.kind == "resume":
             self._dispatcher.open_gate("paused")
+        elif change.kind == "load_adapter":
+            assert isinstance(change.source, str | os.PathLike)
+            with self._turn:
+                self._adapters.load(change.name, os.fspath(change.source))
+        elif change.kind == "unload_adapter":
+            with self._turn:
+                self._adapters.unload(change.name)
         else:
             with self._turn:
                 was_asleep = self._states.target.is_asleep

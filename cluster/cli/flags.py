@@ -28,6 +28,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 model_argument = click.argument("model_argument", metavar="[MODEL]", required=False)  # The same as --model.
 _SAMPLING_FLAGS = [name for name in SAMPLING_FIELDS if name != "do_sample"]  # --temperature 0 does its work.
 _FLAG_NOTES = {"json_schema": " Give it as JSON, or as the path of a file."}
+_REPEATED_FLAGS = {"served_names": ("--served-name", "TEXT"), "adapters": ("--adapter", "NAME=PATH")}
 _CONFIG_HELP = "A TOML or YAML file of options. A flag beats a SHARDSTEP_* variable, which beats the file."
 _TLS_HELP = "Use TLS with --server, and trust the public authorities. An API key is read from SHARDSTEP_API_KEY."
 
@@ -46,9 +47,12 @@ def _declared_flag(field: Field[Any]) -> Flags:
             f" Default: the model's, else {unset}." if field.name in SAMPLING_NAMES.values() else f" Default: {unset}."
         )
     option = partial(click.option, _dashed(field.name), help=text)
-    if field.name == "served_names":
-        names = "--served-name", field.name
-        return click.option(*names, multiple=True, callback=_none_if_empty, help=f"{text} May be repeated.")
+    if field.name in _REPEATED_FLAGS:
+        flag, metavar = _REPEATED_FLAGS[field.name]
+        text += " May be repeated."
+        return click.option(flag, field.name, metavar=metavar, multiple=True, callback=_none_if_empty, help=text)
+    if field.name == "adapter":  # --adapter loads one.
+        return click.option("--use-adapter", field.name, metavar="NAME", help=text)
     if bool in by_origin:
         return click.option(f"{_dashed(field.name)}/{_dashed(f'no_{field.name}')}", default=None, help=text)
     if Literal in by_origin:
@@ -145,4 +149,5 @@ def refuse_pool_flags(flags: dict[str, Any]) -> None:
         raise InvalidOption(f"The model {model} is for a pool of the command's own, so it cannot go with --server.")
     for name in (*OPTIONS, "config"):
         if flags[name] is not None:
-            raise InvalidOption(f"{_dashed(name)} sets up a pool, so it cannot go with --server.")
+            flag = _REPEATED_FLAGS[name][0] if name in _REPEATED_FLAGS else _dashed(name)
+            raise InvalidOption(f"{flag} sets up a pool, so it cannot go with --server.")

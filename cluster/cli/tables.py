@@ -71,6 +71,8 @@ def show_status(status: Status) -> Group:
         "state": f"{status.state}, {'exact' if status.exact else 'not exact'}",
         "types": f"{status.quantization or 'unquantised'} weights, {status.cache_dtype} cache",
         **({"weights": f"version {status.weights_version:,}"} if status.weights_version else {}),
+        **({"adapters": ", ".join(status.adapters)} if status.adapters else {}),
+        "drafts": f"{status.drafter}: {status.accepted_tokens:,} of {status.drafted_tokens:,} tokens accepted",
         "queue": f"{status.running:,} running, {status.waiting:,} waiting",
         "cache": f"{status.pages_in_use:,} of {status.pages_total:,} pages in use ({share:.0%})",
         "so far": f"{status.preemptions:,} preemptions, {status.swaps:,} swaps, {status.restarts:,} restarts",

@@ -14,8 +14,11 @@ MAX_REPLY_TOKENS = 1 << 23
 """The most tokens that one reply may echo or give logprobs for, with their alternatives, over all its choices."""
 _DEFAULT_COMPLETION_TOKENS = 16  # As at OpenAI. A chat runs on to the context limit.
 # OpenAI has its own ways to ask for logprobs and for greedy output, and its replies have no place for timestamps.
+# An adapter is chosen by `model`.
 HTTP_SAMPLING_FIELDS = [
-    name for name in SAMPLING_FIELDS if name not in ("logprobs", "prompt_logprobs", "timestamps", "do_sample")
+    name
+    for name in SAMPLING_FIELDS
+    if name not in ("logprobs", "prompt_logprobs", "timestamps", "do_sample", "adapter")
 ]
 IGNORED_FIELDS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),

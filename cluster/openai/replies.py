@@ -109,7 +109,10 @@ class Reply:
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
-            "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)},
+            "completion_tokens_details": {
+                name: sum(getattr(usage, name) for usage in usages)
+                for name in ("reasoning_tokens", "drafted_tokens", "accepted_tokens")
+            },
         }
 
 

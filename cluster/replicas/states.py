@@ -7,7 +7,16 @@ from itertools import count
 from msgspec.structs import replace
 
 from shardstep.cluster.api.errors import InvalidRequest, Unavailable
-from shardstep.worker.changes import Answer, Become, CheckWeights, GroupCommand, NewWeights, WeightsVersion
+from shardstep.engine.spec.adapters import Adapter
+from shardstep.worker.changes import (
+    Answer,
+    Become,
+    ChangeAdapters,
+    CheckWeights,
+    GroupCommand,
+    NewWeights,
+    WeightsVersion,
+)
 
 _MAX_FAILURES_OF_A_CHECK = 3  # Files that crash a rank must not use up the pool's restarts.
 
@@ -22,7 +31,9 @@ class GroupStates:
         self.target = Become()
         self._sends, self._serials = sends, count(1)
         self._changed = threading.Condition()
-        self._check: CheckWeights | None = None
+        self._check: CheckWeights | ChangeAdapters | None = None
+        self._adapters: dict[int, Adapter] = {}
+        self._has_had_adapters = False
         self._answers: dict[int, Answer] = {}  # The last of each replica that has a group.
         self._loading: set[int] = set()
         self._owed: dict[int, list[Become]] = {}  # The states whose files a replica may still read.
@@ -32,20 +43,43 @@ class GroupStates:
     def check(self, new: NewWeights) -> WeightsVersion:
         """Returns the version that the files would make, if every group that serves can read them and they fit."""
         with self._changed:
-            self._check = check = CheckWeights(next(self._serials), new)
-            most_losses = self._num_losses + _MAX_FAILURES_OF_A_CHECK * len(self._sends)
-            try:
-                self._send_to_all(check)
-                self._wait(lambda: (self._answers and self._have_answered(check)) or self._num_losses >= most_losses)
-            finally:
-                self._check = None
-            if not (self._answers and self._have_answered(check)):
+            answers = self._ask(CheckWeights(next(self._serials), new))
+            if not answers:
                 raise Unavailable("Ranks kept failing while they checked the new weights. The weights are unchanged.")
-            for answer in self._answers.values():
+            for answer in answers:
                 if answer.weights is None:
                     raise InvalidRequest(f"{answer.refusal} The weights are unchanged.", "source")
                 weights = answer.weights
             return weights
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        """When this returns, every group has the adapter, or gets it before any request."""
+        with self._changed:
+            self._adapters[adapter.number], self._has_had_adapters = adapter, True
+            try:
+                answers = self._ask(ChangeAdapters(next(self._serials), [*self._adapters], adapter))
+                if not answers:
+                    raise Unavailable("Ranks kept failing while they loaded the adapter.")
+                if refusal := max(answer.refusal for answer in answers):
+                    raise InvalidRequest(f"The adapter was not loaded. {refusal}")
+            except BaseException:
+                self.drop_adapter(adapter.number)
+                raise
+
+    def drop_adapter(self, number: int) -> None:
+        with self._changed:
+            del self._adapters[number]
+            self._send_to_all(ChangeAdapters(0, [*self._adapters]))
+
+    def _ask(self, question: CheckWeights | ChangeAdapters) -> list[Answer]:
+        """The answer of every group that serves, or none if groups keep failing meanwhile."""
+        self._check, most_losses = question, self._num_losses + _MAX_FAILURES_OF_A_CHECK * len(self._sends)
+        try:
+            self._send_to_all(question)
+            self._wait(lambda: (self._answers and self._have_answered(question)) or self._num_losses >= most_losses)
+        finally:
+            self._check = None
+        return [*self._answers.values()] if self._have_answered(question) else []
 
     def aim(self, weights: WeightsVersion | None = None, is_asleep: bool | None = None) -> None:
         """No group may have a request. What is not given stays as it is."""
@@ -89,6 +123,8 @@ class GroupStates:
         """Call it before the new group gets any request."""
         with self._changed:
             self._loading.remove(replica)
+            for adapter in [None, *self._adapters.values()] if self._has_had_adapters else ():
+                self._sends[replica](ChangeAdapters(0, [*self._adapters], adapter))
             if self._owed[replica] == [self.target]:
                 self._answers[replica], self._owed[replica] = Answer(self.target.serial), []
             else:

@@ -26,6 +26,14 @@ class TokenSampled(NamedTuple):
     finish_reason: FinishReason | None
 
 
+class DraftsVerified(NamedTuple):
+    """It comes before the tokens of its step."""
+
+    request: OpenRequest
+    num_drafted: int
+    num_accepted: int
+
+
 class CutShort(NamedTuple):
     """It ends before all its choices have."""
 
@@ -34,4 +42,4 @@ class CutShort(NamedTuple):
     error: Error | None
 
 
-Event = Began | PromptScored | TokenSampled | CutShort
+Event = Began | PromptScored | DraftsVerified | TokenSampled | CutShort

@@ -12,7 +12,7 @@ from typing import Literal
 
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError
 from shardstep.cluster.api.results import Error, FinishReason
-from shardstep.cluster.requests.events import Began, CutShort, Event, PromptScored, TokenSampled
+from shardstep.cluster.requests.events import Began, CutShort, DraftsVerified, Event, PromptScored, TokenSampled
 from shardstep.cluster.requests.open_request import Key, OpenRequest
 from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.requests.replica_queue import ReplicaQueue
@@ -80,6 +80,9 @@ class Ledger:
             self._deadlines.set(request.key, deadline)
         self._pass_or_hold(request)
 
+    def uses_adapter(self, number: int) -> bool:
+        return any(request.command.rule.adapter_number == number for request in self._requests.values())
+
     def open_gate(self, gate: Gate) -> None:
         self.gates.discard(gate)
         waiting, self._at_gate = self._at_gate, {}
@@ -104,6 +107,9 @@ class Ledger:
         for sequence_id, sample in report.scored:
             if (request := self._of_sequence.get(sequence_id)) and request.count_score():
                 self._events.append(PromptScored(request, sample))
+        for sequence_id, num_drafted, num_accepted in report.drafted:
+            if request := self._of_sequence.get(sequence_id):
+                self._events.append(DraftsVerified(request, num_drafted, num_accepted))
         for output in map(queue.isolation.receive, report.outputs):
             if request := self._of_sequence.get(output.sequence_id):
                 has_progressed |= self._add(request, output, now)

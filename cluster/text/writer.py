@@ -46,13 +46,17 @@ class ResultWriter:
         self._prompt_logprobs: list[float | None] = [None]  # Nothing predicts the first token.
         self._prompt_alternatives = None if sampling.prompt_logprobs is None else Alternatives()
         self._texts: dict[int, PlainChoice] = {}  # Of the choices that have had a token.
-        self._num_cached = self.weights_version = 0
+        self._num_cached = self._num_drafted = self._num_accepted = self.weights_version = 0
         self._queued: float | None = None
         self._first_token: float | None = None
 
     def start(self, num_cached: int, now: float) -> None:
         self._num_cached, self._queued = num_cached, now - self._submitted
         self._meter.note_start(self._queued, self._command.num_prompt_tokens, num_cached)
+
+    def count_drafts(self, num_drafted: int, num_accepted: int) -> None:
+        self._num_drafted += num_drafted
+        self._num_accepted += num_accepted
 
     def add_prompt_score(self, sample: Sample) -> None:
         assert self._prompt_alternatives is not None
@@ -97,8 +101,9 @@ class ResultWriter:
                     state.write(logs[choice], reason)
             num_tokens = sum(len(log.token_ids) for log in logs)
             num_reasoned = sum(state.num_reasoning_tokens for state in self._texts.values())
+            drafts = self._num_drafted, min(self._num_accepted, num_tokens)  # A stop string may cut a step's tokens.
             summary = Summary(
-                usage=Usage(self._command.num_prompt_tokens, self._num_cached, num_tokens, num_reasoned),
+                usage=Usage(self._command.num_prompt_tokens, self._num_cached, num_tokens, num_reasoned, *drafts),
                 prompt_logprobs=None if self._prompt_alternatives is None else self._prompt_logprobs,
                 seed=self._command.rule.seed,
                 timings=Timings(self._queued, self._first_token, now - self._submitted),

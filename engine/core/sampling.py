@@ -86,6 +86,7 @@ class Sampling:
         None, "Which of the pool's logits processors to apply: from each one's name to its keyword arguments."
     )
     cache_salt: str | None = _field(None, "Share cached prefixes only with requests that have the same salt and key.")
+    adapter: str | None = _field(None, "The name of one of the pool's LoRA adapters, to answer with.")
 
 
 SAMPLING_FIELDS = {each.name: each for each in fields(Sampling)}

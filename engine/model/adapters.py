@@ -6,16 +6,15 @@ without an adapter. Smaller adapters are padded with zeros too, which changes no
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Generic, NamedTuple
 
 import numpy
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors.torch import load
 from torch import Tensor
 
 from shardstep.engine.core.messages import Segment
-from shardstep.engine.errors import EngineError
 from shardstep.engine.kernels.interface import Kernels, Matrix
 from shardstep.engine.model.layer_weights import AttentionWeights, DeltaWeights, LayerWeights, Weights
 from shardstep.engine.spec.adapters import Adapter, list_adaptable
@@ -51,14 +50,18 @@ class AdapterSlots(Generic[Matrix]):
         self.shape: dict[int, int] = {}
         """The rank that each matrix has room for. Ops must be bound again whenever this changes."""
 
-    def set_adapters(self, adapters: Sequence[Adapter]) -> None:
-        """From now on it has just these. If it raises, nothing has changed."""
-        self._loaded = {each.number: self._loaded.get(each.number) or self._read(each) for each in adapters}
+    def change(self, kept: Collection[int], new: Adapter | None) -> None:
+        """Drop the adapters whose numbers are not to be kept, and add the new one unless it is there."""
+        self._loaded = {number: pairs for number, pairs in self._loaded.items() if number in kept}
+        if new and new.number not in self._loaded:
+            tensors = load(new.weights)
+            pairs = {key: self._cut(tensors, new, share) for key, share in self._shares.items()}
+            self._loaded[new.number] = {key: pair for key, pair in pairs.items() if pair}
         for key, share in self._shares.items():
             rank = max((len(own[key][0]) for own in self._loaded.values() if key in own), default=0)
             if rank > self.shape.get(key, 0):
-                self.shape = self.shape | {key: rank + -rank % _RANK_UNIT}
-                self._slots[key] = self._make_slots(self.shape[key], share)
+                self._slots[key] = self._make_slots(rank + -rank % _RANK_UNIT, share)
+                self.shape = self.shape | {key: self._slots[key].rank}
                 self._slot_of.clear()
 
     def find(self, matrix: Matrix) -> SlotMatrices[Matrix] | None:
@@ -79,27 +82,17 @@ class AdapterSlots(Generic[Matrix]):
         of_tokens = slots.repeat([len(segment.token_ids) for segment in segments])
         rows[: len(of_tokens), 0] = upload(of_tokens, rows.device)
 
-    def _read(self, adapter: Adapter) -> dict[int, tuple[Tensor, Tensor]]:
-        try:
-            with safe_open(adapter.path, framework="pt") as file:
-                pairs = {key: self._cut(file, adapter, share) for key, share in self._shares.items()}
-        except (OSError, SafetensorError) as error:
-            raise EngineError(f"Cannot read the adapter in {adapter.path}: {error}") from error
-        return {key: pair for key, pair in pairs.items() if pair}
-
-    def _cut(self, file: safe_open, adapter: Adapter, share: MatrixShare) -> tuple[Tensor, Tensor] | None:
+    def _cut(self, tensors: dict[str, Tensor], adapter: Adapter, share: MatrixShare) -> tuple[Tensor, Tensor] | None:
         """A for all the share's modules, one after another, and a B that gives each module's columns from its own A."""
         modules = {part.name: adapter.modules[part.name] for part in share.parts if part.name in adapter.modules}
         if not modules:
             return None
-        down = torch.cat(
-            [file.get_tensor(each.a_name)[:, share.inputs.start : share.inputs.stop] for each in modules.values()]
-        )
+        down = torch.cat([tensors[each.a_name][:, share.inputs.start : share.inputs.stop] for each in modules.values()])
         up = torch.zeros(share.width, len(down))
         for (name, module), own in zip(
             modules.items(), up.split([each.rank for each in modules.values()], 1), strict=True
         ):
-            whole = file.get_tensor(module.b_name).float() * module.scale
+            whole = tensors[module.b_name].float() * module.scale
             for part, columns in zip(share.parts, own.split([len(part.columns) for part in share.parts]), strict=True):
                 if part.name == name:
                     columns.copy_(whole[part.columns.start : part.columns.stop : part.columns.step])

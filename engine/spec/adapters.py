@@ -20,10 +20,10 @@ class LowRank(NamedTuple):
 class Adapter(NamedTuple):
     number: int
     """Above 0, and never used again in the pool, since cached prefixes go by it."""
-    path: str
-    """A safetensors file."""
     modules: dict[str, LowRank]
     """By the name of each module, as the model's family spells it."""
+    weights: bytes
+    """A whole safetensors file."""
 
 
 def list_adaptable(spec: ModelSpec, matrices: RankMatrices, layer: int) -> list[MatrixShare]:

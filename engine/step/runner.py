@@ -98,6 +98,8 @@ class ModelRunner:
         )
         self._plain = self._bind(model.body, model.head)
         self._adapted: tuple[Adapting[Any], _Programs] | None = None
+        self.adapter_shape: dict[int, int] = {}
+        """That of the slots as they were when ops were bound to them."""
         hosts = [host_buffer(self._device, max_tokens, PICK_SIZE) for _ in range(2)]
         self._picks = [(Copier(self._sampler.picks, host), host.numpy()) for host in hosts]
 
@@ -120,7 +122,7 @@ class ModelRunner:
         """Steps with adapters get programs of their own, so that the others lose nothing. No step may be under way."""
         adapting = Adapting(slots, torch.zeros(self._max_tokens, 1, dtype=torch.int32, device=self._device))
         programs = self._bind(partial(decoder.body, adapting=adapting), partial(decoder.head, adapting=adapting))
-        self._adapted = adapting, programs
+        self._adapted, self.adapter_shape = (adapting, programs), slots.shape
         if capture:
             self._inputs.stage([], self._max_tokens, [])
             for program in programs:

@@ -95,6 +95,16 @@ class GenerationStub:
                 request_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
                 response_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/shardstep.v1.Generation/LoadAdapter',
+                request_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+                response_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/shardstep.v1.Generation/UnloadAdapter',
+                request_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+                response_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+                _registered_method=True)
 
 
 class GenerationServicer:
@@ -182,6 +192,19 @@ class GenerationServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Neither of these waits for a request. Open requests finish with an adapter that is unloaded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -237,6 +260,16 @@ def add_GenerationServicer_to_server(servicer, server):
             ),
             'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
                     servicer.ResetPrefixCache,
+                    request_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.FromString,
+                    response_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.FromString,
+                    response_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
                     request_deserializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.FromString,
                     response_serializer=shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.SerializeToString,
             ),
@@ -542,6 +575,60 @@ class Generation:
             request,
             target,
             '/shardstep.v1.Generation/ResetPrefixCache',
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardstep.v1.Generation/LoadAdapter',
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
+            shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardstep.v1.Generation/UnloadAdapter',
             shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeRequest.SerializeToString,
             shardstep_dot_proto_dot_v1_dot_generation__pb2.ChangeReply.FromString,
             options,

@@ -61,6 +61,9 @@ class GenerationStub:
     """New requests wait until Wake, and the ranks give up the memory of their weights and their cache."""
     Wake: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]
     ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]
+    """Neither of these waits for a request. Open requests finish with an adapter that is unloaded."""
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]
 
 @_typing.type_check_only
 class GenerationAsyncStub(GenerationStub):
@@ -95,6 +98,9 @@ class GenerationAsyncStub(GenerationStub):
     """New requests wait until Wake, and the ranks give up the memory of their weights and their cache."""
     Wake: _aio.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]  # type: ignore[assignment]
     ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]  # type: ignore[assignment]
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]  # type: ignore[assignment]
+    """Neither of these waits for a request. Open requests finish with an adapter that is unloaded."""
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_generation_pb2.ChangeRequest, _generation_pb2.ChangeReply]  # type: ignore[assignment]
 
 class GenerationServicer(metaclass=_abc_1.ABCMeta):
     """A refused request ends with INVALID_ARGUMENT, a full queue or a message over 16 MiB with RESOURCE_EXHAUSTED, and a
@@ -188,6 +194,21 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
 
     @_abc_1.abstractmethod
     def ResetPrefixCache(
+        self,
+        request: _generation_pb2.ChangeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ChangeReply, _abc.Awaitable[_generation_pb2.ChangeReply]]: ...
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _generation_pb2.ChangeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ChangeReply, _abc.Awaitable[_generation_pb2.ChangeReply]]:
+        """Neither of these waits for a request. Open requests finish with an adapter that is unloaded."""
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
         self,
         request: _generation_pb2.ChangeRequest,
         context: _ServicerContext,

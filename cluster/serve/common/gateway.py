@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
@@ -134,6 +134,10 @@ class Gateway:
 
         threading.Thread(target=run, name="shardstep-change", daemon=True).start()
         return await asyncio.wrap_future(outcome)
+
+    @property
+    def adapters(self) -> Collection[str]:
+        return self._driver.dispatcher.adapters.keys()
 
     def cancel(self, request_id: str, caller: Caller) -> None:
         if handle := self._handles.get((caller.owner, request_id)):

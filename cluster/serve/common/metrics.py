@@ -72,6 +72,8 @@ class Metrics(Meter):
             ("prompt_tokens", "Prompt tokens of the requests that have begun.", self._num_prompt),
             ("cached_tokens", "Prompt tokens that the prefix cache supplied.", self._num_cached),
             ("completion_tokens", "Tokens generated.", self._num_completion),
+            ("drafted_tokens", "Tokens that were drafted and verified.", status.drafted_tokens),
+            ("accepted_tokens", "Drafted tokens that were accepted.", status.accepted_tokens),
             ("preemptions", "Choices that gave up their pages.", status.preemptions),
             ("swaps", "Preempted choices whose pages were swapped out.", status.swaps),
             ("restarts", "Groups that were replaced.", status.restarts),

@@ -113,7 +113,7 @@ class GenerationService:
         return await self._gateway.prepare(tokenize, caller, request.ByteSize())
 
     async def _change(self, kind: ChangeKind, request: pb.ChangeRequest, *_: object) -> pb.ChangeReply:
-        version = await self._gateway.change(Change(kind, not request.cancel_open, request.folder))
+        version = await self._gateway.change(Change(kind, not request.cancel_open, request.folder, request.name))
         return pb.ChangeReply(weights_version=version)
 
     async def _get_status(self, *_: object) -> pb.Status:

@@ -21,8 +21,16 @@ _PATHS: dict[str, ChangeKind] = {
     "/sleep": "sleep",
     "/wake_up": "wake",
     "/reset_prefix_cache": "reset_prefix_cache",
+    "/v1/load_lora_adapter": "load_adapter",
+    "/v1/unload_lora_adapter": "unload_adapter",
 }
-_NEUTRAL = {"load_format": ("auto", "safetensors"), "flush_cache": (True,)}
+_TEXT_FIELDS: dict[ChangeKind, dict[str, str]] = {
+    "update_weights": {"model_path": "the path of a folder"},
+    "load_adapter": {"lora_name": "text", "lora_path": "the path of a folder, or a hub name"},
+    "unload_adapter": {"lora_name": "text"},
+}
+_FIELD_NAMES = {"source": "model_path", "path": "lora_path", "name": "lora_name", "adapter": "lora_name"}
+_NEUTRAL = {"load_format": ("auto", "safetensors"), "flush_cache": (True,), "load_inplace": (False,)}
 
 
 def admin_routes(gateway: Gateway) -> list[Route]:
@@ -32,17 +40,19 @@ def admin_routes(gateway: Gateway) -> list[Route]:
 async def _change(gateway: Gateway, kind: ChangeKind, request: Request) -> Response:
     """It takes no place in the queue, which a paused pool may have filled."""
     caller = gateway.authenticate(f"POST {request.scope['path']}", request.headers, request.state.access, True)
-    with gateway.holding(request.state.carrying_call(caller.owner)), naming_fields({"source": "model_path"}):
+    with gateway.holding(request.state.carrying_call(caller.owner)), naming_fields(_FIELD_NAMES):
         body = _parse(await read_body(request, lambda _: None))
         if (mode := request.query_params.get("mode", "wait")) not in ("wait", "abort"):
             raise InvalidRequest(f"mode must be wait or abort, not {brief(mode)}.", "mode")
         if not isinstance(aborts := body.get("abort_all_requests", False), bool):
             raise malformed("abort_all_requests", "true or false", aborts)
-        is_update = kind == "update_weights"
-        refuse_the_rest(body, {"abort_all_requests", *(["model_path"] if is_update else [])}, _NEUTRAL)
-        if is_update and not isinstance(body.get("model_path"), str):
-            raise malformed("model_path", "the path of a folder", body.get("model_path"))
-        version = await gateway.change(Change(kind, mode == "wait" and not aborts, body.get("model_path", ())))
+        wanted = _TEXT_FIELDS.get(kind, {})
+        refuse_the_rest(body, {"abort_all_requests", *wanted}, _NEUTRAL)
+        for name, what in wanted.items():
+            if not isinstance(body.get(name), str):
+                raise malformed(name, what, body.get(name))
+        source = body.get("model_path", body.get("lora_path", ()))
+        version = await gateway.change(Change(kind, mode == "wait" and not aborts, source, body.get("lora_name", "")))
     return json_response({"success": True, "weights_version": version})
 
 

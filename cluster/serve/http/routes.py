@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 from uuid import uuid4
@@ -93,12 +94,14 @@ class _Handlers:
     async def models(self, request: Request) -> Response:
         def describe_model(name: str) -> Json:
             own = {"created": self._created, "owned_by": "shardstep", "max_model_len": self._gateway.max_context}
-            return {"id": name, "object": "model", **own}
+            parent = {"parent": self._gateway.served_names[0]} if name in self._gateway.adapters else {}
+            return {"id": name, "object": "model", **own, **parent}
 
         self._authenticate(request)
         if name := request.path_params.get("name"):
             return json_response(describe_model(self._check_model(name)))
-        return json_response({"object": "list", "data": list(map(describe_model, self._gateway.served_names))})
+        names = *self._gateway.served_names, *self._gateway.adapters
+        return json_response({"object": "list", "data": list(map(describe_model, names))})
 
     async def health(self, request: Request) -> Response:
         state = self._gateway.status().state
@@ -128,15 +131,17 @@ class _Handlers:
         call, make_reply = read(body)
         if len(call.prompts) > (most := self._gateway.max_queue):
             raise InvalidRequest(f"The call has {len(call.prompts):,} prompts, and max_queue is {most:,}.", "prompt")
+        if call.model not in self._gateway.accepted_names:
+            call = replace(call, sampling=replace(call.sampling, adapter=call.model))
         head = ReplyHead(call.model, self._gateway.tokenizer, uuid4().hex, int(time.time()))
         return ReceivedCall(call, make_reply(head), head.key, num_bytes)
 
     def _check_model(self, name: object) -> str:
         """Returns the name that the reply gives."""
-        served = self._gateway.served_names
+        served = *self._gateway.served_names, *self._gateway.adapters
         if name in (None, ""):
             return served[0]
-        if not isinstance(name, str) or name not in self._gateway.accepted_names:
+        if not isinstance(name, str) or name not in (*served, *self._gateway.accepted_names):
             message = f"There is no model {brief(name, 200)} here. This server has {', '.join(map(repr, served))}."
             raise UnknownModel(message, "model")
         return name

@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -11,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from shardstep.engine.core.limits import Speculation
 from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.errors import EngineError
-from support import models, ranks
+from support import models
 from support.models import FAMILIES, VOCABULARY, random_ids
+from support.ranks import running_group
 
-running_group = partial(ranks.running_group, speculate="auto")
 REPEATING = random_ids(6, seed=1) * 4
 SAMPLED = {"temperature": 0.9, "top_p": 0.9, "seed": 7}
 DIGITS = 'start: /[0-9]{2}/ "; and so the rest is forced; " /[a-z ]*/'

@@ -1,0 +1,90 @@
+"""What a PEFT adapter's config and tensors mean for a model, or why they cannot be served as PEFT would."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import regex
+
+from shardstep.cluster.api.errors import InvalidRequest, brief
+from shardstep.engine.spec.adapters import LowRank, list_adaptable
+from shardstep.engine.spec.matrices import RankMatrices
+from shardstep.engine.spec.model import ModelSpec
+from shardstep.engine.spec.sharding import Sharding
+
+MAX_RANK = 512
+# Any other setting that is switched on changes what the adapter computes, or may in a later PEFT.
+_UNDERSTOOD = {
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "fan_in_fan_out"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
+    *("lora_dropout", "runtime_config", "megatron_config", "megatron_core", "qalora_group_size"),
+    *("eva_config", "loftq_config", "corda_config"),
+}
+# PEFT's other ways to initialise an adapter change the model's own weights when it is loaded.
+_ALLOWED = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+_TENSOR = regex.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_TOWERS = ("vision_tower.", "visual.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio.")
+_PATTERN_SECONDS = 1.0
+
+
+def read_modules(config: Mapping[str, Any], shapes: Mapping[str, Sequence[int]], spec: ModelSpec) -> dict[str, LowRank]:
+    """`config` is adapter_config.json, and `shapes` has those of its tensors. Raises InvalidRequest."""
+    _check_settings(config)
+    matrices = RankMatrices(Sharding(spec, 1), 0)
+    shares = (share for layer in range(len(spec.layers)) for share in list_adaptable(spec, matrices, layer))
+    sizes = {part.name: (part.width, share.depth) for share in shares for part in share.parts}
+    pairs: dict[str, dict[str, str]] = {}
+    for name in shapes:
+        if not (match := _TENSOR.fullmatch(name)):
+            raise _refusal(f"has the tensor {brief(name)}, which is no LoRA matrix of a linear layer")
+        if not any(tower in name for tower in _TOWERS):  # Those never run.
+            pairs.setdefault(match[1], {})[match[2]] = name
+    modules = {}
+    for module, pair in pairs.items():
+        if (own := spec.names.respell(module)) not in sizes:
+            raise _refusal(
+                f"has {brief(module)} among its target_modules. The model has no such module, or it is one that cannot "
+                "be adapted: an embedding, the head, a routed expert or kv_b_proj"
+            )
+        rank, (width, depth) = _find_setting(config, "r", "rank_pattern", module), sizes[own]
+        if rank > MAX_RANK:
+            raise _refusal(f"has r={rank:g}, and the most is {MAX_RANK}")
+        for side, shape in (("A", [rank, depth]), ("B", [width, rank])):
+            if (found := list(shapes[pair[side]]) if side in pair else "missing") != shape:
+                raise _refusal(f"has {module}.lora_{side} as {found}; its r and this model call for {shape}")
+        scale = _find_setting(config, "lora_alpha", "alpha_pattern", module)
+        modules[own] = LowRank(
+            pair["A"], pair["B"], int(rank), scale / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        )
+    if not modules:
+        raise _refusal("changes none of the model's text layers")
+    return modules
+
+
+def _check_settings(config: Mapping[str, Any]) -> None:
+    if "peft_type" not in config:
+        raise _refusal("has no peft_type in its adapter_config.json")
+    for name, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
+        if value and name not in _UNDERSTOOD and value not in _ALLOWED.get(name, []):
+            raise _refusal(
+                f"has {brief(name)}={brief(value)}, which is not supported. Merge it into the model with "
+                "merge_and_unload(), and serve that"
+            )
+
+
+def _find_setting(config: Mapping[str, Any], name: str, patterns_name: str, module: str) -> float:
+    """The first pattern that matches the end of the module's name gives it a value of its own."""
+    try:
+        patterns = (config.get(patterns_name) or {}).items()
+        own = (value for key, value in patterns if regex.match(rf"(.*\.)?({key})$", module, timeout=_PATTERN_SECONDS))
+        value = next(own, config.get(name, 8))
+    except (AttributeError, TimeoutError, regex.error) as error:
+        raise _refusal(f"has a {patterns_name} that is no object from regular expressions to numbers") from error
+    if not isinstance(value, int | float) or not math.isfinite(value) or (name == "r" and value < 1):
+        raise _refusal(f"has {name}={brief(value)} for {module}, which is not a usable number")
+    return value
+
+
+def _refusal(what: str) -> InvalidRequest:
+    return InvalidRequest(f"The adapter {what}.", "path")
