@@ -9,6 +9,9 @@ _OUR_NAMES = {
     "--gpu-memory-utilization": "--memory-fraction",
     "--block-size": "--page-size",
     "--enforce-eager": "--no-cuda-graphs",
+    "--lora-modules": "--adapter NAME=PATH",
+    "--max-loras": "--max-adapters",
+    "--speculative-config": "--speculate or --draft-model",
     "--allowed-origins": "--cors-origin",
 }
 _PARSER_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser")

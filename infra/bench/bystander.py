@@ -50,7 +50,7 @@ def main() -> None:
     args = parser.parse_args()
     loads = make_loads(args.vocab_size)
     gaps: dict[str, list[float]] = {name: [] for name in loads}
-    with Pool(args.model) as pool:
+    with Pool(args.model, speculate="off") as pool:
         pool.submit("a", Sampling(regex="a")).result()  # The rank indexes the vocabulary.
         for name in [*loads] * args.turns:
             gaps[name] += measure(pool, loads[name], args.tokens)

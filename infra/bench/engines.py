@@ -90,7 +90,10 @@ def serving(**options: Any) -> Iterator[tuple[int, str]]:
 def shardstep_engine(
     model: str, dtype: str, over_grpc: bool = False, sampling: dict[str, Any] | None = None, **options: Any
 ) -> Iterator[Engine]:
+    """Without speculation, as for the peers: text that is forced past its end repeats itself, and flatters look-up."""
     import shardstep
+
+    options = {"speculate": "off"} | options
 
     def rule(request: dict[str, Any]) -> Any:
         return shardstep.Sampling(ignore_eos=True, max_tokens=request["max_tokens"], **sampling or {"temperature": 0})

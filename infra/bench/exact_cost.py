@@ -23,7 +23,7 @@ def serve(model: str, environment: dict[str, str], jobs: Connection) -> None:
     os.environ.update(environment)
     from shardstep import Pool, Sampling
 
-    with Pool(model, prefix_cache=False) as pool:
+    with Pool(model, prefix_cache=False, speculate="off") as pool:
         while job := jobs.recv():
             count, length, max_tokens = job
             prompts = [random.Random(seed).choices(range(100), k=length) for seed in range(count)]

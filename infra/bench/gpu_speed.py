@@ -31,7 +31,7 @@ _MAX_DIFFERENCE = 0.15  # As a share of the spread of the logprobs. Both sides r
 
 class PoolEngine:
     def __init__(self, model: str, **options: Any) -> None:
-        self._pool = Pool(model, **options)
+        self._pool = Pool(model, speculate="off", **options)
         layout = self._pool._driver.layout
         self.ready, self.step_tokens = layout.first[0], layout.config.limits.max_batch_tokens
 

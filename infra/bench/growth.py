@@ -71,7 +71,7 @@ def started(folder: str, job: Job) -> Iterator[tuple[Pool | Client, int | None]]
         with serving(**options) as (pid, address), Client(address) as client:
             yield client, pid
     else:
-        with Pool(**options) as pool:
+        with Pool(speculate="off", **options) as pool:
             yield pool, None
 
 

@@ -27,7 +27,10 @@ def find_limit(model: str, dtype: str, requests: Requests, machine: dict[str, fl
     body = sum(weight.numel() for weight in empty.base_model.parameters() if id(weight) not in tables)
     head = config.vocab_size * config.hidden_size
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    per_key = 4 * config.num_hidden_layers * config.num_attention_heads * head_size
+    # Latent attention counts as its expanded form, and a recurrent layer only by its weights.
+    head_sizes = config.qk_head_dim + config.v_head_dim if hasattr(config, "kv_lora_rank") else 2 * head_size
+    num_recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
+    per_key = 2 * (config.num_hidden_layers - num_recurrent) * config.num_attention_heads * head_sizes
     operations, tree = 0, {}
     for request in requests:
         node, num_shared = tree, 0

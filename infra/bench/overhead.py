@@ -46,7 +46,7 @@ class TimedActor(RankActor):
 def time_steps(model: str) -> None:
     with tempfile.NamedTemporaryFile() as notes:
         group.RankActor = type("TimedActor", (TimedActor,), {"path": notes.name})
-        with Pool(model) as pool:
+        with Pool(model, speculate="off") as pool:
             prompts = [list(range(100 + index, 190 + index)) for index in range(_REQUESTS)]
             pool.generate(prompts, Sampling(max_tokens=128, temperature=0, ignore_eos=True))
         steps = json.load(notes)

@@ -76,7 +76,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         (template := Path(folder, "template.jinja")).write_text(TEMPLATE.lstrip() + "\n")
-        with Pool(arguments.model, chat_template=str(template), cache_tokens=16384) as pool:
+        with Pool(arguments.model, chat_template=str(template), cache_tokens=16384, speculate="off") as pool:
             for tool_choice in ("auto", "required"):
                 compare(pool, tool_choice, arguments.rounds, arguments.max_tokens)
 
