@@ -177,7 +177,7 @@ _CHECKED_IF_MISSING = Field(default=None, validate_default=True)
 
 
 class _ContentPart(TypedDict):
-    type: Annotated[Literal["text"], must_be("'text'", "A content part's type")]
+    type: Annotated[Literal["text"], must_be("'text' (there are no images or audio)", "A content part's type")]
     text: Annotated[Text, must_be("text", "A content part's text"), _CHECKED_IF_MISSING]
 
 

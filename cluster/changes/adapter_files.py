@@ -28,7 +28,7 @@ class AdapterFiles(NamedTuple):
 
     def list_shapes(self) -> dict[str, list[int]]:
         try:
-            tensors = dict(safetensors.deserialize(self.weights))
+            tensors = dict(safetensors.deserialize(self.weights))  # type: ignore[no-untyped-call]
         except safetensors.SafetensorError as error:
             raise InvalidRequest(f"The adapter's {_WEIGHTS} cannot be read: {describe(error)}", "path") from None
         for name, tensor in tensors.items():

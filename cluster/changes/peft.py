@@ -22,7 +22,11 @@ _UNDERSTOOD = {
     *("eva_config", "loftq_config", "corda_config"),
 }
 # PEFT's other ways to initialise an adapter change the model's own weights when it is loaded.
-_ALLOWED = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+_ALLOWED: dict[str, list[object]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
 _TENSOR = regex.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _TOWERS = ("vision_tower.", "visual.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio.")
 _PATTERN_SECONDS = 1.0

@@ -93,7 +93,10 @@ def _describe_fallback(config: Any, files: ModelFiles, trust_remote_code: bool, 
             f"{files.name} ({config.model_type}) is not supported: it is an encoder, and generates no text."
         )
     if not is_remote and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ShardstepError(f"{files.name} ({config.model_type}) is not supported: it is not a causal language model.")
+        cause = "it is not a causal language model"
+        if text is not config:
+            cause = f"its text model, {text.model_type}, is neither one of our families nor a causal model of its own"
+        raise ShardstepError(f"{files.name} ({config.model_type}) is not supported: {cause}.")
     if not getattr(text, "max_position_embeddings", None):
         raise ShardstepError(
             f"{files.name} ({config.model_type}) is not supported: it states no max_position_embeddings, as with ALiBi "

@@ -41,7 +41,8 @@ class ResolvedModel:
             return asked
         if stored == "bfloat16":
             return "bfloat16"
-        if stored == "float16" and not on_gpus and isinstance(self.spec, ModelSpec) and self.spec.quantization:
+        is_quantised = isinstance(self.spec, ModelSpec) and self.spec.quantization
+        if is_quantised and (stored == "None" or (stored == "float16" and not on_gpus)):
             return "bfloat16"  # float32 would double the embedding and the cache, to keep bits that the codes lack.
         if isinstance(self.spec, ModelSpec) and self.spec.quantize and not (on_gpus and stored == "float16"):
             return "bfloat16"  # In float32, the quantised matmuls would keep float inputs and be far slower.

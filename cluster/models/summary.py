@@ -83,7 +83,7 @@ def _read_with_transformers(files: ModelFiles) -> tuple[ConfigSummary, Any]:
     summary = ConfigSummary(
         spec,
         config.model_type,
-        str(config.dtype).removeprefix("torch."),
+        str(config.dtype or config.get_text_config().dtype).removeprefix("torch."),  # Qwen3.5 has only the second.
         text.max_position_embeddings,
         may_be_stretched_twice(text),
         getattr(text, "eos_token_id", None),

@@ -66,7 +66,8 @@ class Tokenizer:
         known = [token_id for token_id in token_ids if token_id < self._size]
         if not known:
             return ""
-        return str(self._tokenizer.decode(known, skip_special_tokens, clean_up_tokenization_spaces=False))
+        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(known, **options))  # Kimi's takes them only by name.
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, which may be part of a character. A special token gives its name."""
@@ -100,7 +101,9 @@ class Tokenizer:
 
     @cached_property
     def _is_byte_level(self) -> bool:
-        return self._backend is not None and "ByteLevel" in str(self._backend.decoder)
+        if self._backend is None:
+            return bool(self._tokenizer.convert_tokens_to_string(["\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"]) == " ")
+        return "ByteLevel" in str(self._backend.decoder)
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         # Text that has been through a template starts with a BOS of its own.

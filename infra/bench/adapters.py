@@ -9,9 +9,9 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from workloads import build_workloads
 
 from shardstep import Pool, Sampling
+from workloads import build_workloads
 
 _NUM_ADAPTERS, _RANK = 8, 16
 

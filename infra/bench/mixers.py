@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 import torch
 import transformers
-from limit import find_limit, measure_machine
-from workloads import Requests, build_workloads
 
+from limit import find_limit, measure_machine
 from shardstep import Pool, Sampling
+from workloads import Requests, build_workloads
 
 _TOKENISER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _COMMON = {"vocab_size": 49152, "num_hidden_layers": 24, "hidden_size": 1024, "max_position_embeddings": 16384}
