@@ -58,7 +58,8 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Reso
     pinned = PinnedModel(model.files, ranks_read_config=not isinstance(model.spec, ModelSpec))
     make_launcher = partial(RayLauncher, runtime, demand, options.placement_timeout)
     chooses_step_size = options.max_batch_tokens is None
-    layout = PoolLayout(make_launcher, config, pinned, options.replicas, model.max_context, chooses_step_size)
+    draft = model.draft.wanted if model.draft else None
+    layout = PoolLayout(make_launcher, config, pinned, options.replicas, model.max_context, chooses_step_size, draft)
     if runtime.is_embedded:  # On a cluster the ranks' nodes fetch the weights, and the driver needs none.
         if demand.on_gpus and not all(map(os.path.exists, config.weight_paths)):
             with closing(Replica(0, layout)) as trial:  # Seconds here can spare the user a download in vain.

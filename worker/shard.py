@@ -140,8 +140,9 @@ class Shard:
         self.cache = PagedCache(layout, shape, self.device)
 
     def release_cache(self) -> None:
-        """A new group starts with an empty cache, and its new ranks may need the memory while they load."""
+        """A new group starts with no cache and no adapters, and its new ranks may need the memory while they load."""
         del self.cache
+        self.adapters = None
 
     def make_model(self, collectives: Collectives) -> PagedModel:
         """A decoder's activations lie in memory that the collectives own, so each group needs its own decoder."""

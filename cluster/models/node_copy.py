@@ -36,6 +36,7 @@ class NodeCopy:
     folder: str
     files: dict[str, FileDigest]
     """The files are in the order of `WantedFiles.names`."""
+    draft: "NodeCopy | None" = None
 
 
 def find_copy(wanted: WantedFiles) -> NodeCopy:
@@ -64,4 +65,6 @@ def reading_from(config: GroupConfig, copy: NodeCopy) -> GroupConfig:
     if isinstance(spec, ModelSpec) and spec.quantize == "int4":
         digests = [file.digest for file in copy.files.values()]
         digest = xxh3_128_hexdigest(repr((digests, sorted(config.weight_index.items()))).encode())
-    return replace(config, spec=spec, weight_paths=paths, stamps=stamps, weights_digest=digest)
+    if (draft := config.draft) and copy.draft:
+        draft = replace(draft, weight_paths=tuple(os.path.join(copy.draft.folder, name) for name in copy.draft.files))
+    return replace(config, spec=spec, weight_paths=paths, stamps=stamps, weights_digest=digest, draft=draft)

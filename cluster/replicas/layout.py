@@ -11,6 +11,7 @@ from shardstep.engine.core.limits import CacheShape
 from shardstep.worker.config import GroupConfig, Inspection, Ready
 
 if TYPE_CHECKING:
+    from shardstep.cluster.models.node_copy import WantedFiles
     from shardstep.cluster.models.pinned import PinnedModel
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class PoolLayout:
     max_context: int
     chooses_step_size: bool
     """Whether the first group is still to set `config.limits.max_batch_tokens`, because the user has not."""
+    draft_files: "WantedFiles | None" = None
     max_cached: int = 0
     """The longest request that the first group's cache can carry. Requests are admitted by it."""
     first: list[Ready] = field(default_factory=list)

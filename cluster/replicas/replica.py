@@ -109,6 +109,9 @@ class Replica:
         if weights.needs_model_files:  # Once updates have replaced every tensor, they may be overwritten or gone.
             copies = group.find_weights(layout.model.wanted, _FETCHING)
             layout.model.accept(copies, [each.host for each in locations])
+        if layout.draft_files:
+            drafts = group.find_weights(layout.draft_files, _FETCHING)
+            copies = [replace(copy, draft=draft) for copy, draft in zip(copies, drafts, strict=True)]
         self.phases.end("fetch", "checked the weights on each rank's node")
         nodes = {each.node for each in locations}
         timeouts = self._timeouts(is_warm=nodes <= self._warm_nodes)
