@@ -94,10 +94,14 @@ def _read_with_transformers(files: ModelFiles) -> tuple[ConfigSummary, Any]:
 def _load_tokenizer(files: ModelFiles, config: Any) -> Any:
     from transformers import AutoTokenizer
 
+    from shardstep.cluster.models.kimi_tokenizer import build_kimi_tokenizer, has_kimi_tokenizer
+
     # Without its files, transformers would quietly make a tokeniser that knows no words.
     if not any(matches(name, VOCABULARIES) for name in files.layout.descriptions):
         return None
     try:
+        if has_kimi_tokenizer(files):
+            return build_kimi_tokenizer(files)
         return AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=files.with_code)
     except Exception as error:
         raise ShardstepError(f"Cannot load the tokeniser of {files.name}: {describe(error)}") from error

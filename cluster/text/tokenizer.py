@@ -67,7 +67,7 @@ class Tokenizer:
         if not known:
             return ""
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(known, **options))  # Kimi's takes them only by name.
+        return str(self._tokenizer.decode(known, **options))  # A model's own code may take them only by name.
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, which may be part of a character. A special token gives its name."""

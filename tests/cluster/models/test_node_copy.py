@@ -57,6 +57,14 @@ def test_the_ranks_of_a_node_fetch_the_drivers_commit_once(hub, folder):
     assert path.startswith(copies[0].folder) and Path(path).read_bytes() == (folder / WEIGHTS).read_bytes()
 
 
+def test_a_node_reads_the_draft_model_from_where_it_has_fetched_it(hub, folder):
+    draft = find_copy(WantedFiles("/on/the/driver", (WEIGHTS,), HubModel(NAME, hub.commit(folder), None), {}))
+    config = make_config(str(folder), draft_model=str(folder))
+    own = replace(find_copy(pin(folder).wanted), draft=draft)
+    assert reading_from(config, own).draft.weight_paths == (os.path.join(draft.folder, WEIGHTS),)
+    assert draft.folder != str(folder)
+
+
 def test_a_node_that_has_the_drivers_files_fetches_nothing(hub, folder):
     wanted = WantedFiles(str(folder), (WEIGHTS,), HubModel(NAME, hub.commit(folder), None), {})
     assert find_copy(wanted).folder == str(folder) and not hub.downloads

@@ -222,3 +222,13 @@ def test_a_multimodal_config_states_end_ids_at_both_levels(folder):
     text = models.SIZES | models.GEMMA | {"eos_token_id": 5}
     (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "eos_token_id": [6], "text_config": text}))
     assert resolve_model(str(folder), Options()).defaults.eos_token_ids == (EOS, 6, 5)
+
+
+def test_a_dtype_that_only_the_text_config_states_is_taken(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": {"dtype": "bfloat16"}}))
+    assert resolve_model(str(tmp_path), Options()).stored_dtype == "bfloat16"
+
+
+def test_a_draft_model_with_another_tokeniser_is_refused():
+    with pytest.raises(ShardstepError, match="gpt2 has another tokeniser than the model: its token"):
+        resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct", Options(draft_model="openai-community/gpt2"))
