@@ -1,7 +1,8 @@
 """What each rank would hold, worked out without fetching or loading a model's weights."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import add
 
 import torch
 
@@ -9,7 +10,7 @@ from shardstep.cluster.api.errors import InvalidOption, ShardstepError, engine_e
 from shardstep.cluster.api.options import Options
 from shardstep.cluster.models.describe import describe_model
 from shardstep.cluster.models.resolve import ResolvedModel, resolve_model
-from shardstep.cluster.startup import cache_budget, check_options
+from shardstep.cluster.startup import cache_budget, check_options, group_config
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.errors import EngineError
 from shardstep.engine.model.rehearsal import rehearse_load
@@ -19,6 +20,7 @@ from shardstep.engine.spec.model import DType, ModelSpec, name_quantization
 from shardstep.engine.spec.sharding import Sharding
 from shardstep.engine.spec.step_size import CPU_STEP_TOKENS, MIN_GPU_STEP_TOKENS, choose_gpu_step_tokens
 from shardstep.engine.system.host import free_memory
+from shardstep.worker.drafting_memory import count_drafting_bytes
 
 _PAGE_SIZE = 16
 
@@ -30,7 +32,7 @@ class RankPlan:
     """The fewest and the most that the rank has in one layer."""
     kv_heads: tuple[int, int]
     weight_bytes: int
-    """This counts the matrices only. Norms and the kernels' padding add a little."""
+    """The matrices only, with those of a draft model or an MTP layer. Norms and padding add a little."""
     cache_bytes: int
 
 
@@ -72,10 +74,12 @@ def make_plan(options: Options, memory_bytes: int | None) -> PoolPlan:
     if on_gpus and isinstance(spec, ModelSpec) and options.attention not in ("sdpa", "eager"):
         step_tokens = choose_gpu_step_tokens(memory - max(footprint.weight_bytes))
     step_tokens, budget = options.max_batch_tokens or step_tokens, cache_budget(options, on_gpus)
+    drafting_bytes = count_drafting_bytes(group_config(model, options, on_gpus))
+    footprint = replace(footprint, weight_bytes=list(map(add, footprint.weight_bytes, drafting_bytes)))
     limits, obstacle, shapes = Limits(step_tokens, options.max_batch_requests), None, []
     try:
         for sharers in [[rank] for rank in ranks] if on_gpus else [[*ranks] * options.replicas]:
-            check_weights_fit(spec, dtype, options.tp, sharers, memory, on_gpus)
+            check_weights_fit(spec, dtype, options.tp, sharers, memory, on_gpus, drafting_bytes)
             shapes.append(footprint.shape_cache(sharers, memory, budget, page_size, limits, on_gpus))
     except EngineError as error:
         obstacle, shapes = str(error), [CacheShape(page_size, windows, 0)]
@@ -110,9 +114,10 @@ def _refuse_as_a_start_would(model: ResolvedModel, options: Options) -> None:
     if not files.has_no_weights:
         files.check_weights()
     check_options(model, options)
-    if all(map(os.path.exists, files.weight_paths)):
-        with engine_errors_as(ShardstepError):
-            rehearse_load(model.spec, files.weight_paths, files.layout.index)
+    for each in (model, model.draft) if model.draft else (model,):
+        if all(map(os.path.exists, each.files.weight_paths)):
+            with engine_errors_as(ShardstepError):
+                rehearse_load(each.spec, each.files.weight_paths, each.files.layout.index)
 
 
 def _find_memory(on_gpus: bool) -> int:

@@ -24,6 +24,7 @@ from shardstep.engine.spec.sharding import Sharding
 from shardstep.engine.spec.step_size import CPU_STEP_TOKENS, MIN_GPU_STEP_TOKENS
 from shardstep.engine.system.host import free_memory
 from shardstep.worker.config import GroupConfig
+from shardstep.worker.drafting_memory import count_drafting_bytes
 
 if TYPE_CHECKING:
     from shardstep.cluster.models.resolve import ResolvedModel
@@ -53,8 +54,8 @@ def prepare(options: Options, cleanup: ExitStack, phases: Phases) -> "tuple[Reso
     config = group_config(model, options, demand.on_gpus)
     if runtime.is_embedded and not demand.on_gpus:
         with engine_errors_as(ShardstepError):  # Before the weights are fetched in vain.
-            ranks = [*range(options.tp)] * options.replicas
-            check_weights_fit(config.spec, config.dtype, options.tp, ranks, free_memory())
+            ranks, drafting = [*range(options.tp)] * options.replicas, count_drafting_bytes(config)
+            check_weights_fit(config.spec, config.dtype, options.tp, ranks, free_memory(), drafting_bytes=drafting)
     pinned = PinnedModel(model.files, ranks_read_config=not isinstance(model.spec, ModelSpec))
     make_launcher = partial(RayLauncher, runtime, demand, options.placement_timeout)
     chooses_step_size = options.max_batch_tokens is None

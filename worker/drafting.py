@@ -1,5 +1,6 @@
 """Setting up a rank's drafters: loading a drafting model, and giving it a cache and a runner."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,13 +15,16 @@ from shardstep.engine.kernels.interface import Kernels
 from shardstep.engine.model.checkpoint import Checkpoint
 from shardstep.engine.model.decoder import Decoder
 from shardstep.engine.model.layer_weights import Weights
+from shardstep.engine.model.rehearsal import rehearse_mtp
 from shardstep.engine.model.weights import WeightLoader
 from shardstep.engine.quantize.quantizer import Quantizer
 from shardstep.engine.spec.sharding import Sharding
-from shardstep.engine.spec.speculation import mtp_spec, step_cost
+from shardstep.engine.spec.speculation import mtp_spec, shard_draft_model, step_cost
 from shardstep.engine.step.runner import ModelRunner, RunnerConfig
 from shardstep.worker.config import GroupConfig
 from shardstep.worker.devices import free_bytes
+
+logger = logging.getLogger(__name__)
 
 _MAX_STEP_TOKENS = 512
 _MAX_CACHE_TOKENS, _MEMORY_PARTS = 65536, 16  # The cache takes at most one part in this many of the free memory.
@@ -37,17 +41,20 @@ def load_drafting_weights(
     """The weights of the draft model or of the MTP layer, if the pool is to use either."""
     splits_rows = main.sharding.splits_rows
     if draft := config.draft:
-        # A model with fewer heads than there are ranks runs whole on each of them.
-        tp = config.tp if config.tp <= draft.spec.max_tp else 1
-        sharding = Sharding(draft.spec, tp, splits_rows and tp > 1 and not draft.spec.reorders_inputs)
+        sharding = shard_draft_model(draft.spec, config.tp, splits_rows)
         own = Checkpoint(draft.weight_paths, draft.spec.names, draft.weight_index)
-        return WeightLoader(own, sharding, rank % tp, kernels, Quantizer(kernels.device)).load()
+        return WeightLoader(own, sharding, rank % sharding.tp, kernels, Quantizer(kernels.device)).load()
     spec = mtp_spec(main.sharding.spec) if config.speculate in ("auto", "mtp") else None
     if spec and spec.mtp and checkpoint.list_suffixes(spec.mtp.projection):
         try:
-            return load_mtp(Sharding(spec, config.tp, splits_rows))
-        except EngineError as error:
-            raise EngineError(f"The model's MTP layer cannot be loaded: {error} Set speculate=lookup.") from error
+            rehearse_mtp(spec, checkpoint, main)
+        except EngineError as error:  # Tools that quantise or fine-tune a model often leave a part of the layer behind.
+            if config.speculate == "mtp":
+                raise EngineError(f"The model's MTP layer cannot be loaded: {error}") from error
+            if rank == 0:
+                logger.warning("The model's MTP layer cannot be loaded, so only look-up drafts. %s", error)
+            return None
+        return load_mtp(Sharding(spec, config.tp, splits_rows))
     if config.speculate == "mtp":
         raise EngineError("speculate=mtp needs a checkpoint with an MTP layer, and this one has none.")
     return None
@@ -64,7 +71,8 @@ def make_model_drafter(
     spec, rows = weights.sharding.spec, min(config.limits.max_batch_tokens, _MAX_STEP_TOKENS)
     collectives = group if weights.sharding.tp == group.size else Solo(kernels.device)
     decoder = Decoder(weights, kernels, collectives, rows, is_exact=False, keeps_output=bool(weights.mtp_input))
-    layout = lay_out_page(decoder.layers, kernels, page_size := kernels.page_size)
+    (page_size,) = max(group.all_reduce_words([kernels.page_size]))  # Ranks on unlike CPUs prefer unlike sizes.
+    layout = lay_out_page(decoder.layers, kernels, page_size)
     shape = _agree_on_shape(config, layout, page_size, free_bytes(kernels.device) // _MEMORY_PARTS, group)
     runner_config = RunnerConfig(False, config.collective_timeout, uses_candidates=weights.sharding.splits_rows)
     cache = PagedCache(layout, shape, kernels.device)

@@ -26,6 +26,9 @@ class History:
         self._marks += mark
         self._prefix_hashes.clear()
 
+    def may_share_with(self, other: History) -> bool:
+        return self._salt == other._salt
+
     def prefix_hash(self, page_index: int, page_size: int) -> bytes:
         """Name every token up to the end of that page. SHA-256, so that no prompt can be crafted to match another's."""
         hashes = self._prefix_hashes

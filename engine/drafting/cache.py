@@ -75,10 +75,13 @@ class DraftCache:
         return track
 
     def inherit(self, track: Track) -> None:
-        """Take over the pages of an idle sequence that this one mostly repeats, as a chat's next turn does."""
+        """Take over the pages of an idle sequence that this one mostly repeats, as a chat's next turn does.
+
+        It needs the same cache salt, since the count of drafted tokens would tell whether there was such a sequence.
+        """
         own = track.history.token_ids
         for other in reversed(self._tracks.values()):
-            if not self._is_idle(other) or not other.length:
+            if not self._is_idle(other) or not other.length or not track.history.may_share_with(other.history):
                 continue
             # A recurrent state cannot be wound back.
             for length in (other.length,) if track.slots else (other.length, other.history.num_prompt_tokens - 8):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardstep.engine.kernels.plain.kernels import PlainKernels
 from shardstep.engine.model.checkpoint import Checkpoint
+from shardstep.engine.model.layer_weights import Weights
 from shardstep.engine.model.weights import WeightLoader
 from shardstep.engine.spec.matrices import MatrixShare
 from shardstep.engine.spec.model import FallbackSpec, ModelSpec
@@ -37,3 +38,10 @@ def rehearse_load(spec: ModelSpec | FallbackSpec, paths: Sequence[str], index: M
         Checkpoint(paths, None, index)
         return
     _EmptyShares(_EmptyRuns(paths, spec.names, index), Sharding(spec, 1), 0, PlainKernels("float32")).load()
+
+
+def rehearse_mtp(spec: ModelSpec, checkpoint: Checkpoint, main: Weights[Any]) -> None:
+    """The same for the spec of an MTP layer. It looks at every rank's tensors, so all ranks come to one answer."""
+    headers = _EmptyRuns(())
+    headers.add(checkpoint)
+    _EmptyShares(headers, Sharding(spec, 1), 0, PlainKernels("float32")).load_mtp(main)

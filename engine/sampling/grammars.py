@@ -40,6 +40,8 @@ class Vocabulary(NamedTuple):
 class _Cursor:
     matcher: "LLMatcher"
     position: int
+    is_slow: bool = False
+    """Whether its last mask was."""
 
 
 @dataclass(eq=False)
@@ -109,20 +111,28 @@ class Grammars:
             bits = matcher.compute_bitmask()
         if matcher.is_error():
             raise EngineError(f"{GRAMMAR_FAULT}: {_explain_midway(fault_of(matcher))}")
-        if (seconds := time.thread_time() - began) > _BUILDING_SECONDS:
+        seconds = time.thread_time() - began
+        compiled.cursors[segment.history].is_slow = seconds > _BUILDING_SECONDS
+        if seconds > _BUILDING_SECONDS:
             compiled.built_seconds += seconds
             self._bound_memory()
         return bits
 
     def improve_drafts(self, segment: Segment, drafts: Sequence[int]) -> list[int]:
-        """The tokens that the grammar forces next, if there are more of those than of the drafts that it allows."""
+        """The tokens that the grammar forces next, if there are more of those than of the drafts that it allows.
+
+        Finding them takes about as long as a mask, and no budget limits it. So a slow grammar gets no drafts.
+        """
         if (compiled := self._compiled.get(segment.tag)) is None:
             return list(drafts)
+        if (cursor := compiled.cursors.get(segment.history)) is None or cursor.is_slow:
+            return []
         matcher = _advance(compiled, segment.history)
         known = list(takewhile(lambda token_id: token_id < self.tokenizer.vocab_size, drafts))
         allowed = known[: matcher.validate_tokens(known)]
         # A matcher that has worked out forced text may allow fewer ways to spell it, so this asks a copy.
-        return max(allowed, matcher.deep_copy().compute_ff_tokens()[: segment.draft_room], key=len)
+        forced = matcher.deep_copy().compute_ff_tokens()[: segment.draft_room]
+        return max(allowed, list(takewhile(lambda token_id: token_id < self._vocabulary.size, forced)), key=len)
 
     def _share(self, segment: Segment) -> _Compiled:
         key = segment.rule.cache_salt, segment.rule.grammar

@@ -33,19 +33,30 @@ class CacheBudget:
 
 
 def check_weights_fit(
-    spec: ModelSpec | FallbackSpec, dtype: DType, tp: int, ranks: Sequence[int], free_bytes: int, is_gpu: bool = False
+    spec: ModelSpec | FallbackSpec,
+    dtype: DType,
+    tp: int,
+    ranks: Sequence[int],
+    free_bytes: int,
+    is_gpu: bool = False,
+    drafting_bytes: Sequence[int] = (),
 ) -> None:
-    """Raise unless the weights of `ranks`, which share one host or one GPU, fit in `free_bytes`."""
+    """Raise unless the weights of `ranks`, which share one host or one GPU, fit in `free_bytes`.
+
+    `drafting_bytes` has each rank's share of a draft model or an MTP layer.
+    """
     if isinstance(spec, FallbackSpec):
         weight_bytes = spec.num_parameters * dtype_bytes(dtype)
     else:
         weight_bytes = sum(count_weight_bytes(Sharding(spec, tp), rank, dtype) for rank in ranks)
-    needed = weight_bytes + len(ranks) * RANK_OVERHEAD_BYTES
+    drafting = sum(drafting_bytes[rank] for rank in ranks) if drafting_bytes else 0
+    needed = weight_bytes + drafting + len(ranks) * RANK_OVERHEAD_BYTES
     if needed > free_bytes:
+        hint = f" Drafting takes {_gib(drafting)} of that: speculate=lookup, with no draft_model, takes none."
         raise EngineError(
             f"The model does not fit in memory: it needs {_gib(needed)} on this {'GPU' if is_gpu else 'host'} "
-            f"({_gib(weight_bytes)} of weights) and {_gib(free_bytes)} is free. Use a smaller model or dtype, or "
-            f"{'a larger tp' if is_gpu else 'more memory'}."
+            f"({_gib(weight_bytes + drafting)} of weights) and {_gib(free_bytes)} is free. Use a smaller model or "
+            f"dtype, or {'a larger tp' if is_gpu else 'more memory'}.{hint if drafting else ''}"
         )
 
 

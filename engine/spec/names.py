@@ -60,7 +60,7 @@ class WeightNames:
     def spell_out(self, name: str) -> list[str]:
         """The whole names by which a config may know a module."""
         spellings = dict.fromkeys([name, *(name.replace(ours, theirs) for theirs, ours in self.aliases)])
-        bare = [name] if name == self.head else []
+        bare = [name] if name == self.head or name.startswith("mtp.") else []  # These lie beside the main model.
         return bare + [prefix + each for each in spellings for prefix in self.prefixes]
 
     def with_fused_experts(self) -> "WeightNames":

@@ -32,6 +32,12 @@ def step_cost(drafting: ModelSpec, main: ModelSpec, dtype: DType) -> float:
     return min(1.5 * (own + own_routed) * own_size / ((shared + routed) * size), _MAX_STEP_COST)
 
 
+def shard_draft_model(spec: ModelSpec, tp: int, splits_rows: bool = False) -> Sharding:
+    """A model with fewer heads than there are ranks runs whole on each of them."""
+    tp = tp if tp <= spec.max_tp else 1
+    return Sharding(spec, tp, splits_rows and tp > 1 and not spec.reorders_inputs)
+
+
 def mtp_spec(spec: ModelSpec) -> ModelSpec | None:
     """The MTP layer as a model of its own, if the family has one."""
     if spec.mtp is None:

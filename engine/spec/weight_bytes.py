@@ -15,6 +15,20 @@ def count_weight_bytes(sharding: Sharding, rank: int, dtype: DType) -> int:
     shares += [] if spec.has_tied_head else [(1, matrices.vocabulary("head", names.head))]
     shares += [(1, matrices.positions(names.position_embedding))] if names.position_embedding else []
     shares += [(1, share) for share in matrices.layer_embeddings()] if spec.layer_embedding_size else []
+    return _count_with_layers(spec, matrices, shares, dtype)
+
+
+def count_mtp_bytes(sharding: Sharding, rank: int, dtype: DType) -> int:
+    """For the spec of an MTP layer, which has no embedding or head of its own."""
+    spec, matrices = sharding.spec, RankMatrices(sharding, rank)
+    assert spec.mtp
+    return _count_with_layers(spec, matrices, [(1, matrices.mtp_projection(spec.mtp.projection))], dtype)
+
+
+def _count_with_layers(
+    spec: ModelSpec, matrices: RankMatrices, shares: list[tuple[int, MatrixShare]], dtype: DType
+) -> int:
+    """Each of `shares` comes with the number of its copies."""
     for layer in range(len(spec.layers)):
         shares += [(copies, each) for copies, share in matrices.list_layer(layer) for each in split_values(spec, share)]
     bits = sum(copies * share.width * len(share.inputs) * _bits(spec, share, dtype) for copies, share in shares)

@@ -1,17 +1,25 @@
 """Whatever is drafted, tokens and logprobs have the bits of a run without drafts."""
 
 import random
+from array import array
 from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from shardstep.engine.core.limits import Speculation
+from shardstep.engine.core.history import History
+from shardstep.engine.core.limits import CacheShape, Speculation
+from shardstep.engine.core.messages import RequestTag, Segment
+from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.core.scheduler import Scheduler
+from shardstep.engine.drafting.cache import DraftCache
 from shardstep.engine.errors import EngineError
+from shardstep.engine.sampling import grammars as grammars_module
+from shardstep.engine.sampling.grammars import Grammars, Vocabulary
+from shardstep.worker.shard import Shard
 from support import models
-from support.models import FAMILIES, VOCABULARY, random_ids
+from support.models import VOCABULARY, random_ids
+from support.mtp import add_mtp_layer
 from support.ranks import running_group
 
 REPEATING = random_ids(6, seed=1) * 4
@@ -129,28 +137,6 @@ def test_a_busy_step_has_no_drafts(tiny):
     assert group.drafted <= 7
 
 
-def add_mtp_layer(folder, family):
-    """Stores the last layer of a longer model as the MTP layer. Returns that model, and the other new tensors."""
-    model_type, sizes = FAMILIES[family]
-    kinds = {"layer_types": [*sizes["layer_types"], "full_attention"]} if "layer_types" in sizes else {}
-    models.save(models.make_model(model_type, **sizes), folder)
-    models.save(longer := models.make_model(model_type, **sizes | kinds, num_hidden_layers=4), folder / "longer")
-    layer = {
-        name: each for name, each in load_file(folder / "longer/model.safetensors").items() if ".layers.3." in name
-    }
-    generator, offset = torch.Generator().manual_seed(1), 0 if kinds else 1
-    own = [offset + 0.3 * torch.randn(60, generator=generator) for _ in range(3)]
-    own.append(0.15 * torch.randn(60, 120, generator=generator))
-    names = [f"model.layers.3.{name}" for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
-    if kinds:
-        names = [f"mtp.{name}" for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")]
-        layer = {name.replace("model.layers.3.", "mtp.layers.0."): each for name, each in layer.items()}
-    layer |= {f"{name}.weight": each for name, each in zip(names, own, strict=True)}
-    save_file(load_file(folder / "model.safetensors") | layer, folder / "model.safetensors")
-    longer.set_experts_implementation("eager")
-    return longer, [*(weight + 1 - offset for weight in own[:3]), own[3]]
-
-
 def mtp_logits(folder, longer, tensors, token_ids):
     """Equations 21 to 23 of the DeepSeek-V3 report, with transformers' decoder layer as the block."""
     main, (embedding_norm, hidden_norm, final_norm, projection) = models.reference(folder), tensors
@@ -198,3 +184,47 @@ def test_an_mtp_layer_has_the_logits_of_its_formulas_and_changes_no_bit(tmp_path
 def test_mtp_is_refused_for_a_checkpoint_without_it(tiny):
     with pytest.raises(EngineError, match="this one has none"), running_group(tiny("glm4_moe"), speculate="mtp"):
         pass
+
+
+def test_a_limit_on_reasoning_and_processed_logprobs_see_the_drafts(tiny):
+    rule = SAMPLED | {"processes_logprobs": True, "reasoning_close": r"\(\)\*", "reasoning_close_ids": [7, 8, 9]}
+    requests = [(REPEATING, rule | {"reasoning_limit": limit}, 1) for limit in (2, 5, 11)]
+    with running_group(tiny("llama"), speculate="off") as group:
+        expected = run(group, requests)
+    with running_group(tiny("llama"), prepare=lambda rank: draft_freely(rank, Guesser(expected))) as group:
+        assert run(group, requests) == expected
+    assert expected[1][0][5:8] == [7, 8, 9] and group.accepted > 15
+
+
+def test_ranks_that_prefer_unlike_pages_give_a_draft_model_the_same(tiny, monkeypatch):
+    load_weights = Shard.load_weights
+
+    def load_with_own_size(shard, splits_rows):
+        shard.backend.kernels.page_size = 16 << shard.placement.rank
+        load_weights(shard, splits_rows)
+
+    monkeypatch.setattr(Shard, "load_weights", load_with_own_size)
+    with running_group(tiny("llama"), tp=2, draft_model=tiny("llama")) as group:
+        assert [rank._model_drafter._cache.shape.page_size for rank in group.ranks] == [32, 32]
+
+
+@pytest.mark.parametrize(("salt", "length"), [("mine", 20), ("theirs", 0)])
+def test_a_draft_models_pages_are_taken_over_only_with_the_same_cache_salt(salt, length):
+    cache = DraftCache(CacheShape(4, (None,), 32))
+    cache.open(0, History(range(20), 20, "mine")).length = 20
+    cache.begin_step()
+    cache.begin_step()
+    cache.inherit(track := cache.open(1, History(range(30), 30, salt)))
+    assert track.length == length
+
+
+@pytest.mark.parametrize(("size", "limit", "drafted"), [(258, 60, "x|zz|y"), (257, 60, "x"), (258, -1, "")])
+def test_a_grammar_drafts_only_the_models_ids_and_only_while_it_is_quick(monkeypatch, size, limit, drafted):
+    monkeypatch.setattr(grammars_module, "_BUILDING_SECONDS", limit)
+    tokenizer = models.byte_tokenizer()
+    tokenizer.add_tokens(["zz"])
+    grammars = Grammars(Vocabulary(tokenizer.backend_tokenizer.to_str(), size, (models.EOS,)))
+    rule, history = SamplingRule(grammar='start: "xzzy" /[0-9]/'), History([0], 1)
+    segment = Segment(0, 0, array("i"), [], rule, range(0), True, history, RequestTag(), draft_room=7)
+    grammars.allowed(segment)
+    assert "|".join(tokenizer.convert_ids_to_tokens(grammars.improve_drafts(segment, []))) == drafted
