@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -36,7 +37,10 @@ def _find_mtp(config: GroupConfig) -> ModelSpec | None:
 
 def _list_tensors(config: GroupConfig) -> Collection[str]:
     """Empty for a checkpoint of one file that has not been fetched. The load reports a file that is damaged."""
+    if config.weight_index:
+        return config.weight_index
     try:
-        return config.weight_index or list(safe_open(config.weight_paths[0], framework="numpy").keys())
+        file: Any = safe_open(config.weight_paths[0], framework="numpy")
+        return list(file.keys())
     except (OSError, SafetensorError):
         return ()

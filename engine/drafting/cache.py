@@ -66,6 +66,7 @@ class DraftCache:
     def open(self, sequence_id: int, history: History) -> Track | None:
         """The sequence's track, or None if there is no room for another."""
         if track := self.find(sequence_id):
+            track.history = history  # A request is admitted anew after its trial, with the same ids.
             return track
         num_slots = 2 if self.shape.num_states else 0
         if (len(self._tracks) == MAX_SEQUENCES or self._slots.num_free < num_slots) and not self._forget_one():

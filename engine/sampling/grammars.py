@@ -26,6 +26,7 @@ _MAX_ALTERNATIVES = 16_384  # At one place in a grammar. Each of 1,024 tools add
 # A lexer keeps every state that it builds, up to about 50 MiB for each second of work. Quick masks build next to none.
 _BUILDING_SECONDS, _MAX_BUILT_SECONDS = 0.002, 10.0
 _MAX_SHARED = 32
+_UNDRAFTED_TOKENS = 16
 _DEAD_END = "no text can match it."
 
 
@@ -40,8 +41,8 @@ class Vocabulary(NamedTuple):
 class _Cursor:
     matcher: "LLMatcher"
     position: int
-    is_slow: bool = False
-    """Whether its last mask was."""
+    drafts_from: int = 0
+    """It gets no drafts before this position."""
 
 
 @dataclass(eq=False)
@@ -111,9 +112,7 @@ class Grammars:
             bits = matcher.compute_bitmask()
         if matcher.is_error():
             raise EngineError(f"{GRAMMAR_FAULT}: {_explain_midway(fault_of(matcher))}")
-        seconds = time.thread_time() - began
-        compiled.cursors[segment.history].is_slow = seconds > _BUILDING_SECONDS
-        if seconds > _BUILDING_SECONDS:
+        if (seconds := time.thread_time() - began) > _BUILDING_SECONDS:
             compiled.built_seconds += seconds
             self._bound_memory()
         return bits
@@ -121,17 +120,20 @@ class Grammars:
     def improve_drafts(self, segment: Segment, drafts: Sequence[int]) -> list[int]:
         """The tokens that the grammar forces next, if there are more of those than of the drafts that it allows.
 
-        Finding them takes about as long as a mask, and no budget limits it. So a slow grammar gets no drafts.
+        No budget limits this work, so a sequence for which it was slow goes without drafts for a while.
         """
         if (compiled := self._compiled.get(segment.tag)) is None:
             return list(drafts)
-        if (cursor := compiled.cursors.get(segment.history)) is None or cursor.is_slow:
+        cursor, length = compiled.cursors.get(segment.history), len(segment.history.token_ids)
+        if cursor is None or length < cursor.drafts_from:
             return []
-        matcher = _advance(compiled, segment.history)
+        began, matcher = time.thread_time(), _advance(compiled, segment.history)
         known = list(takewhile(lambda token_id: token_id < self.tokenizer.vocab_size, drafts))
         allowed = known[: matcher.validate_tokens(known)]
         # A matcher that has worked out forced text may allow fewer ways to spell it, so this asks a copy.
         forced = matcher.deep_copy().compute_ff_tokens()[: segment.draft_room]
+        if time.thread_time() - began > _BUILDING_SECONDS:
+            cursor.drafts_from = length + _UNDRAFTED_TOKENS
         return max(allowed, list(takewhile(lambda token_id: token_id < self._vocabulary.size, forced)), key=len)
 
     def _share(self, segment: Segment) -> _Compiled:

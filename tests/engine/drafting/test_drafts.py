@@ -227,4 +227,13 @@ def test_a_grammar_drafts_only_the_models_ids_and_only_while_it_is_quick(monkeyp
     rule, history = SamplingRule(grammar='start: "xzzy" /[0-9]/'), History([0], 1)
     segment = Segment(0, 0, array("i"), [], rule, range(0), True, history, RequestTag(), draft_room=7)
     grammars.allowed(segment)
+    assert grammars.improve_drafts(segment, [])
     assert "|".join(tokenizer.convert_ids_to_tokens(grammars.improve_drafts(segment, []))) == drafted
+
+
+def test_a_sequence_that_is_admitted_again_still_gets_drafts(tiny):
+    with running_group(tiny("llama"), draft_model=tiny("llama"), dtype="float32", prepare=draft_freely) as group:
+        (first,) = group.generate([REPEATING], 3)
+        group.next_id = group.accepted = 0
+        group.generate([REPEATING + first.tokens], COUNT)
+    assert group.accepted > COUNT // 2
