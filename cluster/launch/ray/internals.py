@@ -15,6 +15,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from shardstep.engine.system.host import usable_cores
+
 logger = logging.getLogger(__name__)
 
 LOOPBACK_ONLY = {
@@ -52,6 +54,7 @@ def start_local_ray(folder: Path, worker_prefix: Sequence[str]) -> str:
 
     ray.init(
         address="local",
+        num_cpus=usable_cores(),  # Ray's own count heeds neither affinity nor the quota of an enclosing cgroup.
         include_dashboard=False,
         log_to_driver=False,
         object_store_memory=OBJECT_STORE_BYTES,

@@ -25,7 +25,7 @@ struct alignas(64) Range {
 };
 
 Range ranges[MAX_THREADS];
-Signal job_posted;
+Signal job_posted, job_done;
 struct alignas(64) {
     void (*task)(const void *, int);
     const void *context;
@@ -49,7 +49,7 @@ void work(int thread) {
             if (thread == 0) tick();
         }
     is_in_task = false;
-    if (num_done) num_unfinished -= num_done;
+    if (num_done && (num_unfinished -= num_done) == 0 && job_done.num_sleepers) job_done.raise();
 }
 
 void serve(int thread) {
@@ -86,7 +86,8 @@ void run_tasks(int num_tasks, void (*task)(const void *, int), const void *conte
         ranges[i].bounds.store(num_tasks * i / count | (num_tasks * (i + 1) / count) << 32, std::memory_order_release);
     job_posted.raise();
     work(0);
-    while (!poll_briefly([] { return num_unfinished == 0; })) {}
+    const auto is_done = [] { return num_unfinished == 0; };
+    while (!poll_briefly(is_done)) job_done.sleep(job_done.count, is_done);
 }
 
 int run_calls(const Call *calls, int num_calls, int rows) {
