@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from hashlib import sha256
@@ -12,6 +12,7 @@ from typing import Any
 from shardstep.cluster.api.errors import InvalidOption, ShardstepError, Unavailable
 from shardstep.cluster.api.options import OPTIONS, read_text
 from shardstep.cluster.api.results import Result
+from shardstep.cluster.batch.adapters import JobAdapters
 from shardstep.cluster.batch.inputs import read_input
 from shardstep.cluster.batch.job_model import JobModel
 from shardstep.cluster.batch.lines import LineWriter, is_line_of
@@ -33,7 +34,6 @@ from shardstep.cluster.batch.shards import InputShard, find_shards
 from shardstep.cluster.batch.spec import JobSpec
 from shardstep.cluster.batch.spool import Spool
 from shardstep.cluster.batch.state import Journal, Manifest
-from shardstep.cluster.changes.adapter_files import read_adapter
 from shardstep.cluster.driver import Driver
 
 logger = logging.getLogger(__name__)
@@ -95,7 +95,9 @@ class _Job:
         if self._input.has_openai_rows and is_parquet(target):
             raise InvalidOption(f"OpenAI's batch lines are answered in JSON Lines, so {target.name} cannot be Parquet.")
         self.totals, self._model = Totals(spool.num_rows), JobModel(spec.options)
-        self._manifest = Manifest(self._input.bytes_digest, self._input.rows_digest, _settings(spec), knows_tools=True)
+        self._adapters = JobAdapters(spec.options.adapters, spec.sampling.adapter)
+        settings = _settings(spec) | self._adapters.settings
+        self._manifest = Manifest(self._input.bytes_digest, self._input.rows_digest, settings, knows_tools=True)
         if spec.sampling.seed is not None:
             self._manifest.seed = spec.sampling.seed
         if stored:
@@ -105,6 +107,7 @@ class _Job:
         """`driver` is None if no row is left to compute."""
         if driver:  # The files may have changed since the job looked at them, so what the pool loaded counts.
             self._manifest.model = self._model.record(driver.layout.model.identity)
+            self._adapters.check_unchanged()
         without = ", without --overwrite," if self._spec.overwrite else ""
         advice = f" The finished rows are kept: run the same command again{without} to resume."
         with explaining("write", self._target, advice), ExitStack() as cleanup:
@@ -132,7 +135,7 @@ class _Job:
 
     def _compute(self, driver: Driver) -> None:
         writer = LineWriter(driver, self._manifest.created, self._input.is_all_openai, self._manifest.knows_tools)
-        rows = order_for_prefix_hits(self._remaining_rows())
+        rows = order_for_prefix_hits(self._remaining_rows((*driver.served_names, driver.model_name)))
         max_open = 2 * self._spec.options.replicas * self._spec.options.max_batch_requests
         with closing(Progress(self.totals)) as progress, closing(run_rows(driver, rows, max_open)) as finished_rows:
             for finished in finished_rows:
@@ -141,12 +144,12 @@ class _Job:
                 self._journal.upload_if_due()
                 progress.show()
 
-    def _remaining_rows(self) -> Iterator[tuple[int, Row]]:
+    def _remaining_rows(self, model_names: Collection[str]) -> Iterator[tuple[int, Row]]:
         for place, row in self._spool.rows(self._output.num_written):
             if row.sampling.seed is None:
                 row.sampling = replace(row.sampling, seed=self._manifest.seed_of(place))
-            if row.call and isinstance(row.call.model, str) and row.call.model in self._spec.options.adapters:
-                row.sampling = replace(row.sampling, adapter=row.call.model)
+            if row.call and (adapter := self._adapters.choose(row.call.model, model_names)):
+                row.sampling = replace(row.sampling, adapter=adapter)
             yield place, row
 
     def _store(self, writer: LineWriter, place: int, row: Row, results: list[Result]) -> None:
@@ -220,8 +223,6 @@ def _settings(spec: JobSpec) -> dict[str, Any]:
         if path := getattr(options, name):
             text = read_text(Path(path).expanduser(), name.replace("_", " "))
             settings[name] = f"a file with the digest {sha256(text.encode()).hexdigest()[:16]}"
-    for name, source in options.adapters.items():
-        settings[f"the adapter {name}"] = f"files with the digest {read_adapter(source).digest[:16]}"
     settings |= vars(spec.sampling) | vars(spec.flags)
     # The settings go through JSON, so that they compare equal to the stored ones.
     return dict(json.loads(json.dumps({name: value for name, value in settings.items() if value is not None})))
