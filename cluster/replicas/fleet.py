@@ -106,7 +106,7 @@ class Fleet:
                 restarts.note_progress()
 
         def note_answer(answer: Answer) -> None:
-            if not (answer.weights or answer.refusal):  # The ranks have made a change, and have new schedulers.
+            if self.states.is_new_state(replica.index, answer):  # The ranks have new schedulers.
                 self._dispatcher.note_emptied(replica.index)
                 restarts.note_progress()
             self.states.note_answer(replica.index, answer)

@@ -134,6 +134,11 @@ class GroupStates:
                 self._sends[replica](self._check)
             self._changed.notify_all()
 
+    def is_new_state(self, replica: int, answer: Answer) -> bool:
+        """Whether it answers a `Become`. Call it before `note_answer`."""
+        with self._changed:
+            return any(state.serial == answer.serial for state in self._owed[replica])
+
     def note_answer(self, replica: int, answer: Answer) -> None:
         with self._changed:
             self._answers[replica] = answer
