@@ -57,8 +57,10 @@ def read_adapter(source: str) -> AdapterFiles:
             raise InvalidRequest(f"The {name} of {shown} is larger than the limit of {MAX_BYTES >> 30} GiB.", "path")
     try:
         config, weights = json.loads((folder / _CONFIG).read_bytes()), (folder / _WEIGHTS).read_bytes()
-    except (OSError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"Cannot read the {_CONFIG} and weights of {shown}: {describe(error)}", "path") from None
+    except OSError as error:
+        raise InvalidRequest(f"Cannot read the files of {shown}: {describe(error)}", "path") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The {_CONFIG} of {shown} is not JSON: {describe(error)}", "path") from None
     if not isinstance(config, dict):
         raise InvalidRequest(f"The {_CONFIG} of {shown} is not a JSON object.", "path")
     return AdapterFiles(config, weights)

@@ -8,6 +8,7 @@ import regex
 
 from shardstep.cluster.api.errors import InvalidRequest, brief
 from shardstep.engine.spec.adapters import LowRank, list_adaptable
+from shardstep.engine.spec.layers import Attention
 from shardstep.engine.spec.matrices import RankMatrices
 from shardstep.engine.spec.model import ModelSpec
 from shardstep.engine.spec.sharding import Sharding
@@ -19,8 +20,9 @@ _UNDERSTOOD = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "runtime_config", "megatron_config", "megatron_core", "qalora_group_size"),
-    *("eva_config", "loftq_config", "corda_config"),
+    *("eva_config", "loftq_config", "corda_config", "merge_weights"),
 }
+_NOTES = "unsloth_"  # Unsloth adds how it trained the adapter. PEFT does not read that.
 # PEFT's other ways to initialise an adapter change the model's own weights when it is loaded.
 _ALLOWED: dict[str, list[object]] = {
     "peft_type": ["LORA"],
@@ -41,15 +43,17 @@ def read_modules(config: Mapping[str, Any], shapes: Mapping[str, Sequence[int]],
     pairs: dict[str, dict[str, str]] = {}
     for name in shapes:
         if not (match := _TENSOR.fullmatch(name)):
-            raise _refusal(f"has the tensor {brief(name)}, which is no LoRA matrix of a linear layer")
+            raise _refusal(f"has the tensor {brief(name, 200)}, which is no LoRA matrix of a linear layer")
         if not any(tower in name for tower in _TOWERS):  # Those never run.
             pairs.setdefault(match[1], {})[match[2]] = name
-    modules = {}
+    modules, unused = {}, _list_unused(spec)
     for module, pair in pairs.items():
-        if (own := spec.names.respell(module)) not in sizes:
+        if (own := spec.names.respell(module)) in unused:
+            continue
+        if own not in sizes:
             raise _refusal(
-                f"has {brief(module)} among its target_modules. The model has no such module, or it is one that cannot "
-                "be adapted: an embedding, the head, a routed expert or kv_b_proj"
+                f"has {brief(module, 200)} among its target_modules. The model has no such module, or it is one that "
+                "cannot be adapted: an embedding, the head, a routed expert or kv_b_proj"
             )
         rank, (width, depth) = _find_setting(config, "r", "rank_pattern", module), sizes[own]
         if rank > MAX_RANK:
@@ -66,14 +70,24 @@ def read_modules(config: Mapping[str, Any], shapes: Mapping[str, Sequence[int]],
     return modules
 
 
+def _list_unused(spec: ModelSpec) -> set[str]:
+    """A layer that reads another's keys and values never runs its own k_proj and v_proj, which Gemma 4's files have."""
+    return {
+        spec.names.layer.format(index) + name
+        for index, layer in enumerate(spec.layers)
+        if isinstance(layer.mixer, Attention) and layer.mixer.cache_layer is not None
+        for name in spec.names.qkv[1:]
+    }
+
+
 def _check_settings(config: Mapping[str, Any]) -> None:
     if "peft_type" not in config:
         raise _refusal("has no peft_type in its adapter_config.json")
     for name, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
-        if value and name not in _UNDERSTOOD and value not in _ALLOWED.get(name, []):
+        if value and name not in _UNDERSTOOD and not name.startswith(_NOTES) and value not in _ALLOWED.get(name, []):
             raise _refusal(
                 f"has {brief(name)}={brief(value)}, which is not supported. Merge it into the model with "
-                "merge_and_unload(), and serve that"
+                "merge_and_unload(), and serve that. If it is only a note and no setting of PEFT's, remove it"
             )
 
 

@@ -38,6 +38,8 @@ def name_tensors(source: object) -> Iterator[tuple[str, "Tensor"]]:
                 raise _refuse(f"Each item must be a name and a torch tensor, not {brief(pair)}.")
         if len(name) > _MAX_NAME_LENGTH or not _NAME.fullmatch(name):
             raise _refuse(f"The model has no tensor {brief(name)}.")
+        if ".lora_A." in name or ".base_layer." in name:
+            raise _refuse(f"{name} is a PEFT model's. Save its adapter for load_adapter(), or merge_and_unload() it.")
         if name in seen:
             raise _refuse(f"The tensor {name} is given twice.")
         if type(tensor.data) is not torch.Tensor or tensor.is_meta or tensor.layout != torch.strided:

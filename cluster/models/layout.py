@@ -78,9 +78,9 @@ def read_layout(folder: Path, names: Collection[str], with_code: bool) -> FileLa
 def refuse_adapter(model: str, names: Collection[str]) -> None:
     if "adapter_config.json" in names and any(name.startswith("adapter_model.") for name in names):
         raise ShardstepError(
-            f"{model} holds a PEFT adapter (adapter_config.json), and adapters are not supported. Merge it with "
-            "merge_and_unload() and save the result in a new folder. To serve the other weights without it, use a "
-            "folder that lacks the adapter_* files."
+            f"{model} holds a PEFT adapter (adapter_config.json). Give it to a pool on its base model with --adapter "
+            "NAME=PATH or load_adapter(), or merge it with merge_and_unload() and save the result in a new folder. To "
+            "serve any other weights there without it, use a folder that lacks the adapter_* files."
         )
 
 

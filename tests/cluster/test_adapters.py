@@ -88,6 +88,22 @@ def test_what_peft_would_serve_otherwise_is_refused_by_name(tiny, tmp_path, sett
         read_modules(files.config, files.list_shapes(), resolve_model(tiny("llama"), Options()).spec)
 
 
+def test_what_other_tools_add_to_an_adapter_changes_nothing(tiny, tmp_path):
+    def read():
+        files = read_adapter(str(tmp_path))
+        return read_modules(files.config, files.list_shapes(), resolve_model(tiny("gemma4_text"), Options()).spec)
+
+    save_adapter(tiny("gemma4_text"), tmp_path, target_modules=["q_proj", "k_proj"])
+    expected, config, weights = read(), tmp_path / "adapter_config.json", tmp_path / "adapter_model.safetensors"
+    edit_json(config, unsloth_training_method="qlora", auto_mapping={"unsloth_fixed": True}, merge_weights=True)
+    config.write_text(config.read_text(), "utf-8-sig", newline="\r\n")
+    stored = {name: tensor.bfloat16() for name, tensor in load_file(weights).items()}
+    unused = {f"base_model.model.model.layers.3.self_attn.k_proj.lora_{side}.weight": torch.ones(4, 4) for side in "AB"}
+    assert not stored.keys() & unused.keys()
+    save_file(stored | unused, weights)
+    assert read() == expected
+
+
 def test_a_bad_name_or_folder_is_refused_and_harms_nothing(pool, tiny, tmp_path):
     for name, path, message in (
         ("a", tmp_path / "absent", "no folder"),

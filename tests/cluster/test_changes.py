@@ -7,8 +7,10 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import httpx2
+import peft
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ from shardstep import Client, InvalidRequest, Pool, Unavailable
 from shardstep.cluster.api.errors import Forbidden, InvalidOption, KeyRefused
 from shardstep.cluster.changes.store import WeightStore
 from shardstep.cluster.serve.common.keys import Keys
+from support.adapters import save_adapter
 from support.models import FAMILIES, make_model, random_ids, save
 from support.pools import PROCESSORS, SLOW, greedy, serving, wait_until
 from support.updates import nudge
@@ -75,6 +78,17 @@ def test_each_result_has_one_version_and_no_older_page(own, pool):
     wait_until(lambda: own.status().pages_in_use == 0)
 
 
+def test_no_change_counts_a_preemption_twice(own, tiny, tmp_path):
+    own.generate([PROMPT], replace(greedy(220), n=12, temperature=2, seed=0))
+    count = own.status().preemptions
+    own.load_adapter("a", save_adapter(tiny("llama"), tmp_path)[0])
+    own.unload_adapter("a")
+    for change in (lambda: None, own.reset_prefix_cache):
+        change()
+        bits(own)
+        assert own.status().preemptions == count > 0
+
+
 def breaking_off():
     yield from list(build(1).state_dict().items())[:5]
     raise ConnectionError("The trainer has gone.")
@@ -89,6 +103,7 @@ def breaking_off():
         (lambda: {NORM: torch.ones(3, device="meta")}, "not a plain tensor"),
         (lambda: {'a"b.c': torch.ones(3)}, "no tensor"),
         (lambda: [(NORM, torch.ones(3)), (f"module.{NORM}", torch.ones(3))], "twice"),
+        (lambda: peft.get_peft_model(build(), peft.LoraConfig()).state_dict(), "PEFT model's.*load_adapter"),
         (lambda: build().parameters(), "a name and a torch tensor"),
         (build, "not a LlamaForCausalLM"),
         (dict, "no tensors"),
@@ -203,6 +218,8 @@ def test_a_store_removes_what_a_killed_pool_left_and_nothing_else(tmp_path):
 
 
 PATHS = ("/update_weights_from_disk", "/pause", "/resume", "/sleep", "/wake_up", "/reset_prefix_cache")
+LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+PATHS += (LOAD, UNLOAD)
 
 
 def test_a_server_takes_no_change_without_admin_keys(http, server):
@@ -227,9 +244,17 @@ def test_only_an_admin_key_changes_a_server(user_keys, own, pool, tiny, tmp_path
 
         assert {post(path, USER_KEY).status_code for path in PATHS} == {403 if user_keys else 401}
         assert {http.post(path).status_code for path in PATHS} == {401}
-        for change in (user.pause, user.resume, user.sleep, user.wake, user.reset_prefix_cache):
+        adapter, _ = save_adapter(tiny("llama"), tmp_path / "lora")
+        admin.load_adapter("team/a", adapter)
+        assert post(LOAD, lora_name="b", lora_path=adapter).status_code == 200
+        of_adapters = partial(user.load_adapter, "c", adapter), partial(user.unload_adapter, "b")
+        for change in (user.pause, user.resume, user.sleep, user.wake, user.reset_prefix_cache, *of_adapters):
             with pytest.raises(KeyRefused):
                 change()
+        assert user.status().adapters == ["team/a", "b"]
+        admin.unload_adapter("b")
+        assert [post(UNLOAD, lora_name="team/a").status_code for _ in range(2)] == [200, 400]
+        assert "no folder ''" in post(PATHS[0], model_path="").text
         version = admin.update_weights(save(build(1), tmp_path))
         assert user.submit(PROMPT, BRIEF).result().weights_version == admin.status().weights_version == version
         assert bits(admin) != bits(pool)

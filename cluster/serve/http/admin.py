@@ -51,7 +51,7 @@ async def _change(gateway: Gateway, kind: ChangeKind, request: Request) -> Respo
         for name, what in wanted.items():
             if not isinstance(body.get(name), str):
                 raise malformed(name, what, body.get(name))
-        source = body.get("model_path") or body.get("lora_path") or ()
+        source = next((body[name] for name in wanted if name.endswith("_path")), ())
         version = await gateway.change(Change(kind, mode == "wait" and not aborts, source, body.get("lora_name", "")))
     return json_response({"success": True, "weights_version": version})
 
