@@ -64,6 +64,26 @@ class ChoiceLog:
     """The one that ended the choice. Only the driver's own buffers have it."""
 
 
+@dataclass(slots=True)
+class _Writing:
+    """It is entered for each token, where a `contextmanager` would cost five times as much."""
+
+    logs: list[ChoiceLog]
+    lock: threading.RLock
+    listeners: list[Listener]
+
+    def __enter__(self) -> list[ChoiceLog]:
+        self.lock.acquire()
+        return self.logs
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for listener in self.listeners[:]:
+                listener()
+        finally:
+            self.lock.release()
+
+
 class ResultBuffer:
     """The writer never waits for a reader. A slow reader gets fewer and larger chunks."""
 
@@ -77,14 +97,11 @@ class ResultBuffer:
         self._lock = threading.RLock()
         self._on_change: list[Listener] = []
         self._on_done: list[Listener] = []
+        self._writing = _Writing(self.logs, self._lock, self._on_change)
 
-    @contextmanager
-    def writing(self) -> Iterator[list[ChoiceLog]]:
+    def writing(self) -> _Writing:
         """Readers see all that is written inside, or none of it. The last finish reason must come with `finish`."""
-        with self._lock:
-            yield self.logs
-            for listener in list(self._on_change):
-                listener()
+        return self._writing
 
     def finish(self, summary: Summary, reason: FinishReason, prompt_alternatives: Alternatives | None = None) -> None:
         """End the request, and give `reason` to any choice that has none yet.

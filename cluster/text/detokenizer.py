@@ -14,8 +14,11 @@ class Detokenizer:
     the end is held back. The window starts afresh after each whole character, so a token's cost does not grow.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(
+        self, decode: Callable[[list[int]], str], prompt: Sequence[int], fixed_text: Callable[[int], str] = lambda _: ""
+    ) -> None:
+        """`fixed_text` gives a token's text if that is the same after any whole character, which spares the window."""
+        self._decode, self._fixed_text = decode, fixed_text
         for length in range(_MIN_CONTEXT, _MAX_CONTEXT):
             self._window = list(prompt[-length:])
             self._emitted = self._whole = decode(self._window)
@@ -28,6 +31,10 @@ class Detokenizer:
         self._num_settled = len(self._window)
 
     def add(self, token_id: int) -> str:
+        is_settled = len(self._window) == self._num_settled and self._emitted[-1:] != _INCOMPLETE
+        if is_settled and (text := self._fixed_text(token_id)):
+            self._window, self._num_settled, self._emitted, self._whole = [token_id], 1, text, ""
+            return text
         self._window.append(token_id)
         text = self._decode(self._window)
         if text.endswith(_INCOMPLETE):

@@ -24,6 +24,7 @@ class Tokenizer:
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._size = 0 if tokenizer is None else len(tokenizer)
         self._chat_encoder = cache(partial(ChatEncoder, tokenizer))
+        self.fixed_text = cache(self._find_fixed_text)
         if self._backend is not None:
             # A tokenizer.json can ask for truncation and padding, which would silently change a prompt.
             self._backend.no_truncation()
@@ -104,6 +105,13 @@ class Tokenizer:
         if self._backend is None:
             return bool(self._tokenizer.convert_tokens_to_string(["\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"]) == " ")
         return "ByteLevel" in str(self._backend.decoder)
+
+    def _find_fixed_text(self, token_id: int) -> str:
+        """A token's text, if it is whole characters and the decoder only joins bytes. Otherwise it is empty."""
+        if self._backend is None or type(self._backend.decoder).__name__ != "ByteLevel":
+            return ""
+        text = self.decode([token_id])
+        return "" if "\N{REPLACEMENT CHARACTER}" in text else text
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         # Text that has been through a template starts with a BOS of its own.

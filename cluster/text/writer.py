@@ -37,6 +37,7 @@ class ResultWriter:
         self._command, self._meter, self._submitted = command, meter, submitted
         skips_special = sampling.skip_special_tokens is not False
         self._decode = tokenizer.decode if skips_special else partial(tokenizer.decode, skip_special_tokens=False)
+        self._fixed_text = tokenizer.fixed_text
         # A chat's reply is a text of its own, so a tokeniser that marks the start of a word gives it no leading space.
         is_new_text = isinstance(request.prompt, Chat) and not request.prompt.continue_last
         self._text_before = () if is_new_text else command.token_ids
@@ -113,6 +114,6 @@ class ResultWriter:
             self.buffer.finish(summary, reason, self._prompt_alternatives)
 
     def _begin_choice(self, choice: int) -> PlainChoice:
-        parts = Detokenizer(self._decode, self._text_before), StopFinder(self._stops)
+        parts = Detokenizer(self._decode, self._text_before, self._fixed_text), StopFinder(self._stops)
         state = ParsedChoice(*parts, self._plan, choice, self._hidden_names) if self._plan else PlainChoice(*parts)
         return self._texts.setdefault(choice, state)

@@ -68,7 +68,7 @@ def started(folder: str, job: Job) -> Iterator[tuple[Pool | Client, int | None]]
     options = {"max_batch_requests": job.running, "max_batch_tokens": 2048, "cache_tokens": job.page_size * job.pages}
     options |= {"model": folder, "cpus_per_rank": 1, "page_size": job.page_size}
     if job.over_grpc:
-        with serving(**options) as (pid, address), Client(address) as client:
+        with serving(speculate="off", **options) as (pid, address), Client(address) as client:
             yield client, pid
     else:
         with Pool(speculate="off", **options) as pool:
