@@ -43,9 +43,9 @@ def attend(
 ) -> None:  # fmt: skip
     """The step's keys and values must be in the cache already."""
     rows, gqa_ratio, sequences = len(qkv), layer.num_heads // layer.num_kv_heads, cache.sequences
-    if layer.latent:  # A tile cannot hold the sums of all heads.
-        gqa_ratio = max(count for count in range(1, _LATENT_HEADS + 1) if layer.num_heads % count == 0)
-    num_kv_heads, tail = layer.num_heads // gqa_ratio, layer.head_size - layer.value_size
+    if layer.latent:  # A tile cannot hold the sums of all heads. The last group of them may be smaller.
+        gqa_ratio = triton.cdiv(layer.num_heads, triton.cdiv(layer.num_heads, _LATENT_HEADS))
+    num_kv_heads, tail = triton.cdiv(layer.num_heads, gqa_ratio), layer.head_size - layer.value_size
     dimensions = max(triton.next_power_of_2(layer.value_size), 16)
     part_keys = _EXACT_PART_KEYS if is_exact else _PART_KEYS
     for_output = {
@@ -56,7 +56,7 @@ def attend(
     def common(tile: AttentionTile) -> dict[str, Any]:
         return for_output | page_arguments(cache, layer, cache_dtype) | {
             "qkv": qkv, "qkv_stride": qkv.stride(0), "positions": cache.positions, "table_starts": cache.table_starts,
-            "page_tables": cache.page_tables, "gqa_ratio": gqa_ratio,
+            "page_tables": cache.page_tables, "gqa_ratio": gqa_ratio, "num_heads": layer.num_heads,
             "window": min(layer.window or _NO_WINDOW, _NO_WINDOW),
             "scale": float(layer.scale), "soft_cap": float(layer.soft_cap) if layer.soft_cap else None,
             "DTYPE": _TRITON_TYPES[dtype], "QUERIES": tile.queries, "KEYS": tile.keys, "PART": part_keys,
@@ -83,21 +83,21 @@ def attend(
         _combine_slots[min(max_sequences, _COMBINERS), layer.num_heads](slots, splits, **for_output)
 
 
-@triton.jit(do_not_specialize=["num_rows", "gqa_ratio", "window"])
+@triton.jit(do_not_specialize=["num_rows", "gqa_ratio", "num_heads", "window"])
 def _attend_prefill(
     num_rows: tl.tensor, qkv: tl.tensor, pages: tl.tensor, scales: tl.tensor, positions: tl.tensor,
     table_starts: tl.tensor, page_tables: tl.tensor, sinks: tl.tensor, out: tl.tensor, gqa_ratio: tl.tensor,
     window: tl.tensor, qkv_stride: tl.tensor, page_stride: tl.tensor, out_stride: tl.tensor, scale: tl.tensor,
-    soft_cap: tl.tensor, DTYPE: tl.constexpr, SIZE: tl.constexpr, DIMENSIONS: tl.constexpr, HEAD: tl.constexpr,
-    PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PART: tl.constexpr, IS_EXACT: tl.constexpr,
-    TAIL: tl.constexpr, TAILS: tl.constexpr,
+    soft_cap: tl.tensor, num_heads: tl.tensor, DTYPE: tl.constexpr, SIZE: tl.constexpr, DIMENSIONS: tl.constexpr,
+    HEAD: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PART: tl.constexpr,
+    IS_EXACT: tl.constexpr, TAIL: tl.constexpr, TAILS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program has a fixed range of the step's rows, and loops over the sequences that have rows in it."""
     queries, dimensions, kv_head = tl.arange(0, QUERIES), tl.arange(0, DIMENSIONS)[None, :], tl.program_id(1)
     # Late rows have the most keys, so they start first.
     rows = (tl.num_programs(0) - 1 - tl.program_id(0)) * (QUERIES // gqa_ratio) + queries // gqa_ratio
     heads = kv_head * gqa_ratio + queries % gqa_ratio
-    is_row = (queries < QUERIES // gqa_ratio * gqa_ratio) & (rows < num_rows)
+    is_row = (queries < QUERIES // gqa_ratio * gqa_ratio) & (rows < num_rows) & (heads < num_heads)
     own_tables, own_positions = tl.load(table_starts + rows, is_row, -1), tl.load(positions + rows, is_row, 0)
     has_earlier = tl.load(table_starts + rows - 1, is_row & (rows > 0), -2) == own_tables
     has_later = tl.load(table_starts + rows + 1, is_row & (rows + 1 < num_rows), -2) == own_tables
@@ -158,15 +158,15 @@ def _find_task(
     return task_parts, num_sequences, num_tasks, num_slots, num_splits
 
 
-@triton.jit(do_not_specialize=["num_slots", "num_shares", "gqa_ratio", "window"])
+@triton.jit(do_not_specialize=["num_slots", "num_shares", "gqa_ratio", "num_heads", "window"])
 def _attend_decode(
     starts: tl.tensor, count: tl.tensor, slots: tl.tensor, splits: tl.tensor, num_slots: tl.tensor,
     num_shares: tl.tensor, qkv: tl.tensor, pages: tl.tensor, scales: tl.tensor, positions: tl.tensor,
     table_starts: tl.tensor, page_tables: tl.tensor, sinks: tl.tensor, out: tl.tensor, gqa_ratio: tl.tensor,
     window: tl.tensor, qkv_stride: tl.tensor, page_stride: tl.tensor, out_stride: tl.tensor, scale: tl.tensor,
-    soft_cap: tl.tensor, DTYPE: tl.constexpr, SIZE: tl.constexpr, DIMENSIONS: tl.constexpr, HEAD: tl.constexpr,
-    PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PART: tl.constexpr, IS_EXACT: tl.constexpr,
-    TAIL: tl.constexpr, TAILS: tl.constexpr,
+    soft_cap: tl.tensor, num_heads: tl.tensor, DTYPE: tl.constexpr, SIZE: tl.constexpr, DIMENSIONS: tl.constexpr,
+    HEAD: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PART: tl.constexpr,
+    IS_EXACT: tl.constexpr, TAIL: tl.constexpr, TAILS: tl.constexpr,
 ) -> None:  # fmt: skip
     num_sequences, kv_head = tl.load(count), tl.program_id(1)
     task_parts, sequence, first_task, first_slot, split = _find_task(
@@ -188,7 +188,8 @@ def _attend_decode(
     # The first task of a sequence that is not split takes all its keys in one turn of the loop, and any others none.
     task_parts, slot_parts = tl.where(is_split, task_parts, num_parts), tl.where(is_split, slot_parts, num_parts)
     queries, dimensions, row = tl.arange(0, QUERIES), tl.arange(0, DIMENSIONS)[None, :], row.to(tl.int64)
-    heads, is_head = kv_head * gqa_ratio + queries % gqa_ratio, queries < gqa_ratio
+    heads = kv_head * gqa_ratio + queries % gqa_ratio
+    is_head = (queries < gqa_ratio) & (heads < num_heads)
     is_out = is_head[:, None] & (dimensions < SIZE)
     q, q_tail = load_queries(qkv + row * qkv_stride + heads * (SIZE + TAIL), is_head, SIZE, DIMENSIONS, TAIL, TAILS)
     end_part = tl.minimum((task + 1) * task_parts, num_parts)
@@ -200,7 +201,7 @@ def _attend_decode(
             scale, soft_cap, DTYPE, SIZE, DIMENSIONS, HEAD, PAGE, QUERIES, KEYS, PART, IS_EXACT, TAIL,
         )  # fmt: skip
         if is_split:
-            own = slots + ((first_slot + slot) * tl.num_programs(1) * gqa_ratio + heads) * (DIMENSIONS + 2)
+            own = slots + ((first_slot + slot) * num_heads + heads) * (DIMENSIONS + 2)
             tl.store(own[:, None] + dimensions, values, is_head[:, None])
             tl.store(own + DIMENSIONS, peak, is_head)
             tl.store(own + DIMENSIONS + 1, total, is_head)

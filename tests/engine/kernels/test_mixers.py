@@ -191,7 +191,7 @@ def random_latent(heads, size, lengths):
 
 @every_backend
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-5), ("bfloat16", 4e-2)])
-@pytest.mark.parametrize(("heads", "size", "page_size", "chunk"), [(7, 19, 3, 11), (40, 64, 16, 20), (1, 512, 4, 21)])
+@pytest.mark.parametrize(("heads", "size", "page_size", "chunk"), [(7, 19, 3, 11), (37, 64, 16, 20), (1, 512, 4, 21)])
 def test_latent_attention_takes_its_values_from_its_keys(backend, dtype, tolerance, heads, size, page_size, chunk):
     kernels, (layer, sequences) = make_kernels(backend, dtype), random_latent(heads, size, [22, 1, 12])
     assert kernels.page_bytes(size + 6, 16, is_latent=True) == 16 * (size + 6) * getattr(torch, dtype).itemsize
