@@ -16,6 +16,18 @@ from workloads import build_workloads
 _NUM_ADAPTERS, _RANK = 8, 16
 
 
+def load_random_adapters(pool: Pool, model: str, names: list[str]) -> None:
+    config = peft.LoraConfig(r=_RANK, target_modules="all-linear")
+    tuned = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), config)
+    with tempfile.TemporaryDirectory() as folder:
+        for adapter in names:
+            for name, weight in tuned.named_parameters():
+                if ".lora_" in name:
+                    torch.nn.init.normal_(weight, std=0.01)
+            tuned.save_pretrained(folder)
+            pool.load_adapter(adapter, folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path)
@@ -24,16 +36,9 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
     chats = build_workloads(args.model, args.questions, args.examples)["chat"]
-    config = peft.LoraConfig(r=_RANK, target_modules="all-linear")
-    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(args.model), config)
     rates: dict[str, list[float]] = {"none": [], "adapters": []}
-    with Pool(args.model, speculate="off", prefix_cache=False) as pool, tempfile.TemporaryDirectory() as folder:
-        for number in range(_NUM_ADAPTERS):
-            for name, weight in model.named_parameters():
-                if ".lora_" in name:
-                    torch.nn.init.normal_(weight, std=0.01)
-            model.save_pretrained(folder)
-            pool.load_adapter(str(number), folder)
+    with Pool(args.model, speculate="off", prefix_cache=False) as pool:
+        load_random_adapters(pool, args.model, list(map(str, range(_NUM_ADAPTERS))))
         for name in [*rates] * args.turns:
             adapters = [str(place % _NUM_ADAPTERS) if name == "adapters" else None for place in range(len(chats))]
             rules = [

@@ -1,21 +1,24 @@
-"""Streams under random cancels and kills, each compared with its undisturbed run. Exits with 1 if anything differs."""
+"""Streams under random cancels and kills, each compared with its undisturbed run. Exits with 1 if anything differs.
+
+After every fifth kill, a second rank is killed while the group recovers.
+"""
 
 import argparse
 import json
-import os
 import random
-import signal
 import statistics
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import psutil
 
+from adapters import load_random_adapters
 from shardstep import Pool, Result, Sampling
 from shardstep.cluster.api.results import Choice
 
@@ -31,13 +34,14 @@ class Job(NamedTuple):
     """A number of chunks."""
 
 
-def make_job(rng: random.Random) -> Job:
+def make_job(rng: random.Random, adapters: list[str]) -> Job:
     extras: list[dict[str, Any]] = [{}, {}, {"n": 2}, {"frequency_penalty": 0.5}, {"stop": [" the ", "ing,"]}]
     sampling = Sampling(
         max_tokens=rng.randint(8, 32),
         temperature=rng.choice([0, 0.8]),
         seed=rng.getrandbits(32),
         logprobs=0,
+        adapter=rng.choice([None, *adapters]),
         **rng.choice(extras),
     )
     prompt = " ".join(rng.choices(_WORDS, k=rng.randint(2, 12)))
@@ -77,12 +81,17 @@ def agrees(job: Job, result: Result, expected: Result) -> bool:
     )
 
 
-def kill_a_rank(pool: Pool, rng: random.Random) -> float:
-    """Under a stream of its own. Returns the longest gap between two of that stream's tokens."""
+def kill_a_rank(pool: Pool, rng: random.Random, kills_twice: bool = False) -> float:
+    """Under a stream of its own, and perhaps another as the group recovers. Returns that stream's longest pause."""
     handle = pool.submit("Once upon a time", Sampling(max_tokens=48, ignore_eos=True, timestamps=True))
     status = pool.status()
     next(iter(handle))
-    os.kill(rng.choice(status.workers).pid, signal.SIGKILL)
+    first, *others = (psutil.Process(worker.pid) for worker in rng.sample(status.workers, len(status.workers)))
+    first.kill()
+    if kills_twice and others:
+        time.sleep(rng.uniform(0, 0.5))
+        with suppress(psutil.NoSuchProcess):
+            others[0].kill()
     result = handle.result()
     while pool.status().restarts == status.restarts and pool.status().state != "failed":
         time.sleep(0.01)  # A tiny model may have finished first.
@@ -115,9 +124,15 @@ def main() -> int:
     parser.add_argument("--streams", type=int, default=2000)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--at-once", type=int, default=32)
+    parser.add_argument("--quantize")
+    parser.add_argument("--draft-model")
+    parser.add_argument("--adapters", type=int, default=0, help="How many random ones the streams choose from.")
     args, rng = parser.parse_args(), random.Random(0)
-    jobs = [make_job(rng) for _ in range(args.streams)]
-    with Pool(args.model, tp=args.tp, cache_tokens=2048) as pool:
+    names = list(map(str, range(args.adapters)))
+    jobs = [make_job(rng, names) for _ in range(args.streams)]
+    with Pool(args.model, tp=args.tp, cache_tokens=2048, quantize=args.quantize, draft_model=args.draft_model) as pool:
+        if names:
+            load_random_adapters(pool, args.model, names)
         whole_jobs, num_warming = [job._replace(cancel_after=None) for job in jobs], len(jobs) // 10
         expected = stream_all(pool, whole_jobs[:num_warming], args.at_once)
         warm = measure(pool)
@@ -128,7 +143,7 @@ def main() -> int:
             for kill in range(args.kills):
                 outcomes[kill * len(jobs) // (args.kills + 1)].result()
                 time.sleep(rng.uniform(0, 0.3))
-                pauses.append(kill_a_rank(pool, rng))
+                pauses.append(kill_a_rank(pool, rng, kills_twice=kill % 5 == 2))
             results = [outcome.result() for outcome in outcomes]
         after, restarts = measure(pool), pool.status().restarts
         alone = [kill_a_rank(pool, rng) for _ in range(min(args.kills, 5))]
@@ -152,7 +167,7 @@ def main() -> int:
     report["grown"] += ["ranks_mib, undisturbed"] * (before["ranks_mib"] > warm["ranks_mib"] * _MEMORY_SLACK)
     report["is_quick"] = max(alone, default=0) <= _TARGET_SECONDS
     print(json.dumps(report, indent=2))
-    return 1 if report["differing"] or report["grown"] or restarts != args.kills or not report["is_quick"] else 0
+    return 1 if report["differing"] or report["grown"] or restarts < args.kills or not report["is_quick"] else 0
 
 
 if __name__ == "__main__":
