@@ -28,6 +28,7 @@ from shardstep.worker.backend import choose_backend, list_candidates
 from shardstep.worker.changes import NewWeights, WeightsVersion
 from shardstep.worker.config import GroupConfig, Inspection, RankPlacement
 from shardstep.worker.devices import free_bytes, open_device, total_bytes
+from shardstep.worker.drafting_memory import count_drafting_bytes
 from shardstep.worker.versions.decoder import DecoderVersions
 
 
@@ -42,7 +43,7 @@ class _Versions(Protocol):
 class Shard:
     """One rank's share of the model. It keeps no reference to a group of ranks, so it can outlive one.
 
-    The constructor checks the device and the kernels. It takes no large memory and reads no file of the model, so it
+    The constructor checks the device and the kernels. It takes no large memory and needs no file of the model, so it
     can run before the weights are fetched. Ranks on one host must all check that the model fits before any of them
     loads it, so a `Session` calls `load_weights` only once the group has formed.
     """
@@ -64,7 +65,8 @@ class Shard:
         self.device = device = open_device(placement)
         ranks_on_device = placement.neighbours if device == CPU else (placement.rank,)
         ranks_on_device = tuple(rank for rank in ranks_on_device if rank not in placement.survivors)
-        check_weights_fit(config.spec, config.dtype, config.tp, ranks_on_device, free_bytes(device), device != CPU)
+        free, drafting = free_bytes(device), count_drafting_bytes(config)
+        check_weights_fit(config.spec, config.dtype, config.tp, ranks_on_device, free, device != CPU, drafting)
         self._num_threads = min(usable_cores(), placement.num_cores or usable_cores())
         self.backend = choose_backend(config, device, self._num_threads, placement.rank)
 

@@ -48,4 +48,4 @@ def build_kimi_tokenizer(files: ModelFiles) -> Any:
     settings = {name: config[name] for name in _SETTINGS if isinstance(config.get(name), str)}
     if "chat_template.jinja" in files.layout.descriptions:
         settings["chat_template"] = (files.folder / "chat_template.jinja").read_text(encoding="utf-8")
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **settings)  # type: ignore[no-untyped-call]
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
