@@ -24,9 +24,11 @@ _NEEDED = ("torch", "triton", "transformers", "msgspec", "xxhash", "psutil")
 _NEEDED_FOR_TESTS = ("pytest", "pytest_timeout", "xdist")
 _TESTS = (
     "tests/gpu",
-    *(f"tests/engine/kernels/test_{name}.py" for name in ("contract", "sampling", "triton")),
+    *(f"tests/engine/kernels/test_{name}.py" for name in ("contract", "mixers", "sampling", "triton")),
+    "tests/engine/model/test_adapters.py",
     "tests/engine/quantize/test_quantizer.py",
     "tests/engine/sampling/test_candidates.py",
+    "tests/worker/test_updates.py",
 )
 _PARTS = ("tests", "pools", "quantized", "trained", "peers")
 _TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -92,7 +92,7 @@ def test_ranks_whose_plans_differ_stop_before_the_forward_pass(tiny, on_one_node
 def test_a_rank_that_raises_releases_those_that_wait_for_it(tiny):
     def prepare(rank):
         if rank.shard.placement.rank == 1:
-            rank.runner._mixed._program = lambda rows: 1 / 0
+            rank.runner._plain.mixed._program = lambda rows: 1 / 0
 
     with running_group(tiny("llama"), prepare=prepare, tp=3) as group:
         group.admit([1, 2, 3], 5)

@@ -3,7 +3,7 @@ from array import array
 import numpy
 import pytest
 
-from shardstep.engine.core.messages import Admit, Cancel, Load, Output, Report, Sample, Scored, Started
+from shardstep.engine.core.messages import Admit, Cancel, Drafted, Load, Output, Report, Sample, Scored, Started
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.errors import EngineError
 from shardstep.worker.wire import Reader, Stop, pack_command, pack_frame
@@ -53,5 +53,6 @@ def test_a_report_keeps_its_types_and_the_bits_of_its_logprobs():
     sample = Sample(5, -0.1, [(5, -0.1), (6, -float("inf"))])
     failed = Output(2, Sample(-1, None, [], "Why."), "error")
     report = Report([Started(1, 16)], [Scored(1, sample)], [Output(1, sample, None), failed], Load(1, 2, 3, 4), 5, 6)
+    report = report._replace(drafted=[Drafted(1, 3, 2)])
     (received,) = Reader().reports(pack_frame(report))
     assert repr(received) == repr(report)

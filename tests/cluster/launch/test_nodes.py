@@ -23,7 +23,7 @@ def cluster(tmp_path_factory):
 
 def test_a_batch_job_that_is_stopped_finishes_when_it_is_submitted_again(cluster, tiny, tmp_path, pool):
     (work := tmp_path / "work").mkdir()
-    slow = {"processor_args": {"slow": {"seconds": 0.02}}}
+    slow = {"processor_args": {"slow": {"seconds": 0.06}}}  # The job must outlast the start of `ray job stop`.
     (work / "in.jsonl").write_text("".join(json.dumps({"prompt": f"row {i}", **slow}) + "\n" for i in range(80)))
     output = tmp_path / "out.jsonl"
     flags = ["--model", tiny("llama"), "--tp", 2, "--replicas", 2, "--max-batch-requests", 1, "--max-tokens", 4]

@@ -36,7 +36,8 @@ def test_a_plan_knows_the_format_and_its_size(case):
 )
 def test_a_split_by_rows_falls_between_groups_or_their_halves(tmp_path, size, tp, shares):
     folder = changed_copy("awq", tmp_path, {"group_size": 128}, intermediate_size=size)
-    assert [len(run) for run in Sharding(resolve_model(folder, Options()).spec, tp, True).mlp(0)] == shares
+    spec = resolve_model(folder, Options()).spec
+    assert [len(run) for run in Sharding(spec, tp, True).intermediate(size, 0)] == shares
 
 
 @pytest.mark.slow

@@ -38,7 +38,10 @@ def test_health_and_reflection_answer(channel):
     database = ProtoReflectionDescriptorDatabase(channel)
     assert {"shardstep.v1.Generation", "grpc.health.v1.Health"} <= set(database.get_services())
     (service,) = database.FindFileContainingSymbol("shardstep.v1.Generation").service
-    assert [method.name for method in service.method] == ["Generate", "Cancel", "Release", "Tokenize", "GetStatus"]
+    assert [method.name for method in service.method] == [
+        *("Generate", "Cancel", "Release", "Tokenize", "GetStatus", "UpdateWeights", "Pause", "Resume", "Sleep"),
+        *("Wake", "ResetPrefixCache", "LoadAdapter", "UnloadAdapter"),
+    ]
 
 
 def test_grpcurl_calls_it_by_reflection(server, pool):
