@@ -130,11 +130,12 @@ def _flash(version: FlashVersion, config: GroupConfig, device: torch.device) -> 
     _refuse_exact(config)
     _refuse_int8_cache(config)
     if isinstance(spec := config.spec, ModelSpec):
-        for mixer in (layer.mixer for layer in spec.layers):
+        specs = (spec, config.draft.spec) if config.draft else (spec,)
+        for own, mixer in ((each, layer.mixer) for each in specs for layer in each.layers):
             if isinstance(mixer, LatentAttention):
                 raise EngineError("it has no latent attention")
             if not isinstance(mixer, DeltaNet):
-                needs = AttentionNeeds(config.dtype, mixer.head_size, spec.names.sinks is not None, config.page_size)
+                needs = AttentionNeeds(config.dtype, mixer.head_size, own.names.sinks is not None, config.page_size)
                 if obstacle := version.obstacle(needs):
                     raise EngineError(obstacle)
         if config.attention == "auto" and version is FLASH_2 and spec.max_positions > _FLASH_2_CONTEXT:

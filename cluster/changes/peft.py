@@ -55,6 +55,8 @@ def read_modules(config: Mapping[str, Any], shapes: Mapping[str, Sequence[int]],
                 f"has {brief(module, 200)} among its target_modules. The model has no such module, or it is one that "
                 "cannot be adapted: an embedding, the head, a routed expert or kv_b_proj"
             )
+        if setting := _find_excluding(config, module):
+            raise _refusal(f"has tensors for {module}, which its {setting} leaves out")
         rank, (width, depth) = _find_setting(config, "r", "rank_pattern", module), sizes[own]
         if rank > MAX_RANK:
             raise _refusal(f"has r={rank:g}, and the most is {MAX_RANK}")
@@ -89,6 +91,27 @@ def _check_settings(config: Mapping[str, Any]) -> None:
                 f"has {brief(name)}={brief(value)}, which is not supported. Merge it into the model with "
                 "merge_and_unload(), and serve that. If it is only a note and no setting of PEFT's, remove it"
             )
+
+
+def _find_excluding(config: Mapping[str, Any], module: str) -> str | None:
+    """The setting for which PEFT would ignore the module's tensors, if there is one."""
+
+    def names_it(setting: str) -> bool:
+        try:
+            if isinstance(names := config.get(setting) or (), str):
+                return names == "all-linear" or bool(regex.fullmatch(names, module, timeout=_PATTERN_SECONDS))
+            return any(f".{module}".endswith(f".{name}") for name in names)
+        except (TypeError, TimeoutError, regex.error) as error:
+            raise _refusal(f"has {setting} that are neither a list of names nor a regular expression") from error
+
+    if config.get("target_modules") and not names_it("target_modules"):
+        return "target_modules"
+    if names_it("exclude_modules"):
+        return "exclude_modules"
+    layers, layer = config.get("layers_to_transform"), next(int(part) for part in module.split(".") if part.isdigit())
+    if layers not in (None, []) and layer not in (layers if isinstance(layers, list) else [layers]):
+        return "layers_to_transform"
+    return None
 
 
 def _find_setting(config: Mapping[str, Any], name: str, patterns_name: str, module: str) -> float:
