@@ -5,6 +5,8 @@ When another rank dies, `interrupt` and `leave_group` make this one ready for th
 
 import gc
 import os
+import threading
+import traceback
 
 from shardstep.engine.core.limits import CacheShape
 from shardstep.engine.errors import GroupBroken
@@ -18,6 +20,7 @@ class Rank:
     """Its methods import torch late, so that the driver can import this module without it."""
 
     _is_running = _is_sound = _is_survivor = False
+    _interrupting = threading.Lock()
 
     def assign(self, config: GroupConfig, placement: RankPlacement, gpus: list[str], pin: bool) -> Rendezvous | None:
         """`gpus` are the ids of the group's GPUs on this node. With `pin`, the rank claims cores for itself."""
@@ -63,16 +66,18 @@ class Rank:
         gc.enable()
         try:
             last_step = self._session.run()
-        except GroupBroken:
+        except GroupBroken as error:
             self._is_sound = True
+            traceback.clear_frames(error.__traceback__)  # They would keep the session for whoever keeps the error.
             raise
         self._is_sound = True
         return last_step
 
     def interrupt(self) -> None:
         """Another thread calls this, to end `run`."""
-        if session := getattr(self, "_session", None):  # `leave_group` may have come first.
-            session.interrupt()
+        with self._interrupting:
+            if hasattr(self, "_session"):  # `leave_group` may have come first.
+                self._session.interrupt()
 
     def leave_group(self) -> bool:
         """Lets go of all but the shard. Returns False if the rank has itself failed, or sleeps without weights."""
@@ -81,7 +86,8 @@ class Rank:
         if not self._is_sound or self._shard.is_asleep:
             return False
         self._is_running, self._is_sound, self._is_survivor = False, False, True
-        del self._session
+        with self._interrupting:  # Else that thread could keep the session, and its cache, through the collection.
+            del self._session
         self._shard.release_cache()
         if self._listeners:
             self._listeners.close()

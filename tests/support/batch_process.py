@@ -13,6 +13,7 @@ def open_pool(options):
     """A job asks its pool which model it loaded. The server has the one that the options name."""
     client, identity = Client(server), identify(ModelFiles(options.model, None, False))
     client.layout = SimpleNamespace(model=SimpleNamespace(identity=identity))
+    client.served_names, client.model_name = (options.model,), options.model
     return client
 
 

@@ -23,7 +23,7 @@ def decode(token_ids):
     return "".join("abcdefg"[token_id] for token_id in token_ids)
 
 
-TOKENIZER = SimpleNamespace(decode=decode, special_names={})
+TOKENIZER = SimpleNamespace(decode=decode, fixed_text=lambda _: "", special_names={})
 TOKENIZER_STEPS = "every token but the first of a group"
 
 
