@@ -19,7 +19,6 @@ from shardstep.cluster.serve.common.access_log import AccessRecord
 from shardstep.cluster.serve.common.fairness import FairExecutor, KeyBudget
 from shardstep.cluster.serve.common.keys import Keys
 from shardstep.cluster.serve.common.metrics import Metrics
-from shardstep.cluster.serve.common.pacing import Pacer
 from shardstep.cluster.serve.common.tracing import Tracing
 
 T = TypeVar("T")
@@ -52,7 +51,6 @@ class Gateway:
         self.max_context, self.max_queue = driver.layout.max_context, driver.options.max_queue
         self.status, self.tokenize = driver.status, driver.tokenize
         self.metrics = driver.dispatcher.meter = Metrics(driver)
-        self.pacer = Pacer()
         self._tracing = Tracing(driver.model_name)
         self._small, self._large, self._grammars = (FairExecutor(name, 4) for name in ("small", "large", "grammars"))
         self._replies = FairExecutor("replies", 2)

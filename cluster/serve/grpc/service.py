@@ -88,7 +88,7 @@ class GenerationService:
             num_choices = convert.CHOICES_HEADER, str(len(handle.buffer.logs))
             await context.send_initial_metadata((num_choices, (REQUEST_ID_HEADER, caller.access.request_id)))
             async with _timed_writes(context) as write:
-                async for chunk in self._gateway.pacer.read(handle.buffer):
+                async for chunk in handle:
                     await write(await self._encode(chunk, caller))
             if chunk.error:
                 raise error_of(chunk.error.code, chunk.error.message)

@@ -158,7 +158,7 @@ class Answer:
             for choice in scored.choices:
                 await emit(choice)
             return
-        async for chunk in self._gateway.pacer.read(handle.buffer):
+        async for chunk in handle:
             if chunk.finish_reason in ("error", "cancelled"):
                 await _await_usage(handle)
             await emit(chunk)
