@@ -14,13 +14,14 @@ from shardstep.cluster.launch.processes import end_processes, session_members
 
 _MAX_TEMP_PATH = 24  # Ray puts Unix sockets some 65 characters below it, and their paths end at 107.
 _EXIT_SECONDS = 30.0
+_STARTING_EXIT_SECONDS = 2.0  # A head can hang inside the start of a Ray whose processes it has just killed.
 
 
 class EmbeddedRay:
     """The constructor returns at once, and Ray starts in the background."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
-        parent = tempfile.gettempdir()
+        parent, self._exit_seconds = tempfile.gettempdir(), _STARTING_EXIT_SECONDS
         self._folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= _MAX_TEMP_PATH else "/tmp")
         # The ranks must find the same modules as this process: ours, and any logits processors.
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
@@ -40,6 +41,7 @@ class EmbeddedRay:
         for line in self._head.stdout or ():
             kind, _, rest = line.strip().partition(" ")
             if kind == "address":
+                self._exit_seconds = _EXIT_SECONDS
                 return rest
             if kind == "error":
                 raise ShardstepError(f"The embedded Ray did not start: {rest}")
@@ -47,10 +49,14 @@ class EmbeddedRay:
 
     def stop(self) -> None:
         """Returns when its processes and its folder have gone."""
+        head = self._head
+        assert head.stdin and head.stdout
+        with suppress(BrokenPipeError, ValueError), head.stdin:
+            head.stdin.write("\n")  # A byte as well as the end of input: a fork of this process may hold the pipe open.
         with suppress(subprocess.TimeoutExpired):
-            # A byte as well as the end of input: a forked child of this process may hold the pipe open.
-            self._head.communicate("\n", _EXIT_SECONDS)
-        if self._head.returncode != 0:  # The head was killed or is stopped, so it has not cleaned up.
-            end_processes(session_members(self._head.pid), _EXIT_SECONDS)
-            self._head.wait()
-            shutil.rmtree(self._folder, ignore_errors=True)
+            head.wait(self._exit_seconds)
+        # A head that was killed or is stopped has not cleaned up, and one that was starting Ray may have missed a part.
+        end_processes(session_members(head.pid), _EXIT_SECONDS)
+        head.wait()
+        head.stdout.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
