@@ -22,7 +22,9 @@ def test_a_slow_detokeniser_holds_up_neither_a_submission_nor_a_status():
             check_request([1], Sampling(), None, 0, None, None), Admit(0, [1], 1, 2, SamplingRule()), 0
         )
 
-    dispatcher = Dispatcher([commands.append], SimpleNamespace(decode=decode, fixed_text=lambda _: "", special_names={}), Quota(9))
+    dispatcher = Dispatcher(
+        [commands.append], SimpleNamespace(decode=decode, fixed_text=lambda _: "", special_names={}), Quota(9)
+    )
     dispatcher.note_serving(0, 0, None)
     first, report = submit(), Report([], [], [Output(0, Sample(1), "length")], Load())
     threading.Thread(target=dispatcher.note_report, args=(0, report)).start()
