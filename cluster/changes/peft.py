@@ -41,7 +41,7 @@ def read_modules(config: Mapping[str, Any], shapes: Mapping[str, Sequence[int]],
     shares = (share for layer in range(len(spec.layers)) for share in list_adaptable(spec, matrices, layer))
     sizes = {part.name: (part.width, share.depth) for share in shares for part in share.parts}
     pairs: dict[str, dict[str, str]] = {}
-    for name in shapes:
+    for name in sorted(shapes):  # safetensors lists them in another order each time, and a refusal names the first.
         if not (match := _TENSOR.fullmatch(name)):
             raise _refusal(f"has the tensor {brief(name, 200)}, which is no LoRA matrix of a linear layer")
         if not any(tower in name for tower in _TOWERS):  # Those never run.
