@@ -6,7 +6,6 @@ import gzip
 import io
 import json
 import lzma
-import tracemalloc
 from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
@@ -26,6 +25,7 @@ from shardstep.cluster.batch.shards import find_shards
 from shardstep.cluster.batch.spec import InputFlags
 from shardstep.cluster.batch.spool import Spool
 from shardstep.cluster.cli import main as cli
+from support.memory import in_own_process, traced
 
 HI = {"role": "user", "content": "it's 1 2"}
 ROWS = [
@@ -220,15 +220,12 @@ def test_a_folder_whose_files_may_not_all_be_shards_is_refused_until_a_glob_name
     assert len(read("set/*.csv")) == 2
 
 
+@in_own_process
 def test_an_array_is_never_held_whole():
     write("in.json", json.dumps([{"prompt": "a" * 10_000}] * 3000))
-    tracemalloc.start()
-    try:
-        with open("in.json", "rb") as file:
-            assert sum(not record.error for record in read_records(Source(file, "in.json"))) == 3000
-        assert tracemalloc.get_traced_memory()[1] < Path("in.json").stat().st_size / 3
-    finally:
-        tracemalloc.stop()
+    with traced() as memory, open("in.json", "rb") as file:
+        assert sum(not record.error for record in read_records(Source(file, "in.json"))) == 3000
+    assert memory.peak < Path("in.json").stat().st_size / 3
 
 
 def test_plain_text_has_a_prompt_a_line_with_its_spaces():

@@ -1,6 +1,5 @@
 """A request is charged for what it costs, and no request or key can use up another's share."""
 
-import tracemalloc
 from array import array
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from shardstep.engine.core.messages import Admit, Load, Output, Report, Sample
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.worker.wire import pack_command
 from support.driver_simulator import TOKENIZER
+from support.memory import in_own_process, traced
 from support.models import VOCABULARY
 from support.pools import SLOW, greedy, is_empty, wait_until
 
@@ -79,17 +79,16 @@ def test_a_replay_sends_a_request_s_prompt_and_rule_once():
     assert first < len(b"".join(map(pack_command, bench.commands))) < first + 256 * (5 + 4)  # A header, and one id.
 
 
+@in_own_process
 def test_a_token_with_20_alternatives_is_kept_in_a_few_hundred_bytes():
     bench = Bench()
     handle = bench.submit(sampling=Sampling(logprobs=20))
-    tracemalloc.start()
-    for position in range(2000):
-        alternatives = [(1000 + position + i, -i / 4) for i in range(20)]
-        bench.dispatcher.note_report(0, Report([], [], [Output(0, Sample(1, -0.5, alternatives), None)], Load()))
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    with traced() as memory:
+        for position in range(2000):
+            alternatives = [(1000 + position + i, -i / 4) for i in range(20)]
+            bench.dispatcher.note_report(0, Report([], [], [Output(0, Sample(1, -0.5, alternatives), None)], Load()))
     handle.cancel()
-    assert held / 2000 < 300 and handle.result().choices[0].top_logprobs[-1] == dict(alternatives)
+    assert memory.held / 2000 < 300 and handle.result().choices[0].top_logprobs[-1] == dict(alternatives)
 
 
 def test_an_answer_s_logprobs_are_bounded(pool, monkeypatch):

@@ -1,6 +1,5 @@
 """No request or key can keep the others out. A simulation names its seed, and `simulate_fairness(seed)` replays it."""
 
-import tracemalloc
 from array import array
 from collections import Counter
 
@@ -12,6 +11,7 @@ from shardstep.engine.core.scheduler import Scheduler
 from shardstep.engine.core.shares import Shares
 from shardstep.worker.wire import Reader, pack_command
 from support.fairness_simulator import Stepper, admit, simulate_fairness
+from support.memory import in_own_process, traced
 
 SEEDS = range(400)
 
@@ -81,18 +81,17 @@ def test_requests_with_a_few_choices_each_run_whole_and_preempt_nothing():
     assert stepper.scheduler.load.preemptions == 0
 
 
+@in_own_process
 def test_a_waiting_request_holds_its_prompt_and_bias_once_whatever_its_choices():
     size, scheduler = 49_152, make_stepper().scheduler
     rule = SamplingRule(bias_ids=array("i", range(size)), bias_values=array("f", [1.0]) * size)
     command = admit(0, 4000, 99, 256)._replace(token_ids=array("i", range(4000)), rule=rule)
     messages = [pack_command(command._replace(sequence_id=256 * i)) for i in range(20)]
     reader = Reader()
-    tracemalloc.start()
-    for message in messages:
-        scheduler.apply(*reader.commands(message))
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert held / len(messages) < 9 * size + 4 * 4000 + 256 * 200
+    with traced() as memory:
+        for message in messages:
+            scheduler.apply(*reader.commands(message))
+    assert memory.held / len(messages) < 9 * size + 4 * 4000 + 256 * 200
 
 
 def test_an_urgent_request_s_few_choices_run_together_among_a_backlog_of_single_ones():

@@ -1,7 +1,6 @@
 """Replies as plain data, from results that the tests make with the pool's own detokeniser. No model runs."""
 
 import json
-import tracemalloc
 
 import pytest
 import transformers
@@ -19,6 +18,7 @@ from shardstep.cluster.openai.reply_format import ReplyHead
 from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder, Stops
 from shardstep.cluster.text.tokenizer import Tokenizer
+from support.memory import in_own_process, traced
 from support.models import byte_tokenizer
 
 WORDS = ["▁", "▁Hello", "▁world", "▁big", "▁E", "N", "D", "!"]
@@ -96,21 +96,19 @@ def test_offsets_count_the_replacement_for_an_invalid_byte():
     assert answer(tokenizer, "é<eos>", [first_byte, letter], echo=True) == ("é<eos>\ufffdx", [0, 0, 1, 6, 7])
 
 
-def test_an_echo_is_encoded_once_for_all_choices_and_the_reply_is_never_whole_in_memory(monkeypatch):
+@in_own_process
+def test_an_echo_is_encoded_once_for_all_choices_and_the_reply_is_never_whole_in_memory():
     tokenizer, prompt, encoded, encode = Tokenizer(byte_tokenizer()), "a" * 640, [], logprobs.encode_items
-    monkeypatch.setattr(logprobs, "encode_items", lambda items: encoded.append(len(items)) or encode(items))
+    logprobs.encode_items = lambda items: encoded.append(len(items)) or encode(items)
     call = read_call(COMPLETIONS, {"prompt": prompt, "logprobs": 20, "echo": True, "n": 64}, Sampling())
     top = dict.fromkeys(range(20), -1.2345678)
     fields = {"text": "a", "token_ids": [64], "logprobs": [-1.0], "top_logprobs": [top], "finish_reason": "length"}
     scores = {"prompt_logprobs": [-1.0] * 640, "prompt_top_logprobs": [top] * 640}
     result = Result(request_id="", choices=[Choice(index=index, **fields) for index in range(64)], **scores)
     reply = Reply(call, ReplyHead("", tokenizer, "", 0)).whole([result], [(prompt, tokenizer.encode(prompt))])
-    tracemalloc.start()
-    try:
-        size, peak = sum(map(len, json_pieces(reply))), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert sum(encoded) == 4 * (640 + 64) and peak < size / 10
+    with traced() as memory:
+        size = sum(map(len, json_pieces(reply)))
+    assert sum(encoded) == 4 * (640 + 64) and memory.peak < size / 10
 
 
 def test_a_reply_is_bounded_by_what_echo_choices_and_prompts_multiply():
