@@ -13,9 +13,10 @@ import msgspec
 from shardstep.engine.core.messages import Admit, Cancel, Command, Report
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.errors import EngineError
-from shardstep.worker.changes import Answer, GroupCommand
+from shardstep.worker.changes import Answer, ChangeAdapters, GroupCommand
 
 _HEADER_BYTES = 4
+_BINARY_TAG = b"\xc6"  # MessagePack's bin 32, which a length in four bytes follows.
 
 
 class Stop(IntEnum):
@@ -77,6 +78,16 @@ def pack_command(command: AnyCommand) -> bytes:
     if isinstance(command, Admit):
         return pack_frame(_AdmitMessage(command))
     return pack_frame(_CancelMessage(command) if isinstance(command, Cancel) else _StopMessage(command))
+
+
+def pack_pieces(command: AnyCommand) -> list[bytes]:
+    """A command's frame in pieces, so that an adapter's weights, which each new group is sent, are not copied."""
+    if not isinstance(command, ChangeAdapters) or not command.new:
+        return [pack_command(command)]
+    weights = command.new.weights  # They are the last thing in the message.
+    emptied = _encode(_GroupMessage(msgspec.structs.replace(command, new=command.new._replace(weights=b""))))
+    start = emptied.removesuffix(_encode(b"")) + _BINARY_TAG + len(weights).to_bytes(4)
+    return [(len(start) + len(weights)).to_bytes(_HEADER_BYTES) + start, weights]
 
 
 class Reader:

@@ -10,10 +10,10 @@ from shardstep.cluster.launch.interface import GroupFailed
 from shardstep.engine.core.messages import Report
 from shardstep.worker.changes import Answer
 from shardstep.worker.config import Rendezvous
-from shardstep.worker.wire import AnyCommand, Reader, pack_command
+from shardstep.worker.wire import AnyCommand, Reader, pack_pieces
 
 _CONNECT_SECONDS = 30.0
-_READ_BYTES = 1 << 18
+_READ_BYTES, _WRITE_BYTES = 1 << 18, 1 << 16
 _KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4}
 
 
@@ -33,11 +33,11 @@ class Channel:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEPALIVE.items():
             self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        self._unsent: SimpleQueue[bytes] = SimpleQueue()
+        self._unsent: SimpleQueue[list[bytes]] = SimpleQueue()
         threading.Thread(target=self._write, name="shardstep-commands", daemon=True).start()
 
     def send(self, command: AnyCommand) -> None:
-        self._unsent.put(pack_command(command))
+        self._unsent.put(pack_pieces(command))
 
     def reports(self, on_answer: Callable[[Answer], object] = lambda _: None) -> Iterator[Report]:
         """Yields until rank 0 or `close` ends the connection."""
@@ -54,15 +54,13 @@ class Channel:
         # In this order: only a shutdown wakes the reader, and it cannot be done once the writer has closed the socket.
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self._unsent.put(b"")
+        self._unsent.put([])
 
     def _write(self) -> None:
-        with self._socket:
-            while True:
-                parts = [self._unsent.get()]
-                while not self._unsent.empty():
-                    parts.append(self._unsent.get())
-                with suppress(OSError):  # The reader sees the same failure, and reports it.
-                    self._socket.sendall(b"".join(parts))
-                if b"" in parts:
-                    return
+        """The file gathers small commands, and passes a large one, such as an adapter, through without a copy."""
+        # The reader sees any failure too, and reports it.
+        with self._socket, suppress(OSError), self._socket.makefile("wb", _WRITE_BYTES) as file:
+            while pieces := self._unsent.get():
+                file.writelines(pieces)
+                if self._unsent.empty():
+                    file.flush()

@@ -215,8 +215,11 @@ class Kernels(Protocol[Matrix]):
         The matrix may be on any device, and any view. One that is quantised stays so, and keeps its values.
         """
 
+    def blank(self, width: int, depth: int) -> Matrix:
+        """A matrix of zeros. It does not count in `weight_bytes`, and its memory is freed with it."""
+
     def repack(self, matrix: Matrix, weight: Tensor) -> None:
-        """Give new values to a matrix of floats that has this shape and no gate. Ops that are bound to it see them."""
+        """Give new values to a matrix that `blank` has made. Ops that are bound to it see them."""
 
     def page_bytes(self, head_size: int, page_size: int, is_latent: bool = False) -> int:
         """The size of one KV head's page."""

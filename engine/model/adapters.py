@@ -101,7 +101,7 @@ class AdapterSlots(Generic[Matrix]):
 
     def _make_slots(self, rank: int, share: MatrixShare) -> SlotMatrices[Matrix]:
         down, up = (
-            [self._kernels.pack(torch.zeros(shape, dtype=self._dtype)) for _ in range(1 + self._max_adapters)]
+            [self._kernels.blank(*shape) for _ in range(1 + self._max_adapters)]
             for shape in ((rank, len(share.inputs)), (share.width, rank))
         )
         return SlotMatrices(rank, down, up, share.width)

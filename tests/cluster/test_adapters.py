@@ -52,13 +52,14 @@ def test_adapters_and_drafts_outlive_a_kill_and_a_sleep(ray_runtime, tiny, tmp_p
         (tmp_path / "adapter_model.safetensors").unlink()
         expected = pool.submit(PROMPT, sampling).result()
         assert pool.status().drafted_tokens == expected.usage.drafted_tokens > 0
-        handle = pool.submit(PROMPT, sampling)
-        os.kill(pool.status().workers[1].pid, signal.SIGKILL)
+        handle, workers = pool.submit(PROMPT, sampling), pool.status().workers
+        os.kill(workers[1].pid, signal.SIGKILL)
         assert handle.result().choices == expected.choices
         wait_until(lambda: pool.status().restarts == 1)
         pool.sleep()
         pool.wake()
         assert pool.submit(PROMPT, sampling).result().choices == expected.choices
+        assert [each.weight_bytes for each in pool.status().workers] == [each.weight_bytes for each in workers]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,9 @@ import pytest
 from shardstep.engine.core.messages import Admit, Cancel, Drafted, Load, Output, Report, Sample, Scored, Started
 from shardstep.engine.core.rule import SamplingRule
 from shardstep.engine.errors import EngineError
-from shardstep.worker.wire import Reader, Stop, pack_command, pack_frame
+from shardstep.engine.spec.adapters import Adapter, LowRank
+from shardstep.worker.changes import ChangeAdapters
+from shardstep.worker.wire import Reader, Stop, pack_command, pack_frame, pack_pieces
 
 ADMIT = Admit(7, array("i", range(70_000, 71_000)), 1000, 1200, SamplingRule())
 
@@ -33,6 +35,14 @@ def test_arrays_travel_as_their_bytes_and_arrive_as_arrays():
     (admit,) = Reader().commands(packed)
     assert (admit.token_ids, admit.rule.bias_values, admit.resumed[0][1]) == (ADMIT.token_ids, values, output)
     assert len(packed) < 3 * 4000 + 300
+
+
+@pytest.mark.parametrize("size", [0, 9, 100_000])
+def test_an_adapter_s_weights_are_sent_without_a_copy(size):
+    command = ChangeAdapters(3, [1, 2], Adapter(2, {"up": LowRank("a", "b", 8, 0.5)}, b"w" * size))
+    pieces = pack_pieces(command)
+    assert pieces[-1] is command.new.weights
+    assert list(Reader().commands(b"".join(pieces + pack_pieces(Stop.DRAIN)))) == [command, Stop.DRAIN]
 
 
 def test_numpy_s_floats_and_strings_arrive_as_plain_ones():

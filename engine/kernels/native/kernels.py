@@ -59,7 +59,14 @@ class NativeKernels:
         }
         if isinstance(weight, Quantized):
             return fields | self._pack_quantized(weight, is_gated)
-        return fields | self._pack_floats(_interleave(weight, strip // 4) if is_gated else weight)
+        weight = _interleave(weight, strip // 4) if is_gated else weight
+        words = self._allocate(4 * self._count_words(*weight.shape))
+        self._pack_floats(weight, words)
+        return fields | {"words": words, "depth": weight.shape[1]}
+
+    def blank(self, width: int, depth: int) -> PackedMatrix:
+        words = torch.zeros(self._count_words(width, depth), dtype=torch.int32)
+        return {"words": words, "width": width, "depth": depth, "is_bf16": self._is_bf16}
 
     def repack(self, matrix: PackedMatrix, weight: Tensor) -> None:
         self._pack_floats(weight, cast(Tensor, matrix["words"]))
@@ -243,11 +250,12 @@ class NativeKernels:
             rank=rank,
         )
 
-    def _pack_floats(self, weight: Tensor, packed: Tensor | None = None) -> PackedMatrix:
+    def _count_words(self, width: int, depth: int) -> int:
+        return (width + -width % (self._library.strip_width() // 2)) * -(-depth // self._per_word)
+
+    def _pack_floats(self, weight: Tensor, packed: Tensor) -> None:
         strip, per_word, depth = self._library.strip_width(), self._per_word, weight.shape[1]
         num_words = -(-depth // per_word)
-        if packed is None:
-            packed = self._allocate((len(weight) + -len(weight) % (strip // 2)) * num_words * 4)
         for start in range(0, len(weight), _PACKED_AT_ONCE):
             part = weight[start : start + _PACKED_AT_ONCE].to(self._dtype)
             part = functional.pad(part, (0, -depth % per_word, 0, -len(part) % (strip // 2))).contiguous()
@@ -255,7 +263,6 @@ class NativeKernels:
             whole, half = packed[start * num_words :][: words.numel()].tensor_split([num_whole * num_words])
             whole.view(-1, num_words, strip).copy_(words[:num_whole].view(-1, strip, num_words).mT)
             half.copy_(words[num_whole:].T.flatten())
-        return {"words": packed, "depth": depth}
 
     def _pack_quantized(self, weight: Quantized, is_gated: bool) -> PackedMatrix:
         strip, columns = self._library.strip_width(), torch.arange(len(weight))

@@ -56,6 +56,9 @@ class PlainKernels:
         self.weight_bytes += weight.nbytes
         return PlainMatrix(weight, None if bias is None else bias.to(self.device), is_gated)
 
+    def blank(self, width: int, depth: int) -> PlainMatrix:
+        return PlainMatrix(torch.zeros(width, depth, dtype=self._dtype, device=self.device), None, False)
+
     def repack(self, matrix: PlainMatrix, weight: Tensor) -> None:
         assert isinstance(matrix.weight, Tensor)
         matrix.weight.copy_(weight)

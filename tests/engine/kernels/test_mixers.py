@@ -273,7 +273,7 @@ def test_an_addend_comes_before_the_activation_and_a_matrix_can_be_replaced(back
         torch.randn(74, 600) / 30,
         torch.randn(rows, 74),
     )
-    gated, plain, matrix = torch.empty(rows, 37), torch.empty(rows, 74), kernels.pack(torch.zeros(74, 600))
+    gated, plain, matrix = torch.empty(rows, 37), torch.empty(rows, 74), kernels.blank(74, 600)
     kernels.linear(x, kernels.pack(weight, is_gated=True), gated, None, Activation("silu"), addend=addend)(rows)
     op = kernels.linear(x, matrix, plain, addend=addend)
     kernels.repack(matrix, weight)
