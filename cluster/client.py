@@ -11,7 +11,7 @@ import grpc
 
 from shardstep.cluster.api.buffer import ResultBuffer
 from shardstep.cluster.api.change import Change
-from shardstep.cluster.api.checks import Request
+from shardstep.cluster.api.checks import Prompt, Request, check_request
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable
 from shardstep.cluster.api.frontend import Frontend
 from shardstep.cluster.api.handle import Handle, waitable
@@ -34,6 +34,7 @@ _OPTIONS = (
 )
 _CALL_SECONDS = 30.0
 _CANCEL_SECONDS = 2.0
+_UNREAD_CHUNK_SECONDS = 1.0  # `generate` needs chunks only for what it keeps if the server is lost.
 
 
 class Client(Frontend):
@@ -90,8 +91,12 @@ class Client(Frontend):
             for reader in readers:
                 reader.join()
 
-    def _start(self, request: Request) -> Handle:
+    def _submit_for_result(self, prompt: Prompt, sampling: object) -> Handle:
+        return self._start(check_request(prompt, sampling, None, 0, None, None), _UNREAD_CHUNK_SECONDS)
+
+    def _start(self, request: Request, chunk_interval: float = 0.0) -> Handle:
         message = convert.request_to_proto(request)
+        message.chunk_interval = chunk_interval
         if message.ByteSize() > MAX_REQUEST_BYTES:
             raise InvalidRequest(f"The request has {message.ByteSize():,} bytes; the limit is {MAX_REQUEST_BYTES:,}.")
         with self._lock:

@@ -64,7 +64,7 @@ class Frontend(ABC):
             )
         # Sorted, prompts with a common prefix run side by side, while its pages are still in the cache.
         order = sorted(range(len(prompts)), key=lambda index: prefix_key(prompts[index]))
-        requests = ((index, partial(self.submit, prompts[index], samplings[index])) for index in order)
+        requests = ((index, partial(self._submit_for_result, prompts[index], samplings[index])) for index in order)
         results: dict[int, Result] = {}
         with (
             tqdm(total=len(prompts), unit="request", disable=not progress) as bar,
@@ -126,6 +126,10 @@ class Frontend(ABC):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(drain=error is None)
+
+    def _submit_for_result(self, prompt: Prompt, sampling: object) -> Handle:
+        """Starts a request whose chunks nobody reads."""
+        return self._start(check_request(prompt, sampling, None, 0, None, None))
 
     @abstractmethod
     def _start(self, request: Request) -> Handle: ...

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequen
 from typing import Any
 
 from shardstep.cluster.api.buffer import ResultBuffer
+from shardstep.cluster.api.following import follow
 from shardstep.cluster.api.results import Chunk, Result
 from shardstep.cluster.api.waking import from_any_thread
 
@@ -59,15 +60,8 @@ class Handle:
                 if cursors:
                     changed.wait()
 
-    async def __aiter__(self) -> AsyncIterator[Chunk]:
-        changed, cursors = asyncio.Event(), self.buffer.new_cursors()
-        with self.buffer.listening(from_any_thread(changed.set)):
-            while cursors:
-                changed.clear()
-                for chunk in self.buffer.read_chunks(cursors):
-                    yield chunk
-                if cursors:
-                    await changed.wait()
+    def __aiter__(self) -> AsyncIterator[Chunk]:
+        return follow(self.buffer)
 
     def __await__(self) -> Generator[Any, None, Result]:
         finished = asyncio.Event()

@@ -7,7 +7,7 @@ from shardstep.cluster.api.results import FinishReason
 from shardstep.cluster.replies.parser import Parsed, ReplyParser
 from shardstep.cluster.replies.plan import ReplyPlan
 from shardstep.cluster.replies.syntax import BARRIER
-from shardstep.cluster.text.detokenizer import Detokenizer
+from shardstep.cluster.text.detokenizer import AnyDetokenizer
 from shardstep.cluster.text.stops import StopFinder
 
 _NO_TOKEN = -1
@@ -16,7 +16,7 @@ _NO_TOKEN = -1
 class PlainChoice:
     """`add` and `flush` do the work, and `write` hands it over, so that a reader's lock is held only briefly."""
 
-    def __init__(self, detokenizer: Detokenizer, stop_finder: StopFinder) -> None:
+    def __init__(self, detokenizer: AnyDetokenizer, stop_finder: StopFinder) -> None:
         self._detokenizer, self._stop_finder = detokenizer, stop_finder
         self._text = ""
         self.last_token_at: float | None = None
@@ -43,7 +43,12 @@ class ParsedChoice(PlainChoice):
     """Stop strings apply only to the text, so they cannot cut the reasoning or a call."""
 
     def __init__(
-        self, detokenizer: Detokenizer, stop_finder: StopFinder, plan: ReplyPlan, index: int, hidden: Mapping[int, str]
+        self,
+        detokenizer: AnyDetokenizer,
+        stop_finder: StopFinder,
+        plan: ReplyPlan,
+        index: int,
+        hidden: Mapping[int, str],
     ) -> None:
         """`hidden` has the tokens that give no text."""
         super().__init__(detokenizer, stop_finder)

@@ -1,5 +1,6 @@
 """Incremental detokenising: the text that each new token adds."""
 
+import codecs
 from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -14,11 +15,8 @@ class Detokenizer:
     the end is held back. The window starts afresh after each whole character, so a token's cost does not grow.
     """
 
-    def __init__(
-        self, decode: Callable[[list[int]], str], prompt: Sequence[int], fixed_text: Callable[[int], str] = lambda _: ""
-    ) -> None:
-        """`fixed_text` gives a token's text if that is the same after any whole character, which spares the window."""
-        self._decode, self._fixed_text = decode, fixed_text
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
         for length in range(_MIN_CONTEXT, _MAX_CONTEXT):
             self._window = list(prompt[-length:])
             self._emitted = self._whole = decode(self._window)
@@ -31,10 +29,6 @@ class Detokenizer:
         self._num_settled = len(self._window)
 
     def add(self, token_id: int) -> str:
-        is_settled = len(self._window) == self._num_settled and self._emitted[-1:] != _INCOMPLETE
-        if is_settled and (text := self._fixed_text(token_id)):
-            self._window, self._num_settled, self._emitted, self._whole = [token_id], 1, text, ""
-            return text
         self._window.append(token_id)
         text = self._decode(self._window)
         if text.endswith(_INCOMPLETE):
@@ -67,6 +61,26 @@ class Detokenizer:
         num_old = max(_common_length(text, self._emitted), _common_length(text, self._whole))
         self._emitted, self._whole = text, ""
         return text[num_old:]
+
+
+class ByteDetokenizer:
+    """The same for a tokeniser that only joins its tokens' bytes, after a prompt that ends in a whole character."""
+
+    def __init__(self, bytes_of: Callable[[int], bytes]) -> None:
+        self._bytes_of, self._held = bytes_of, b""
+
+    def add(self, token_id: int) -> str:
+        data = self._held + self._bytes_of(token_id)
+        text, num_used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[num_used:]
+        return text
+
+    def flush(self) -> str:
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")
+
+
+AnyDetokenizer = Detokenizer | ByteDetokenizer
 
 
 def _common_length(text: str, given: str) -> int:

@@ -1,12 +1,14 @@
 """A model's tokeniser and chat template, behind the few calls that the driver makes."""
 
 import re
+from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
 from shardstep.cluster.api.chat import Chat
 from shardstep.cluster.api.errors import InvalidRequest, describe
 from shardstep.cluster.text.chat import ChatEncoder
+from shardstep.cluster.text.detokenizer import AnyDetokenizer, ByteDetokenizer, Detokenizer
 from shardstep.cluster.text.saved_tokenizer import SavedTokenizer
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from 256 on.
@@ -24,7 +26,8 @@ class Tokenizer:
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._size = 0 if tokenizer is None else len(tokenizer)
         self._chat_encoder = cache(partial(ChatEncoder, tokenizer))
-        self.fixed_text = cache(self._find_fixed_text)
+        self._only_joins_bytes = type(getattr(self._backend, "decoder", None)).__name__ == "ByteLevel"
+        self._shown_bytes = {skips: cache(partial(self._find_shown_bytes, skips)) for skips in (False, True)}
         if self._backend is not None:
             # A tokenizer.json can ask for truncation and padding, which would silently change a prompt.
             self._backend.no_truncation()
@@ -70,6 +73,13 @@ class Tokenizer:
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
         return str(self._tokenizer.decode(known, **options))  # A model's own code may take them only by name.
 
+    def detokenizer(self, prompt: Sequence[int], skip_special_tokens: bool = True) -> AnyDetokenizer:
+        """One that gives the text of the tokens after that prompt."""
+        bytes_of = self._shown_bytes[skip_special_tokens]
+        if self._only_joins_bytes and _ends_whole(map(bytes_of, reversed(prompt))):
+            return ByteDetokenizer(bytes_of)
+        return Detokenizer(partial(self.decode, skip_special_tokens=skip_special_tokens), prompt)
+
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, which may be part of a character. A special token gives its name."""
         piece = self._tokenizer.convert_ids_to_tokens(token_id) if token_id < self._size else None
@@ -106,12 +116,9 @@ class Tokenizer:
             return bool(self._tokenizer.convert_tokens_to_string(["\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"]) == " ")
         return "ByteLevel" in str(self._backend.decoder)
 
-    def _find_fixed_text(self, token_id: int) -> str:
-        """A token's text, if it is whole characters and the decoder only joins bytes. Otherwise it is empty."""
-        if self._backend is None or type(self._backend.decoder).__name__ != "ByteLevel":
-            return ""
-        text = self.decode([token_id])
-        return "" if "\N{REPLACEMENT CHARACTER}" in text else text
+    def _find_shown_bytes(self, skip_special_tokens: bool, token_id: int) -> bytes:
+        text = self.decode([token_id], skip_special_tokens)
+        return self.token_bytes(token_id) if "\N{REPLACEMENT CHARACTER}" in text else text.encode()
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         # Text that has been through a template starts with a BOS of its own.
@@ -122,3 +129,8 @@ class Tokenizer:
             if token_ids[: len(plain) + 1] == [self._tokenizer.bos_token_id, *plain]:
                 del token_ids[0]
         return token_ids
+
+
+def _ends_whole(pieces_from_last: Iterator[bytes]) -> bool:
+    """Whether the last piece that has any bytes ends in a whole character of its own."""
+    return not next(filter(None, pieces_from_last), b"").decode(errors="replace").endswith("\N{REPLACEMENT CHARACTER}")

@@ -10,7 +10,6 @@ from shardstep.cluster.api.meter import Meter
 from shardstep.cluster.api.results import Error, FinishReason, Summary, Timings, Usage
 from shardstep.cluster.replies.plan import ReplyPlan
 from shardstep.cluster.text.choices import ParsedChoice, PlainChoice
-from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.cluster.text.stops import StopFinder, Stops
 from shardstep.cluster.text.tokenizer import Tokenizer
 from shardstep.engine.core.messages import Admit, Sample
@@ -36,11 +35,9 @@ class ResultWriter:
         self.buffer = ResultBuffer(request.request_id, sampling, command.num_choices, command.num_prompt_tokens)
         self._command, self._meter, self._submitted = command, meter, submitted
         skips_special = sampling.skip_special_tokens is not False
-        self._decode = tokenizer.decode if skips_special else partial(tokenizer.decode, skip_special_tokens=False)
-        self._fixed_text = tokenizer.fixed_text
         # A chat's reply is a text of its own, so a tokeniser that marks the start of a word gives it no leading space.
         is_new_text = isinstance(request.prompt, Chat) and not request.prompt.continue_last
-        self._text_before = () if is_new_text else command.token_ids
+        self._new_detokenizer = partial(tokenizer.detokenizer, () if is_new_text else command.token_ids, skips_special)
         self._plan, self._hidden_names = plan, tokenizer.special_names if skips_special else {}
         self._stops = Stops(sampling.stop or (), self._hidden_names)
         self._min_tokens, self._has_timestamps = sampling.min_tokens or 0, sampling.timestamps
@@ -114,6 +111,6 @@ class ResultWriter:
             self.buffer.finish(summary, reason, self._prompt_alternatives)
 
     def _begin_choice(self, choice: int) -> PlainChoice:
-        parts = Detokenizer(self._decode, self._text_before, self._fixed_text), StopFinder(self._stops)
+        parts = self._new_detokenizer(), StopFinder(self._stops)
         state = ParsedChoice(*parts, self._plan, choice, self._hidden_names) if self._plan else PlainChoice(*parts)
         return self._texts.setdefault(choice, state)

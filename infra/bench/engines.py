@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count, pairwise
@@ -69,10 +69,10 @@ def follow_by_steps(
 
 
 @contextmanager
-def serving(**options: Any) -> Iterator[tuple[int, str]]:
-    """The process id and the address of a `shardstep serve` with those options."""
+def serving(program: Sequence[str] = (), **options: Any) -> Iterator[tuple[int, str]]:
+    """The process id and the address of a `shardstep serve` with those options. `program` stands in for it."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    command = [Path(sys.executable).with_name("shardstep"), "serve", "--port=0", *flags]
+    command = [*(program or [Path(sys.executable).with_name("shardstep")]), "serve", "--port=0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             for line in server.stderr:

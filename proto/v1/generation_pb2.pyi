@@ -30,6 +30,7 @@ class GenerateRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
+    CHUNK_INTERVAL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Tokenised as it is."""
     request_id: _builtins.str
@@ -40,6 +41,8 @@ class GenerateRequest(_message.Message):
     """Seconds, after which the request ends with what it has."""
     hold: _builtins.float
     """Seconds for which its pages stay in the cache after its end."""
+    chunk_interval: _builtins.float
+    """After a chunk, tokens gather for this many seconds, or until the request ends. Fewer chunks cost both ends less."""
     @_builtins.property
     def tokens(self) -> Global___Tokens: ...
     @_builtins.property
@@ -59,10 +62,11 @@ class GenerateRequest(_message.Message):
         priority: _builtins.int = ...,
         timeout: _builtins.float | None = ...,
         hold: _builtins.float | None = ...,
+        chunk_interval: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_hold", b"_hold", "_timeout", b"_timeout", "chat", b"chat", "hold", b"hold", "prompt", b"prompt", "sampling", b"sampling", "text", b"text", "timeout", b"timeout", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hold", b"_hold", "_timeout", b"_timeout", "chat", b"chat", "hold", b"hold", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "text", b"text", "timeout", b"timeout", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hold", b"_hold", "_timeout", b"_timeout", "chat", b"chat", "chunk_interval", b"chunk_interval", "hold", b"hold", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "text", b"text", "timeout", b"timeout", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__hold: _TypeAlias = _typing.Literal["hold"]  # noqa: Y015
     _WhichOneofArgType__hold: _TypeAlias = _typing.Literal["_hold", b"_hold"]  # noqa: Y015

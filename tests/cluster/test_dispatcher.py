@@ -1,5 +1,4 @@
 import threading
-from types import SimpleNamespace
 
 from shardstep import Sampling
 from shardstep.cluster.api.checks import check_request
@@ -7,6 +6,7 @@ from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.requests.quota import Quota
 from shardstep.engine.core.messages import Admit, Load, Output, Report, Sample
 from shardstep.engine.core.rule import SamplingRule
+from support.driver_simulator import fake_tokenizer
 
 
 def test_a_slow_detokeniser_holds_up_neither_a_submission_nor_a_status():
@@ -22,9 +22,7 @@ def test_a_slow_detokeniser_holds_up_neither_a_submission_nor_a_status():
             check_request([1], Sampling(), None, 0, None, None), Admit(0, [1], 1, 2, SamplingRule()), 0
         )
 
-    dispatcher = Dispatcher(
-        [commands.append], SimpleNamespace(decode=decode, fixed_text=lambda _: "", special_names={}), Quota(9)
-    )
+    dispatcher = Dispatcher([commands.append], fake_tokenizer(decode), Quota(9))
     dispatcher.note_serving(0, 0, None)
     first, report = submit(), Report([], [], [Output(0, Sample(1), "length")], Load())
     threading.Thread(target=dispatcher.note_report, args=(0, report)).start()

@@ -13,6 +13,7 @@ from shardstep.cluster.api.checks import check_request
 from shardstep.cluster.dispatcher import Dispatcher
 from shardstep.cluster.requests.quota import Quota
 from shardstep.cluster.requests.restarts import Blame, Restarts
+from shardstep.cluster.text.detokenizer import Detokenizer
 from shardstep.engine.core.limits import CacheShape, Limits
 from shardstep.engine.core.messages import Admit, Report
 from shardstep.engine.core.rule import SamplingRule
@@ -23,7 +24,11 @@ def decode(token_ids):
     return "".join("abcdefg"[token_id] for token_id in token_ids)
 
 
-TOKENIZER = SimpleNamespace(decode=decode, fixed_text=lambda _: "", special_names={})
+def fake_tokenizer(decode):
+    return SimpleNamespace(detokenizer=lambda prompt, _: Detokenizer(decode, prompt), special_names={})
+
+
+TOKENIZER = fake_tokenizer(decode)
 TOKENIZER_STEPS = "every token but the first of a group"
 
 

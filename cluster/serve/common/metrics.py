@@ -1,10 +1,14 @@
 """A pool's metrics, for Prometheus. No label holds anything that a user sent."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import get_args
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 
 from shardstep.cluster.api.errors import Forbidden, InvalidRequest, KeyRefused, Overloaded, Unavailable
 from shardstep.cluster.api.meter import Meter
@@ -24,7 +28,8 @@ class Metrics(Meter):
         self._num_prompt = self._num_cached = self._num_completion = 0
         self._queue = self._histogram("queue_time_seconds", "From submission to a request's first step.")
         self._first_token = self._histogram("time_to_first_token_seconds", "From submission to the first token.")
-        self._gap = self._histogram("time_between_tokens_seconds", "Between two tokens of one choice.")
+        # A Histogram would cost a token half as much again as all the rest of the driver does.
+        self._gap_counts, self._gap_seconds = [0] * (len(_SECONDS) + 1), 0.0
         self._latency = self._histogram("request_latency_seconds", "From submission to a request's end.")
         self._prefilled = self._histogram("step_prefill_tokens", "Tokens that a step prefilled or recomputed.", _TOKENS)
         self._decoded = self._histogram("step_decode_tokens", "Tokens that a step decoded.", _TOKENS)
@@ -49,7 +54,8 @@ class Metrics(Meter):
     def note_token(self, gap: float | None) -> None:
         self._num_completion += 1
         if gap is not None:
-            self._gap.observe(gap)
+            self._gap_counts[bisect_left(_SECONDS, gap)] += 1
+            self._gap_seconds += gap
 
     def note_end(self, reason: FinishReason, elapsed: float) -> None:
         self._ended.labels(reason).inc()
@@ -96,6 +102,10 @@ class Metrics(Meter):
         for name, seconds in self._driver.phases.seconds.items():
             phases.add_metric([name], seconds)
         yield phases
+        gaps = list(zip(map(floatToGoString, (*_SECONDS, math.inf)), accumulate(self._gap_counts[:]), strict=True))
+        yield HistogramMetricFamily(
+            "shardstep_time_between_tokens_seconds", "Between two tokens of one choice.", gaps, self._gap_seconds
+        )
 
     def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> prometheus.Histogram:
         return prometheus.Histogram(f"shardstep_{name}", text, buckets=buckets, registry=self._registry)

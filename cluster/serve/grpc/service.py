@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from shardstep.cluster.api.change import Change, ChangeKind
 from shardstep.cluster.api.errors import InvalidRequest, ShardstepError, Unavailable, error_of
+from shardstep.cluster.api.following import follow
 from shardstep.cluster.api.results import Chunk
 from shardstep.cluster.serve.common.access_log import REQUEST_ID_HEADER, AccessRecord
 from shardstep.cluster.serve.common.connection_limits import STALLED_READER_SECONDS, UPLOAD_SECONDS
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Generation"].full_name
 _FEW_LOGPROBS = 256  # The logprobs of more tokens take too long for the event loop.
+_MAX_CHUNK_INTERVAL = 3600
 _MAX_STATUS_CHARACTERS = 600  # A status travels in headers, which clients cap at 8 KB after percent-encoding.
 
 
@@ -82,13 +84,18 @@ class GenerationService:
         await context.abort(code, message[:_MAX_STATUS_CHARACTERS])
 
     async def _generate(self, request: pb.GenerateRequest, caller: Caller, context: "Context") -> None:
+        if not 0 <= request.chunk_interval <= _MAX_CHUNK_INTERVAL:
+            raise InvalidRequest(
+                f"chunk_interval must be a number from 0 to {_MAX_CHUNK_INTERVAL}, not {request.chunk_interval:g}.",
+                "chunk_interval",
+            )
         has_grammar = bool(request.sampling.json_schema or request.sampling.regex or request.chat.tools)
         make = partial(convert.request_from_proto, request)
         async with self._gateway.submit(make, caller, request.ByteSize(), has_grammar) as handle:
             num_choices = convert.CHOICES_HEADER, str(len(handle.buffer.logs))
             await context.send_initial_metadata((num_choices, (REQUEST_ID_HEADER, caller.access.request_id)))
             async with _timed_writes(context) as write:
-                async for chunk in handle:
+                async for chunk in follow(handle.buffer, request.chunk_interval):
                     await write(await self._encode(chunk, caller))
             if chunk.error:
                 raise error_of(chunk.error.code, chunk.error.message)

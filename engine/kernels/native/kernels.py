@@ -251,7 +251,8 @@ class NativeKernels:
         )
 
     def _count_words(self, width: int, depth: int) -> int:
-        return (width + -width % (self._library.strip_width() // 2)) * -(-depth // self._per_word)
+        half_strip: int = self._library.strip_width() // 2
+        return (width + -width % half_strip) * -(-depth // self._per_word)
 
     def _pack_floats(self, weight: Tensor, packed: Tensor) -> None:
         strip, per_word, depth = self._library.strip_width(), self._per_word, weight.shape[1]

@@ -43,7 +43,7 @@ def tokenizer(request):
 
 
 def stream(tokenizer, prompt, output):
-    detokenizer = Detokenizer(tokenizer.decode, prompt, tokenizer.fixed_text)
+    detokenizer = tokenizer.detokenizer(prompt)
     return [*map(detokenizer.add, output), detokenizer.flush()]
 
 

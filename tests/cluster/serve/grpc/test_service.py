@@ -52,6 +52,21 @@ def test_grpcurl_calls_it_by_reflection(server, pool):
     assert chunk["usage"] == {"prompt_tokens": 1, "completion_tokens": 1}
 
 
+def test_tokens_gather_for_the_chunk_interval_but_the_first_and_last_chunks_do_not_wait(channel, pool):
+    request = pb.GenerateRequest(text="a", sampling=SLOW_REQUEST.sampling, chunk_interval=3600)
+    request.sampling.max_tokens, request.sampling.temperature = 20, 0
+    first, last = GenerationStub(channel).Generate(request, timeout=60)
+    assert [*first.token_ids, *last.token_ids] == pool.submit("a", greedy(20)).result().choices[0].token_ids
+    request.chunk_interval = 0.2
+    assert 2 < len(list(GenerationStub(channel).Generate(request, timeout=60))) < 20
+
+
+@pytest.mark.parametrize("interval", [-1, float("nan"), float("inf")])
+def test_a_bad_chunk_interval_is_refused(channel, interval):
+    with pytest.raises(grpc.RpcError, match="chunk_interval must be a number from 0 to 3600"):
+        next(GenerationStub(channel).Generate(pb.GenerateRequest(text="a", chunk_interval=interval)))
+
+
 def test_every_sampling_field_is_in_the_proto():
     assert set(pb.Sampling.DESCRIPTOR.fields_by_name) == {field.name for field in fields(Sampling)}
 
