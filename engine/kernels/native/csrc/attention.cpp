@@ -21,6 +21,10 @@ namespace {
 template <class Format>
 constexpr bool IS_INT8 = std::is_same_v<Format, Int8>;
 
+// A full tile is probably part of a prefill, whose keys and values are already in the L2 cache.
+template <int Count>
+constexpr bool IS_PREFILL = Count == TILE_ROWS;
+
 void rotate(float *__restrict head, const float *__restrict rotation, int half) {
     for (int i = 0; i < half; i++) {
         const float a = head[i], b = head[half + i], cos = rotation[i], sin = rotation[half + i];
@@ -107,7 +111,8 @@ __attribute__((noinline)) void score_keys(const Attention &op, ReadOrder pages, 
         Tile<Format, Count, VECTORS> tile;
         // Each call covers one cache line's worth of vectors, and each vector may lie in a different page.
         const auto fetch_later = [&](int first, long offset) {
-            UNROLL for (int v = first; v < std::min(first + 16 / LANES, VECTORS); v++) prefetch(later[v] + offset);
+            UNROLL for (int v = first; v < std::min(first + 16 / LANES, VECTORS); v++)
+                prefetch<IS_PREFILL<Count>>(later[v] + offset);
         };
         tile.accumulate(queries.data, queries.stride, columns, page_size, op.head_size, fetch_later);
         UNROLL for (int v = 0; v < VECTORS; v++)
@@ -166,7 +171,8 @@ __attribute__((noinline)) void add_to_all(const ValueRun &run, Rows weights, lon
     do {
         const uint32_t *columns[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = row->own + first + v * LANES;
-        UNROLL for (int v = 0; v < VECTORS; v += 16 / LANES) prefetch(row->later + first + v * LANES);
+        UNROLL for (int v = 0; v < VECTORS; v += 16 / LANES)
+            prefetch<IS_PREFILL<Count>>(row->later + first + v * LANES);
         tile.add_word(weights.data, weights.stride, columns, 0);
         weights.data += tile.STEPS;
     } while (++row < end);

@@ -63,7 +63,7 @@ class FloatProduct : public Product {
         : matrix(op.matrix), tiles{rows.count}, x(prepare_inputs(op, rows, Format::PER_STEP == 2)),
           expand(expand_panel<Code, Format>) {}
 
-    void add(Work work, int, TileSums *sums) const override {
+    void add(Work work, TileSums *sums) const override {
         const long group_size = matrix.quantization.group_size;
         Vec panel[PANEL_BYTES / sizeof(Vec)], scales[STRIP_VECTORS];
         Group group(matrix, work.strip);

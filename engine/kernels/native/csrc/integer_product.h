@@ -18,6 +18,7 @@
 template <class Code, int BlockSize>
 class IntegerProduct : public Product {
     typedef ByteDot<Code> Dot;
+    static constexpr long PART_BYTES = 16 << 10;  // of a strip, which all the tiles then read from the L1 cache
 
     struct InputBlock {
         int8_t values[BlockSize];  // in the order in which `Code::bytes` gives the weights
@@ -47,15 +48,22 @@ class IntegerProduct : public Product {
         });
     }
 
-    // A lone tile prefetches its own strip. Several tiles share the prefetching of the next.
-    void add(Work work, int next_strip, TileSums *sums) const override {
-        const long num_steps = std::max(num_blocks, 1l) * (work.end_tile - work.first_tile);
-        const long step = ceil_div(matrix.quantization.strip_bytes, num_steps);
-        const Group own(matrix, work.strip);
-        const char *next = tiles.count == 1 ? own.start + FETCH_DISTANCE : Group(matrix, next_strip).start;
-        for (int tile = work.first_tile; tile < work.end_tile; tile++, sums++, next += step * num_blocks) {
-            const InputBlock *x = blocks + tiles.first_row(tile) * num_blocks;
-            with_rows(tiles.size(tile), [&](auto count) { add_tile<count>(x, own.start, {next, step}, *sums); });
+    // The tiles take the strip part by part, and share the prefetching of the next part.
+    void add(Work work, TileSums *sums) const override {
+        const Quantization &format = matrix.quantization;
+        const long part_groups = std::max(PART_BYTES / format.group_bytes, 1l);
+        const long part_bytes = part_groups * format.group_bytes;
+        const long part_blocks = part_groups * (format.group_size / BlockSize);
+        const long step = ceil_div(format.strip_bytes, std::max(num_blocks, 1l) * (work.end_tile - work.first_tile));
+        const char *part = Group(matrix, work.strip).start;
+        for (long first = 0; first < num_blocks; first += part_blocks, part += part_bytes) {
+            const long size = std::min(part_blocks, num_blocks - first);
+            const char *next = part + (tiles.count == 1 ? FETCH_DISTANCE : std::min(part_bytes, format.strip_bytes));
+            for (int tile = work.first_tile; tile < work.end_tile; tile++, next += step * size) {
+                const InputBlock *x = blocks + tiles.first_row(tile) * num_blocks + first * tiles.size(tile);
+                Vec *own = sums[tile - work.first_tile];
+                with_rows(tiles.size(tile), [&](auto count) { add_tile<count>(x, size, part, {next, step}, own); });
+            }
         }
     }
 
@@ -90,17 +98,18 @@ class IntegerProduct : public Product {
         block.sum = sum_lanes(to_floats(sums)), block.correction = -Dot::OFFSET * block.sum;
     }
 
-    // Count rows x a strip. Not inlined, so that it has all the registers to itself.
+    // Count rows x `size` blocks of a strip. Not inlined, so that it has all the registers to itself.
     template <int Count>
-    __attribute__((noinline)) void add_tile(const InputBlock *x, const char *strip, Prefetch ahead, Vec *sums) const {
+    __attribute__((noinline)) void add_tile(const InputBlock *x, long size, const char *part, Prefetch ahead,
+                                            Vec *sums) const {
         constexpr int FOR_CODES = Dot::IS_SIGNED && !HAS_BYTE_DOT ? 2 : 1;  // registers for each vector of columns
         constexpr int ROOM = (REGISTERS - 2) / (Count + FOR_CODES), VECTORS = ROOM >= 4 ? 4 : ROOM >= 2 ? 2 : 1;
         constexpr long BLOCK_WORDS = BlockSize / Code::PER_WORD * STRIP_WIDTH;
         const Quantization format = matrix.quantization;
         const long group_words = format.group_size / BlockSize * BLOCK_WORDS;
-        Group group(format, strip);
+        Group group(format, part);
         long offset = 0;
-        for (const InputBlock *end = x + num_blocks * Count; x < end; x += Count, ahead.next += ahead.step) {
+        for (const InputBlock *end = x + size * Count; x < end; x += Count, ahead.next += ahead.step) {
             for (long i = 0; i < ahead.step; i += 64) prefetch(ahead.next + i);
             NO_UNROLL for (int first = 0; first < STRIP_VECTORS; first += VECTORS)
                 add_block<Count, VECTORS>(x, group, offset, first, sums);

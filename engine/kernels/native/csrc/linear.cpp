@@ -10,11 +10,14 @@
 namespace {
 
 // A matmul of up to FEW_ROWS rows is bound by memory. Each of its tasks reads up to STREAMS strips at once.
-constexpr int FEW_ROWS = LANES / 4, STREAMS = 4;
+constexpr int FEW_ROWS = std::min(LANES / 4, 2), STREAMS = LANES == 16 ? 8 : 4;
 // With more rows, a task is a strip times a block of them. The block stays in the L2 cache while the strips pass by.
 constexpr long BLOCK_BYTES = 160 << 10;
-constexpr long MIN_BLOCK_TILES = 8;
-// Only this many tiles of a task prefetch the next strip, which is enough to hide the latency of memory.
+constexpr long MIN_BLOCK_TILES = 8, MAX_BLOCK_TILES = 32;
+// A deep strip is taken in parts, so that the part in use and the one that is prefetched leave that cache to the block.
+// One or two tiles wait for memory, and are quicker with parts that fit the L1 cache.
+constexpr long PART_BYTES = 96 << 10, SMALL_PART_BYTES = BF16_DOT ? PART_BYTES : 16 << 10;
+// Only this many tiles of a task prefetch the next part, which is enough to hide the latency of memory.
 constexpr int FETCHING_TILES = BF16_DOT ? 8 : LANES / 4 + 1;
 
 // Memory to prefetch while the tiles compute: from `next` on, `step` bytes for each cache line that they read.
@@ -23,34 +26,36 @@ struct Prefetch {
     long step;
 };
 
-// Count rows x a strip, in as many passes as the registers require. With `Resumes`, it adds to the sums.
-template <class Format, int Count, int StripVectors, bool Resumes, class LookAhead>
-INLINE void run_passes(Rows x, const uint32_t *words, long depth, Vec *sums, const LookAhead &look_ahead) {
+// Count rows x a strip, in as many passes as the registers require. If it `resumes`, it adds to the sums.
+template <class Format, int Count, int StripVectors, class LookAhead>
+INLINE void run_passes(Rows x, const uint32_t *words, long depth, bool resumes, Vec *sums, const LookAhead &ahead) {
     constexpr int VECTORS = std::min(tile_vectors(Count), StripVectors);
     for (int first = 0; first < StripVectors; first += VECTORS) {
         const uint32_t *columns[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = words + (first + v) * LANES;
         Tile<Format, Count, VECTORS> tile;
-        if (Resumes) tile.load_sums((float *)(sums + first), STRIP_WIDTH);
-        tile.accumulate(x.data, x.stride, columns, StripVectors * LANES, depth, look_ahead);
+        if (resumes) tile.load_sums((float *)(sums + first), STRIP_WIDTH);
+        tile.accumulate(x.data, x.stride, columns, StripVectors * LANES, depth, ahead);
         tile.store_sums((float *)(sums + first), STRIP_WIDTH);
     }
 }
 
 // Not inlined, so that it has all the registers to itself.
 template <class Format, int Count, int StripVectors>
-__attribute__((noinline)) void multiply_strip(Rows x, const uint32_t *words, long depth, Prefetch ahead, Vec *sums) {
+__attribute__((noinline)) void multiply_strip(Rows x, const uint32_t *words, long depth, bool resumes, Prefetch ahead,
+                                              Vec *sums) {
     const auto fetch_next = [&](int, long) { prefetch(ahead.next += ahead.step); };
-    if (ahead.step) run_passes<Format, Count, StripVectors, false>(x, words, depth, sums, fetch_next);
-    else run_passes<Format, Count, StripVectors, false>(x, words, depth, sums, fetch_nothing);
+    if (ahead.step) run_passes<Format, Count, StripVectors>(x, words, depth, resumes, sums, fetch_next);
+    else run_passes<Format, Count, StripVectors>(x, words, depth, resumes, sums, fetch_nothing);
     for (int row = 0; row < Count; row++)
         for (int v = StripVectors; v < STRIP_VECTORS; v++) sums[row * STRIP_VECTORS + v] = Vec{};
 }
 
 template <class Format, int Count>
-INLINE void multiply_strip(Rows x, Strip strip, long depth, Prefetch ahead, Vec *sums) {
-    if (strip.width == STRIP_WIDTH) multiply_strip<Format, Count, STRIP_VECTORS>(x, strip.words, depth, ahead, sums);
-    else multiply_strip<Format, Count, STRIP_VECTORS / 2>(x, strip.words, depth, ahead, sums);
+INLINE void multiply_strip(Rows x, Strip strip, long depth, bool resumes, Prefetch ahead, Vec *sums) {
+    const bool is_whole = strip.width == STRIP_WIDTH;
+    if (is_whole) multiply_strip<Format, Count, STRIP_VECTORS>(x, strip.words, depth, resumes, ahead, sums);
+    else multiply_strip<Format, Count, STRIP_VECTORS / 2>(x, strip.words, depth, resumes, ahead, sums);
 }
 
 // Count rows x several whole strips, alternating between the strips every few cache lines. Each sum still runs over the
@@ -64,7 +69,7 @@ __attribute__((noinline)) void multiply_interleaved(Rows x, const Matrix &matrix
     for (int i = 0; i < count; i++) std::fill_n(sums[i], Count * STRIP_VECTORS, Vec{});
     const auto take_chunk = [&](auto size) {
         for (int i = 0; i < count; i++)
-            run_passes<Format, Count, STRIP_VECTORS, true>(x, words + i * strip_words, size, sums[i], fetch_nothing);
+            run_passes<Format, Count, STRIP_VECTORS>(x, words + i * strip_words, size, true, sums[i], fetch_nothing);
         x.data += CHUNK / Format::PER_STEP, words += CHUNK / Format::PER_WORD * STRIP_WIDTH;
     };
     for (long chunk = 0; chunk < depth / CHUNK; chunk++) take_chunk(std::integral_constant<long, CHUNK>{});
@@ -86,7 +91,8 @@ void multiply_few(const Linear &op, Selection rows, Rows x) {
         for (int i = 0; i < count; i++) epilogues[i].prepare(op, rows, 0, rows.count, first + i);
         with_rows<FEW_ROWS>(rows.count, [&](auto constant) {
             multiply_interleaved<Format, constant>(x, op.matrix, first, num_whole, sums);
-            if (num_whole < count) multiply_strip<Format, constant>(x, last, op.matrix.depth, {}, sums[num_whole]);
+            if (num_whole == count) return;
+            multiply_strip<Format, constant>(x, last, op.matrix.depth, false, {}, sums[num_whole]);
         });
         for (int i = 0; i < count; i++) epilogues[i].finish(op, sums[i]);
     });
@@ -94,31 +100,36 @@ void multiply_few(const Linear &op, Selection rows, Rows x) {
 
 template <class Format>
 void multiply_many(const Linear &op, Selection rows, Rows x) {
-    const long depth = op.matrix.depth, row_bytes = ceil_div(depth, Format::PER_STEP) * 4;
-    const long strip_lines = words_per_column(op.matrix) * STRIP_WIDTH / 16;  // of the CPU's cache
-    const int num_strips = count_strips(op.matrix), num_tiles = ceil_div(rows.count, TILE_ROWS);
-    const int num_blocks = ceil_div(num_tiles, std::max(MIN_BLOCK_TILES, BLOCK_BYTES / (TILE_ROWS * row_bytes)));
-    // Rows are spread evenly over the tiles, because a last tile of one row would be bound by the latency of its sums.
-    const int least_rows = rows.count / num_tiles, num_larger = rows.count % num_tiles;
-    const TaskSplit split(num_strips, num_tiles, num_blocks);
+    const long depth = op.matrix.depth, row_bytes = std::max(ceil_div(depth, Format::PER_STEP), 1l) * 4;
+    const long num_words = words_per_column(op.matrix);
+    const RowTiles tiles = {rows.count};
+    const long part_bytes = tiles.count <= 2 ? SMALL_PART_BYTES : PART_BYTES;
+    const long num_parts = std::max(ceil_div(num_words * STRIP_WIDTH * 4, part_bytes), 1l);
+    const long block_tiles = std::clamp(BLOCK_BYTES / (TILE_ROWS * row_bytes), MIN_BLOCK_TILES, MAX_BLOCK_TILES);
+    const TaskSplit split(count_strips(op.matrix), tiles.count, ceil_div(tiles.count, block_tiles));
     parallel_for(split.num_tasks(), [&](int task) {
         const auto [strip, first_tile, end_tile] = split[task];
-        const char *next_strip = (const char *)Strip(op.matrix, split[task + 1].strip).words;
-        const Strip own(op.matrix, strip);
-        const int num_fetching = std::min(end_tile - first_tile, FETCHING_TILES);
-        const int step = ceil_div(64, num_fetching);
-        for (int tile = first_tile; tile < end_tile; tile++) {
-            const int nth = tile - first_tile;
-            const Prefetch ahead = {next_strip + nth * step * strip_lines, nth < num_fetching ? step : 0};
-            const int first_row = tile * least_rows + std::min(tile, num_larger);
-            const int count = least_rows + (tile < num_larger);
-            Epilogue epilogue;
-            TileSums sums;
-            epilogue.prepare(op, rows, first_row, count, strip);
-            with_rows(count, [&](auto constant) {
-                multiply_strip<Format, constant>({row_of(x, first_row), x.stride}, own, depth, ahead, sums);
-            });
-            epilogue.finish(op, sums);
+        const int num_fetching = std::min(end_tile - first_tile, FETCHING_TILES), step = ceil_div(64, num_fetching);
+        Strip own(op.matrix, strip);
+        TileSums all_sums[MAX_BLOCK_TILES];
+        for (long part = 0; part < num_parts; part++) {
+            const long first_word = num_words * part / num_parts, end_word = num_words * (part + 1) / num_parts;
+            const long first = first_word * Format::PER_WORD, end = std::min(end_word * Format::PER_WORD, depth);
+            const long size = (end_word - first_word) * own.width;
+            const bool is_last = part + 1 == num_parts;
+            const uint32_t *next = is_last ? Strip(op.matrix, split[task + 1].strip).words : own.words + size;
+            for (int tile = first_tile, nth = 0; tile < end_tile; tile++, nth++) {
+                const Prefetch ahead = {(const char *)next + nth * step * (size / 16), nth < num_fetching ? step : 0};
+                const Rows inputs = {row_of(x, tiles.first_row(tile)) + first / Format::PER_STEP, x.stride};
+                Vec *sums = all_sums[num_parts > 1 ? nth : 0];
+                Epilogue epilogue;
+                if (is_last) epilogue.prepare(op, rows, tiles.first_row(tile), tiles.size(tile), strip);
+                with_rows(tiles.size(tile), [&](auto count) {
+                    multiply_strip<Format, count>(inputs, own, end - first, part > 0, ahead, sums);
+                });
+                if (is_last) epilogue.finish(op, sums);
+            }
+            own.words = next;
         }
     });
 }

@@ -17,7 +17,7 @@ inline void run_quantized_tasks(const Linear &op, Selection rows, const Product 
             epilogues[i].prepare(op, rows, tiles.first_row(tile), tiles.size(tile), work.strip);
             std::fill_n(sums[i], tiles.size(tile) * STRIP_VECTORS, Vec{});
         }
-        product.add(work, split[task + 1].strip, sums);
+        product.add(work, sums);
         for (int i = 0, tile = work.first_tile; tile < work.end_tile; i++, tile++) {
             if (const float *factors = op.matrix.quantization.factors)
                 for (int v = 0; v < tiles.size(tile) * STRIP_VECTORS; v++)

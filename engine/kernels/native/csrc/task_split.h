@@ -1,6 +1,18 @@
 // How the threads share a matmul of many rows.
 #pragma once
+#include <algorithm>
+
 #include "runtime.h"
+#include "tile.h"
+
+// Rows spread evenly over as few tiles as hold them. A last tile of one row would be bound by the latency of its sums.
+struct RowTiles {
+    const int num_rows, count = ceil_div(num_rows, TILE_ROWS);
+    const int least_rows = num_rows / count, num_larger = num_rows % count;
+
+    int first_row(int tile) const { return tile * least_rows + std::min(tile, num_larger); }
+    int size(int tile) const { return least_rows + (tile < num_larger); }
+};
 
 struct Work {
     int strip, first_tile, end_tile;

@@ -29,9 +29,10 @@ struct Bf16Dot : Fp32 {
     static INLINE Vec add_product(Vec x, Vec w, Vec sum) { return dot_pairs(x, w, sum); }
 };
 
-// Start loading a cache line without waiting for it. The address need not be valid.
+// Start loading a cache line into the L2 cache, or the L1, without waiting for it. The address need not be valid.
+template <bool INTO_L1 = false>
 INLINE void prefetch(const void *address) {
-    __builtin_prefetch(address, 0, 2);
+    __builtin_prefetch(address, 0, INTO_L1 ? 3 : 2);
     asm volatile("");  // Else GCC finds no effect in a lambda that only prefetches, and drops its calls.
 }
 
@@ -78,8 +79,8 @@ struct Tile {
     INLINE void add(const float *x, long x_stride, const uint32_t *const (&columns)[Vectors], long offset, int half) {
         constexpr int HELD = REGISTERS >= 32 ? Vectors : 2;  // vectors of columns in registers at a time
         UNROLL for (int first = 0; first < Vectors; first += HELD) {
-            // Make the compiler reload weights and inputs. With only 16 registers, keeping them would spill the sums.
-            if (REGISTERS < 32 && (half || first)) asm volatile("" ::: "memory");
+            // Make the compiler reload weights and inputs. Keeping them would spill the sums.
+            if ((REGISTERS < 32 || Rows > 4) && (half || first)) asm volatile("" ::: "memory");
             Vec w[HELD];
             UNROLL for (int v = 0; v < HELD; v++) w[v] = Format::unpack(load(columns[first + v] + offset), half);
             UNROLL for (int row = 0; row < Rows; row++) {
