@@ -125,6 +125,19 @@ def test_linear_gives_the_same_bits_for_any_rows_columns_and_threads(backend, dt
         assert torch.equal(run(rows, columns, num_threads), whole[rows, columns])
 
 
+@every_dtype
+@pytest.mark.parametrize("code", [None, "int8", "int4"])
+def test_a_matrix_that_is_taken_in_parts_or_in_turns_gives_the_same_bits(backend, dtype, code):
+    """It is deep enough for several parts, and wide enough for several tasks of interleaved strips."""
+    kernels, x = make_kernels(backend, dtype, 2), exact_inputs(200, 3301)
+    weight = random_matrix(code, 1100, 3301, 96, has_extras=True) if code else torch.randn(1100, 3301).bfloat16()
+    matrix, outs = kernels.pack(weight), [torch.empty(rows, 1100) for rows in (200, 1, 4, 5, 12, 13)]
+    for out in outs:
+        kernels.linear(x, matrix, out)(len(out))
+        assert torch.equal(out, outs[0][: len(out)])
+    assert_close(outs[-1], x[:13].double() @ (weight.expand() if code else weight).double().T, 1e-5)
+
+
 def test_lookup_gives_the_stored_values_exactly(backend):
     kernels, ids = make_kernels(backend, "bfloat16"), torch.arange(99, 171, dtype=torch.int32)
     for code, group_size, scale_type in zip(CODES * 3, [32, 7, 100] * 4, SCALE_TYPES * 4, strict=True):

@@ -1,4 +1,4 @@
-// From a tile's sums to a matmul's output: the bias, activation, gate and residual add.
+// From a tile's sums to a matmul's output: the factors, bias, activation, gate and residual add.
 #pragma once
 #include <cmath>
 
@@ -77,6 +77,9 @@ class Epilogue {
         constexpr int STEP = IS_GATED ? 2 : 1;
         const int rows = num_rows;
         const long width = op.matrix.width - strip * STRIP_WIDTH / STEP;
+        if (const float *factors = op.matrix.quantization.factors)
+            for (int v = 0; v < rows * STRIP_VECTORS; v++)
+                sums[v] *= load(factors + (strip * STRIP_VECTORS + v % STRIP_VECTORS) * LANES);
         if (const float *bias = op.matrix.bias)
             for (int v = 0; v < rows * STRIP_VECTORS; v++)
                 sums[v] += load(bias + (strip * STRIP_VECTORS + v % STRIP_VECTORS) * LANES);

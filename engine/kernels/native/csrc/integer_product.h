@@ -19,6 +19,8 @@ template <class Code, int BlockSize>
 class IntegerProduct : public Product {
     typedef ByteDot<Code> Dot;
     static constexpr long PART_BYTES = 16 << 10;  // of a strip, which all the tiles then read from the L1 cache
+    static constexpr long BLOCK_WORDS = BlockSize / Code::PER_WORD * STRIP_WIDTH;
+    static constexpr long STREAM_DISTANCE = 2048;  // how many bytes ahead each of several strips is prefetched
 
     struct InputBlock {
         int8_t values[BlockSize];  // in the order in which `Code::bytes` gives the weights
@@ -67,6 +69,25 @@ class IntegerProduct : public Product {
         }
     }
 
+    // For few rows: `count` strips from `first_strip` on, a block of each in turn.
+    template <int Count>
+    __attribute__((noinline)) void add_in_turns(int first_strip, int count, TileSums *sums) const {
+        const Quantization format = matrix.quantization;
+        const long group_words = format.group_size / BlockSize * BLOCK_WORDS;
+        Group first(format, Group(matrix, first_strip).start);
+        long offset = 0;
+        for (const InputBlock *x = blocks, *end = x + num_blocks * Count; x < end; x += Count) {
+            for (int i = 0; i < count; i++) {
+                const Group group(format, first.start + i * format.strip_bytes);
+                add_block<Count, STRIP_VECTORS, true>(x, group, offset, 0, sums[i]);
+                // `add_block` prefetches as many bytes as the words have, which leaves a gap as long as the header.
+                const char *gap = group.start + STREAM_DISTANCE;
+                for (long line = 0; !offset && line < format.header_bytes; line += 64) prefetch<true>(gap + line);
+            }
+            if ((offset += BLOCK_WORDS) == group_words) offset = 0, first.advance();
+        }
+    }
+
   private:
     void round_row(const Linear &op, const float *x, InputBlock *out, long stride) const {
         static thread_local Scratch one_row;
@@ -104,7 +125,6 @@ class IntegerProduct : public Product {
                                             Vec *sums) const {
         constexpr int FOR_CODES = Dot::IS_SIGNED && !HAS_BYTE_DOT ? 2 : 1;  // registers for each vector of columns
         constexpr int ROOM = (REGISTERS - 2) / (Count + FOR_CODES), VECTORS = ROOM >= 4 ? 4 : ROOM >= 2 ? 2 : 1;
-        constexpr long BLOCK_WORDS = BlockSize / Code::PER_WORD * STRIP_WIDTH;
         const Quantization format = matrix.quantization;
         const long group_words = format.group_size / BlockSize * BLOCK_WORDS;
         Group group(format, part);
@@ -119,7 +139,7 @@ class IntegerProduct : public Product {
 
     // One block of Count rows x Vectors of a strip's vectors, from `first` on. The integer sums fill the registers, so
     // the float sums stay in the L1 cache. The code has no loop, because GCC spills integer sums that a loop carries.
-    template <int Count, int Vectors>
+    template <int Count, int Vectors, bool PREFETCHES = false>
     static INLINE void add_block(const InputBlock *x, Group group, long offset, int first, Vec *sums) {
         constexpr int PARTS = Code::PER_WORD / 4;
         const uint32_t *words = group.words() + offset + first * LANES;
@@ -129,8 +149,11 @@ class IntegerProduct : public Product {
         UNROLL_BLOCK for (int step = 0; step < BlockSize / 4; step++) {
             asm volatile("" ::: "memory");  // Load words and inputs only now: holding them would spill the sums.
             Words codes[Vectors];
-            UNROLL for (int v = 0; v < Vectors; v++)
-                codes[v] = Dot::unpack(words + step / PARTS * STRIP_WIDTH + v * LANES, step % PARTS);
+            UNROLL for (int v = 0; v < Vectors; v++) {
+                const uint32_t *own = words + step / PARTS * STRIP_WIDTH + v * LANES;
+                codes[v] = Dot::unpack(own, step % PARTS);
+                if (PREFETCHES && step % PARTS == 0) prefetch<true>((const char *)own + STREAM_DISTANCE);
+            }
             UNROLL_BLOCK for (int row = 0; row < Count; row++) {
                 const Words inputs = Words{} + ((const uint32_t *)x[row].values)[step];
                 UNROLL for (int v = 0; v < Vectors; v++) dots[row][v] = Dot::add(codes[v], inputs, dots[row][v]);

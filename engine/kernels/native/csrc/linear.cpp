@@ -3,15 +3,14 @@
 #include <vector>
 
 #include "epilogue.h"
+#include "few_rows.h"
 #include "inputs.h"
 #include "quantized_linear.h"
 #include "task_split.h"
 
 namespace {
 
-// A matmul of up to FEW_ROWS rows is bound by memory. Each of its tasks reads up to STREAMS strips at once.
-constexpr int FEW_ROWS = std::min(LANES / 4, 2), STREAMS = LANES == 16 ? 8 : 4;
-// With more rows, a task is a strip times a block of them. The block stays in the L2 cache while the strips pass by.
+// With many rows, a task is a strip times a block of them. The block stays in the L2 cache while the strips pass by.
 constexpr long BLOCK_BYTES = 160 << 10;
 constexpr long MIN_BLOCK_TILES = 8, MAX_BLOCK_TILES = 32;
 // A deep strip is taken in parts, so that the part in use and the one that is prefetched leave that cache to the block.
@@ -66,35 +65,30 @@ __attribute__((noinline)) void multiply_interleaved(Rows x, const Matrix &matrix
     constexpr long CHUNK = (Count <= 2 ? 2 : 4) * Format::PER_WORD;
     const long depth = matrix.depth, strip_words = STRIP_WIDTH * words_per_column(matrix);
     const uint32_t *words = Strip(matrix, first).words;
-    for (int i = 0; i < count; i++) std::fill_n(sums[i], Count * STRIP_VECTORS, Vec{});
     const auto take_chunk = [&](auto size) {
-        for (int i = 0; i < count; i++)
-            run_passes<Format, Count, STRIP_VECTORS>(x, words + i * strip_words, size, true, sums[i], fetch_nothing);
+        for (int i = 0; i < count; i++) {
+            const uint32_t *own = words + i * strip_words, *next = own + 2 * STRIP_WIDTH;
+            const auto fetch_next = [=](int v, long offset) {
+                if (PREFETCHES_STREAMS) prefetch<true>(next + offset + v * LANES);
+            };
+            run_passes<Format, Count, STRIP_VECTORS>(x, own, size, true, sums[i], fetch_next);
+        }
         x.data += CHUNK / Format::PER_STEP, words += CHUNK / Format::PER_WORD * STRIP_WIDTH;
     };
     for (long chunk = 0; chunk < depth / CHUNK; chunk++) take_chunk(std::integral_constant<long, CHUNK>{});
     if (depth % CHUNK) take_chunk(depth % CHUNK);
 }
 
-// Memory delivers several streams at once faster than one. The hardware prefetcher follows them by itself, and
-// prefetch instructions would only slow it down.
 template <class Format>
 void multiply_few(const Linear &op, Selection rows, Rows x) {
-    const long num_strips = count_strips(op.matrix);
-    const int num_tasks = std::min(num_strips, round_up(ceil_div(num_strips, STREAMS), num_threads()));
-    parallel_for(num_tasks, [&](int task) {
-        const int first = num_strips * task / num_tasks, count = num_strips * (task + 1) / num_tasks - first;
+    share_few_rows(op, rows, [&](int first, int count, TileSums *sums) {
         const Strip last(op.matrix, first + count - 1);
         const int num_whole = count - (last.width < STRIP_WIDTH);
-        Epilogue epilogues[STREAMS];
-        TileSums sums[STREAMS];
-        for (int i = 0; i < count; i++) epilogues[i].prepare(op, rows, 0, rows.count, first + i);
         with_rows<FEW_ROWS>(rows.count, [&](auto constant) {
             multiply_interleaved<Format, constant>(x, op.matrix, first, num_whole, sums);
             if (num_whole == count) return;
             multiply_strip<Format, constant>(x, last, op.matrix.depth, false, {}, sums[num_whole]);
         });
-        for (int i = 0; i < count; i++) epilogues[i].finish(op, sums[i]);
     });
 }
 

@@ -1,5 +1,6 @@
 // Matmul with a quantised matrix: which kind of product it takes, and which thread takes which rows and strips.
 #pragma once
+#include "few_rows.h"
 #include "float_product.h"
 #include "integer_product.h"
 
@@ -18,13 +19,19 @@ inline void run_quantized_tasks(const Linear &op, Selection rows, const Product 
             std::fill_n(sums[i], tiles.size(tile) * STRIP_VECTORS, Vec{});
         }
         product.add(work, sums);
-        for (int i = 0, tile = work.first_tile; tile < work.end_tile; i++, tile++) {
-            if (const float *factors = op.matrix.quantization.factors)
-                for (int v = 0; v < tiles.size(tile) * STRIP_VECTORS; v++)
-                    sums[i][v] *= load(factors + (work.strip * STRIP_VECTORS + v % STRIP_VECTORS) * LANES);
-            epilogues[i].finish(op, sums[i]);
-        }
+        for (int i = 0; i < work.end_tile - work.first_tile; i++) epilogues[i].finish(op, sums[i]);
     });
+}
+
+template <class Code, int BlockSize>
+void multiply_integers(const Linear &op, Selection rows) {
+    const IntegerProduct<Code, BlockSize> product(op, rows);
+    if constexpr (PREFETCHES_STREAMS)
+        if (rows.count <= FEW_ROWS)
+            return share_few_rows(op, rows, [&](int first, int count, TileSums *sums) {
+                with_rows<FEW_ROWS>(rows.count, [&](auto n) { product.template add_in_turns<n>(first, count, sums); });
+            });
+    run_quantized_tasks(op, rows, product);
 }
 
 // The choice of product rests on the format and the pool's dtype, never on the rows or the columns.
@@ -35,9 +42,9 @@ inline void multiply_quantized(const Linear &op, Selection rows) {
         typedef decltype(code) Code;
         if constexpr (!std::is_same_v<Code, E4m3Code>) {
             if constexpr (ByteDot<Code>::MAX_BLOCK == INPUT_BLOCK)
-                if (may_round(INPUT_BLOCK)) return run(IntegerProduct<Code, INPUT_BLOCK>(op, rows));
+                if (may_round(INPUT_BLOCK)) return multiply_integers<Code, INPUT_BLOCK>(op, rows);
             if constexpr (std::is_same_v<Code, E2m1Code>)  // NVFP4 has groups of 16.
-                if (may_round(16)) return run(IntegerProduct<Code, 16>(op, rows));
+                if (may_round(16)) return multiply_integers<Code, 16>(op, rows);
         } else if constexpr (BF16_DOT) {
             if (may_round(2)) return run(FloatProduct<Bf16Dot>(op, rows, code));
         }
