@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -79,7 +80,7 @@ def _hash_once(path: Path, kind: str, stamp: str | None) -> str:
             remembered = os.pread(entry.fileno(), 256, 0)
         except OSError:
             return _hash(path, kind)
-        if remembered.endswith(b"\n"):
+        if re.fullmatch(rb"xxh3:[0-9a-f]{32}\n|sha256:[0-9a-f]{64}\n", remembered):
             return remembered.decode().strip()
         with unchanged({str(path): stamp}):
             digest = _hash(path, kind)

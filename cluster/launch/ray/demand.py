@@ -1,8 +1,10 @@
 """What each group asks of the cluster, and what share of its node a rank then has."""
 
 import logging
+import runpy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import distribution
 
 import ray
 
@@ -97,6 +99,6 @@ def _takes_gpus(device: str, tp: int, replicas: int, is_embedded: bool) -> bool:
 
 
 def _torch_has_gpu_support() -> bool:
-    import torch
-
-    return bool(torch.version.cuda or torch.version.hip)
+    """Runs only the file with torch's version, since importing torch takes seconds."""
+    version = runpy.run_path(str(distribution("torch").locate_file("torch/version.py")))
+    return bool(version.get("cuda") or version.get("hip"))

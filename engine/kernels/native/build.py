@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 from shardstep.engine.errors import EngineError
 
@@ -59,21 +59,30 @@ def runnable_variants() -> list[Variant]:
 
 
 def build(variant: Variant) -> Path:
-    """Returns the library's path. It compiles only if no cached one matches the sources, compiler and variant."""
+    """Returns the library's path. It compiles only if no intact one matches the sources, compiler and variant."""
     command = [*_find_compiler(), *_FLAGS.split(), *variant.flags]
     sources = sorted(SOURCES.iterdir())
     identity = [*command, platform.machine(), _run([*command, "--version"]), *(path.read_text() for path in sources)]
     library = _cache_folder() / f"{variant.name}-{xxh3_64_hexdigest(repr(identity).encode())}.so"
-    if library.exists():
+    if _is_intact(library):
         return library
     with FileLock(library.with_suffix(".lock")):
-        if not library.exists():
+        if not _is_intact(library):
             # One translation unit parses the headers once; the rename keeps half-written files from being loaded.
             unit = "".join(f'#include "{path.name}"\n' for path in sources if path.suffix == ".cpp")
             partial = library.with_suffix(".partial")
             _run([*command, f"-I{SOURCES}", "-x", "c++", "-", "-o", str(partial)], unit)
+            library.with_suffix(".digest").write_bytes(xxh3_64_digest(partial.read_bytes()))
             partial.replace(library)
     return library
+
+
+def _is_intact(library: Path) -> bool:
+    """Loading a library that a crash or a full disk has cut short would kill the process."""
+    try:
+        return library.with_suffix(".digest").read_bytes() == xxh3_64_digest(library.read_bytes())
+    except OSError:
+        return False
 
 
 def _find_compiler() -> list[str]:

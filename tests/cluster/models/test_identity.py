@@ -121,6 +121,14 @@ def test_the_same_bytes_under_new_stamps_are_the_same_model(large, tmp_path):
     assert changes(large, stored) == ""
 
 
+@pytest.mark.parametrize("damaged", [b"", b"\n", b"xxh3:12\n", b"\xff\xfe\n"])
+def test_a_damaged_digest_is_worked_out_again(large, weights_read, tmp_path, damaged):
+    stored = record(large)
+    (entry,) = tmp_path.glob("cache/shardstep/digests/*")
+    entry.write_bytes(damaged)
+    assert record(large) == stored and len(weights_read) == 2
+
+
 def test_unchanged_weights_are_read_only_once(large, weights_read, tmp_path):
     stored = record(large)
     assert record(large) == stored

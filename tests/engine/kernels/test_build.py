@@ -50,6 +50,13 @@ def test_ranks_that_start_together_build_once(tmp_path, fake_compiler):
     assert (tmp_path / "runs").read_text() == "run\n"
 
 
+@pytest.mark.parametrize("damaged", ["", "libr", "librarz\n"])
+def test_a_damaged_library_is_built_again(fake_compiler, damaged):
+    fake_compiler('echo library > "${@: -1}"')
+    build(VARIANTS[-1]).write_text(damaged)
+    assert build(VARIANTS[-1]).read_text() == "library\n"
+
+
 def test_a_failed_build_names_the_compilers_error(fake_compiler):
     fake_compiler("echo 'a note' >&2; echo 'error: no such flag' >&2; exit 1")
     with pytest.raises(BuildError, match="failed: error: no such flag"):
