@@ -33,6 +33,8 @@ from shardstep.worker.versions.decoder import DecoderVersions
 
 
 class _Versions(Protocol):
+    config: GroupConfig
+
     @property
     def weights(self) -> Weights[Any] | PagedModel: ...
     def list_tensors(self) -> Iterable[Tensor]: ...
@@ -92,6 +94,7 @@ class Shard:
         if self._loaded_for:
             if self._loaded_for != (self.backend.name, splits_rows):
                 raise EngineError("Its weights were loaded for other kernels or collectives than the new group has.")
+            self._versions.config = config  # The model's files may have new stamps for the same bytes.
             return self.take_version(config.weights)
         self._loaded_for = self.backend.name, splits_rows
         if isinstance(config.spec, FallbackSpec):

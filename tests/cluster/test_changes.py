@@ -171,6 +171,17 @@ def test_a_paused_pool_holds_requests_and_is_not_stalled(own, pool):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_survivor_takes_a_partial_update_over_files_that_were_only_touched(ray_runtime, tmp_path):
+    with Pool(save(build(), tmp_path), tp=2, cache_tokens=256) as pool:
+        before = bits(pool)
+        os.utime(tmp_path / "model.safetensors")
+        kill(pool)
+        wait_until(lambda: pool.status().restarts == 1)
+        assert bits(pool) == before
+        assert pool.update_weights({NORM: build(1).state_dict()[NORM]}) == 1 and bits(pool) != before
+
+
 def test_a_rank_that_dies_asleep_is_replaced_only_when_it_is_needed(own):
     own.update_weights(build(1).state_dict())
     expected = bits(own)

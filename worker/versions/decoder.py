@@ -28,7 +28,7 @@ class DecoderVersions:
     """The constructor loads the config's version. An MTP layer is a part of it, and a draft model is not."""
 
     def __init__(self, config: GroupConfig, sharding: Sharding, rank: int, backend: Backend, threads: int) -> None:
-        self._config, self._spec, self._rank = config, sharding.spec, rank
+        self.config, self._spec, self._rank = config, sharding.spec, rank
         self._device, self._num_threads = backend.kernels.device, threads
         version = config.weights
         saved = self._find_saved_scales(version)
@@ -52,7 +52,7 @@ class DecoderVersions:
             raise EngineError("Weights that were quantised with desc_act or actorder cannot be updated.")
         given = self._open(new.paths, new.index)
         self._check_stacks(given)
-        changed = [path for path, stamp in self._config.stamps.items() if read_stamp(path) != stamp]
+        changed = [path for path, stamp in self.config.stamps.items() if read_stamp(path) != stamp]
         earlier, checkpoint = self._open_version(present, has_model_files=not changed), Checkpoint(())
         checkpoint.add(earlier, earlier.paths.keys() - self._list_superseded(earlier, given))
         checkpoint.add(given)
@@ -68,7 +68,7 @@ class DecoderVersions:
         by_file = defaultdict(list)
         for name in sorted(read):
             by_file[paths[name]].append(name)
-        original = [name for path in self._config.weight_paths for name in by_file.pop(path, ())]
+        original = [name for path in self.config.weight_paths for name in by_file.pop(path, ())]
         return WeightsVersion(present.number + 1, original, dict(by_file), self._ignored)
 
     def refill(self, version: WeightsVersion, has_lost_values: bool) -> None:
@@ -103,7 +103,7 @@ class DecoderVersions:
         return {module + suffix for module in modules for suffix in earlier.list_suffixes(module)}
 
     def _open_version(self, version: WeightsVersion, has_model_files: bool = True) -> Checkpoint:
-        config, checkpoint = self._config, Checkpoint(())
+        config, checkpoint = self.config, Checkpoint(())
         if version.needs_model_files and has_model_files:
             checkpoint.add(self._open(config.weight_paths, config.weight_index), version.original or None)
         for path, names in version.updated.items():
@@ -114,11 +114,11 @@ class DecoderVersions:
         return Checkpoint(list(paths), self._spec.names, index)
 
     def _reading(self, version: WeightsVersion) -> AbstractContextManager[None]:
-        return unchanged(self._config.stamps if version.needs_model_files else {})
+        return unchanged(self.config.stamps if version.needs_model_files else {})
 
     def _find_saved_scales(self, version: WeightsVersion) -> SavedScales:
         """Scales are saved under the digest of the model's own files, so they are right only for version 0."""
-        digest = None if version.number else self._config.weights_digest
+        digest = None if version.number else self.config.weights_digest
         return SavedScales(find_folder(digest) if digest else None)
 
 

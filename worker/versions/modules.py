@@ -23,7 +23,7 @@ class ModuleVersions:
     """Every version is the model's own files, as transformers converts them, with the updates copied over them."""
 
     def __init__(self, config: GroupConfig, spec: FallbackSpec, kernels: Kernels[Any]) -> None:
-        self._config, self._spec = config, spec
+        self.config, self._spec = config, spec
         with unchanged(config.stamps):
             self.weights = load_fallback(spec, self._open_model_files(), config.dtype, kernels, config.compile)
         modules = self.weights._model  # noqa: SLF001
@@ -58,8 +58,8 @@ class ModuleVersions:
 
     def refill(self, version: WeightsVersion, has_lost_values: bool) -> None:
         if has_lost_values:
-            with unchanged(self._config.stamps):
-                original = load_modules(self._spec, self._open_model_files(), self._config.dtype, CPU).state_dict()
+            with unchanged(self.config.stamps):
+                original = load_modules(self._spec, self._open_model_files(), self.config.dtype, CPU).state_dict()
             self._copy(original, original)
         for path, names in version.updated.items():
             self._copy(Checkpoint([path]).read_all(), names)
@@ -75,4 +75,4 @@ class ModuleVersions:
         return tensor
 
     def _open_model_files(self) -> Checkpoint:
-        return Checkpoint(self._config.weight_paths, None, self._config.weight_index)
+        return Checkpoint(self.config.weight_paths, None, self.config.weight_index)
