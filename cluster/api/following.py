@@ -30,7 +30,9 @@ async def follow(buffer: ResultBuffer, interval: float = 0) -> AsyncIterator[Chu
             if chunks and interval:
                 changed.clear()
                 wants_tokens, timer = False, asyncio.get_running_loop().call_later(interval, changed.set)
-                await changed.wait()
-                timer.cancel()
+                try:
+                    await changed.wait()
+                finally:
+                    timer.cancel()
             else:
                 await changed.wait()

@@ -118,7 +118,10 @@ class Tokenizer:
 
     def _find_shown_bytes(self, skip_special_tokens: bool, token_id: int) -> bytes:
         text = self.decode([token_id], skip_special_tokens)
-        return self.token_bytes(token_id) if "\N{REPLACEMENT CHARACTER}" in text else text.encode()
+        if "\N{REPLACEMENT CHARACTER}" not in text:
+            return text.encode()
+        piece = self._tokenizer.convert_ids_to_tokens(token_id)  # The decoder takes added tokens for bytes too.
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= {*piece} else text.encode()
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         # Text that has been through a template starts with a BOS of its own.

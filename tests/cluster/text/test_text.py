@@ -69,6 +69,14 @@ def test_a_special_token_between_words_keeps_the_space():
     assert "".join(stream(tokenizer, [the], [BOS] * 40 + [the])) == " the"
 
 
+def test_added_tokens_stream_to_what_they_decode_to():
+    inner = byte_tokenizer()
+    inner.add_tokens(["café", "<猫>", "a\ufffd"])
+    tokenizer = Tokenizer(inner)
+    output = tokenizer.encode("café <猫> a\ufffd 猫")
+    assert "".join(stream(tokenizer, [70], output)) == inner.decode(output)
+
+
 def test_random_bytes_stream_to_what_they_decode_to():
     tokenizer, rng = Tokenizer(byte_tokenizer()), random.Random(0)
     for _ in range(200):
